@@ -1,0 +1,1 @@
+"""Faster kernels for PyTorch models, found nightly and merged as pull requests."""

@@ -1,0 +1,1 @@
+"""Verdicts on candidates: correctness and time, measured in a worker process."""

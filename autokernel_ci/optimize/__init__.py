@@ -1,0 +1,1 @@
+"""The scheduler, the experiment loop and the night that ties them together."""

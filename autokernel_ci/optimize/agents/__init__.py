@@ -1,0 +1,1 @@
+"""Agents propose candidates. They decide nothing."""

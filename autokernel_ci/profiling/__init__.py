@@ -1,0 +1,1 @@
+"""Finds a workload's sites, records their cases and recognises their families."""

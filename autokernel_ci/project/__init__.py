@@ -1,0 +1,1 @@
+"""The user's repository: config, workloads, git and stored formats."""

@@ -1,0 +1,1 @@
+"""What production imports: bindings, kernel loading and `apply`."""

@@ -1,0 +1,13 @@
+"""The error that commands show as a message, with exit status 2."""
+
+
+class CannotRun(Exception):
+    """The input or the machine is at fault. The message names the cause."""
+
+
+def describe(error: BaseException, limit: int = 600) -> str:
+    """An exception as short text. A long one keeps both ends, since compilers put the cause last."""
+    text = str(error).strip()
+    if len(text) > limit:
+        text = f"{text[: limit // 3]} [...] {text[-2 * limit // 3 :]}"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,44 @@
+"""Loads a kernel file by path, with chosen values for its tunables."""
+
+import ast
+import itertools
+import linecache
+import sys
+from collections.abc import Mapping
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+
+Scalar = bool | int | float | str
+_loads = itertools.count()
+
+
+def constants(tree: ast.Module) -> dict[str, ast.Assign | ast.AnnAssign]:
+    """The file's top-level `NAME = ...` statements."""
+    found: dict[str, ast.Assign | ast.AnnAssign] = {}
+    for node in tree.body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                found[name] = node
+    return found
+
+
+def load_kernel(path: Path, values: Mapping[str, Scalar] | None = None) -> ModuleType:
+    """Run the file as a new private module, with `values` in place of its constants.
+
+    The values go in before the file runs, so code at its top level, such as a C++ build, sees them.
+    """
+    tree = ast.parse(decode_source(path.read_bytes()), str(path))
+    assignments = constants(tree)
+    for name, value in (values or {}).items():
+        if name not in assignments:
+            raise ValueError(f"{path.name} has no constant named {name}")
+        assignments[name].value = ast.copy_location(ast.Constant(value), assignments[name])
+    module = ModuleType(f"_autokernel_kernel_{next(_loads)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # Dynamo finds a function's globals by module name
+    linecache.checkcache(str(path))  # Triton reads its kernels' source through this cache
+    exec(compile(tree, str(path), "exec", dont_inherit=True), module.__dict__)
+    if not callable(getattr(module, "kernel_fn", None)):
+        raise ValueError(f"{path.name} defines no kernel_fn")
+    return module
