@@ -1,0 +1,165 @@
+"""Builds the C++ or CUDA source beside a kernel file, and calls it through apache-tvm-ffi.
+
+    library = load_native(__file__, THREADS=256)  # kernel.cpp or kernel.cu, with -DTHREADS=256
+    library.rmsnorm(out, x, weight, eps)          # TVM_FFI_DLL_EXPORT_TYPED_FUNC(rmsnorm, ...)
+
+An exported function writes to its first argument, a tensor, and to nothing else. It returns nothing.
+Its other arguments are tensors, None or numbers. OpenMP loops run on torch's threads, and in CUDA
+`TVMFFIEnvGetStream` gives torch's current stream.
+"""
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Number = bool | int | float
+
+
+class BuildError(RuntimeError):
+    """The source did not compile. The message is the compiler's."""
+
+
+class Library:
+    """A built source file. Its attributes are the functions that it exports."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        _module(self._path)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(_call, self._path, name)
+
+
+def load_native(launcher_file: str, **defines: Number | str) -> Library:
+    """The .cpp or .cu file with the launcher's stem, built with `defines` as macros."""
+    launcher = Path(launcher_file)
+    sources = [path for suffix in (".cpp", ".cu") if (path := launcher.with_suffix(suffix)).is_file()]
+    if len(sources) != 1:
+        raise BuildError(
+            f"{launcher} needs exactly one of {launcher.stem}.cpp and {launcher.stem}.cu beside it"
+        )
+    return Library(build(sources[0], defines))
+
+
+def build(source: Path, defines: dict[str, Number | str], cuda_arch: str | None = None) -> Path:
+    """The shared library for `source`, compiled unless it is cached. `cuda_arch` is such as "90a"."""
+    import tvm_ffi
+    from tvm_ffi import libinfo
+
+    compiler = _nvcc(cuda_arch or _cuda_arch()) if source.suffix == ".cu" else _cxx()
+    flags = ["-std=c++20", "-O3", "-shared"]
+    flags += [f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(defines.items())]
+    text = source.read_bytes()
+    key = hashlib.sha256(repr((text, compiler, flags, tvm_ffi.__version__, _host())).encode()).hexdigest()
+    cache = Path(os.environ.get("AUTOKERNEL_CACHE") or "~/.cache/autokernel-ci").expanduser().absolute()
+    library = cache / "native" / f"{key[:32]}.so"
+    if library.exists():
+        return library
+
+    # Only the text that was hashed is compiled, and the rename is atomic. So parallel builds need no
+    # lock, and one that is killed leaves no half-written library.
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        Path(scratch, source.name).write_bytes(text)
+        flags += [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
+        link = [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
+        command = [*compiler, *flags, f"./{source.name}", *link, "-o", library.name]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise BuildError(f"{source.name} did not compile:\n{done.stdout}{done.stderr}")
+        Path(scratch, library.name).replace(library)
+    return library
+
+
+def _cxx() -> list[str]:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise BuildError(f"no C++ compiler named {compiler[0]}: install g++, or set CXX")
+    # The two -fno flags let loops with selects and square roots vectorise. They change no value.
+    flags = ["-fPIC", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
+    if platform.machine() == "x86_64":
+        flags.append("-mprefer-vector-width=512")
+    return compiler + flags
+
+
+def _nvcc(arch: str) -> list[str]:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if not nvcc:
+        raise BuildError("no nvcc: install the CUDA toolkit, or set CUDA_HOME")
+    return [nvcc, "-Xcompiler=-fPIC", f"-gencode=arch=compute_{arch},code=sm_{arch}"]
+
+
+def _cuda_arch() -> str:
+    if not torch.cuda.is_available():
+        raise BuildError("a .cu kernel is built for the current CUDA device, and there is none")
+    major, minor = torch.cuda.get_device_capability()
+    return f"{major}{minor}a" if major >= 9 else f"{major}{minor}"
+
+
+@functools.cache
+def _host() -> tuple[object, ...]:
+    """What -march=native and the C library depend on, so that machines can share a cache."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.node()]
+    features = {line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))}
+    return platform.machine(), platform.libc_ver(), sorted(features or lines)
+
+
+@functools.cache
+def _module(path: str) -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.load_module(path)
+
+
+@functools.cache
+def _function(path: str, name: str) -> Callable[..., None]:
+    return _module(path).get_function(name)
+
+
+def _call(path: str, name: str, out: torch.Tensor, *args: torch.Tensor | Number | None) -> None:
+    if torch.compiler.is_compiling():
+        is_number = [not (arg is None or isinstance(arg, torch.Tensor)) for arg in args]
+        tensors = [arg for arg, number in zip(args, is_number, strict=True) if not number]
+        numbers = [arg for arg, number in zip(args, is_number, strict=True) if number]
+        torch.ops.autokernel_ci.native(path, name, out, tensors, numbers, is_number)
+    else:
+        torch.get_num_threads()  # on a new Python thread, this hands torch's thread count to OpenMP
+        _function(path, name)(out, *args)
+
+
+def _call_from_graph(
+    path: str,
+    name: str,
+    out: torch.Tensor,
+    tensors: list[torch.Tensor | None],
+    numbers: list[Number],
+    is_number: list[bool],
+) -> None:
+    queues = iter(tensors), iter(numbers)
+    torch.get_num_threads()
+    _function(path, name)(out, *(next(queues[number]) for number in is_number))
+
+
+# The operator keeps a call opaque to torch.compile. Eager calls skip it, since dispatch costs more
+# than a small kernel does.
+_operators = torch.library.Library("autokernel_ci", "FRAGMENT")
+_operators.define(
+    "native(str path, str name, Tensor(a!) out, Tensor?[] tensors, Scalar[] numbers, bool[] is_number) -> ()",
+    tags=[torch.Tag.needs_exact_strides],
+)
+_operators.impl("native", _call_from_graph, "CompositeExplicitAutograd")
+torch.library.register_fake("autokernel_ci::native", lambda *args: None, lib=_operators)

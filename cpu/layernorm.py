@@ -1,0 +1,34 @@
+"""LayerNorm over the last dimension, on the CPU. The loops are in the .cpp file beside this one."""
+
+import torch
+
+from autokernel_ci import load_native
+
+LANES = 32  # partial sums kept in registers
+GRAIN = 16384  # up to this many elements, one thread does the work
+TUNABLES = {"LANES": [16, 32, 64], "GRAIN": [2048, 16384, 131072]}
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+library = load_native(__file__, LANES=LANES)
+
+
+def supports(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float = 1e-5) -> bool:
+    return (
+        x.is_cpu
+        and weight.is_cpu
+        and x.dtype in DTYPES
+        and weight.dtype in (x.dtype, torch.float32)
+        and x.ndim > 0
+        and weight.shape == x.shape[-1:]
+        and (bias is None or (bias.is_cpu and bias.dtype == weight.dtype and bias.shape == weight.shape))
+    )
+
+
+def kernel_fn(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float = 1e-5
+) -> torch.Tensor:
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    if x.numel():
+        bias = None if bias is None else bias.contiguous()
+        library.layernorm(out, x.contiguous(), weight.contiguous(), bias, eps, GRAIN)
+    return out

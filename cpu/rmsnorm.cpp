@@ -1,0 +1,114 @@
+// y = x / sqrt(mean(x²) + eps) * (offset + weight), in fp32 and rounded once.
+// A row comes from memory once; its second pass reads the cache.
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+namespace {
+
+using std::bit_cast;
+using tvm::ffi::Optional;
+using tvm::ffi::TensorView;
+
+// The 16-bit formats convert by integer arithmetic, which vectorises on every target. Both round to
+// nearest even.
+struct BFloat16 {
+  uint16_t bits;
+  void operator=(float value) {
+    uint32_t u = bit_cast<uint32_t>(value);
+    bits = (value != value ? 0x7fc00000 : u + 0x7fff + (u >> 16 & 1)) >> 16;
+  }
+  operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+struct Float16 {
+  uint16_t bits;
+  void operator=(float value) {
+    uint32_t u = bit_cast<uint32_t>(std::fabs(value));
+    uint32_t normal = std::min((u - (112 << 23) + 0xfff + (u >> 13 & 1)) >> 13, 0x7c00u);
+    uint32_t subnormal = bit_cast<uint32_t>(std::fabs(value) + 0.5f) - bit_cast<uint32_t>(0.5f);
+    uint32_t magnitude = u > 0x7f800000 ? 0x7e00 : u < (113 << 23) ? subnormal : normal;
+    bits = magnitude | (bit_cast<uint32_t>(value) >> 16 & 0x8000);
+  }
+  operator float() const {
+    int32_t m = bits & 0x7fff;
+    int32_t normal = (m << 13) + (m >= 0x7c00 ? 224 << 23 : 112 << 23);
+    uint32_t magnitude = m < 0x400 ? bit_cast<int32_t>(m * 0x1p-24f) : normal;
+    return bit_cast<float>(magnitude | (uint32_t{bits} >> 15 << 31));
+  }
+};
+
+// Calls `body` with the tensor's data as a typed pointer.
+void with_data(TensorView tensor, auto body) {
+  if (tensor.dtype().bits == 32) return body(static_cast<float*>(tensor.data_ptr()));
+  if (tensor.dtype().code == kDLBfloat) return body(static_cast<BFloat16*>(tensor.data_ptr()));
+  body(static_cast<Float16*>(tensor.data_ptr()));
+}
+
+// offset + vector, in fp32. A missing vector counts as zeros.
+std::vector<float> widen(Optional<TensorView> vector, int64_t width, float offset = 0) {
+  std::vector<float> values(width, offset);
+  if (vector.has_value()) {
+    with_data(vector.value(), [&](auto* data) {
+      for (int64_t i = 0; i < width; ++i) values[i] += data[i];
+    });
+  }
+  return values;
+}
+
+// Adds N values as a tree, one vector operation a level.
+template <int N>
+inline float fold(const float* values) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    float halves[N / 2];
+#pragma omp simd
+    for (int i = 0; i < N / 2; ++i) halves[i] = values[i] + values[i + N / 2];
+    return fold<N / 2>(halves);
+  }
+}
+
+// The sum of term(i). LANES independent partial sums fill the vector units.
+inline float sum(int64_t width, auto term) {
+  float partial[LANES] = {};
+  int64_t start = 0;
+  for (; start + LANES <= width; start += LANES) {
+#pragma omp simd
+    for (int i = 0; i < LANES; ++i) partial[i] += term(start + i);
+  }
+  float total = fold<LANES>(partial);
+  for (; start < width; ++start) total += term(start);
+  return total;
+}
+
+template <class T>
+void normalize(T* y, const T* x, const float* scale, int64_t width, float eps) {
+  float squares = sum(width, [&](int64_t i) { return float(x[i]) * float(x[i]); });
+  float inverse = 1 / std::sqrt(squares / width + eps);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * inverse * scale[i];
+}
+
+// Every tensor is contiguous, and none is empty.
+void rmsnorm(TensorView out, TensorView x, TensorView weight, double eps, double offset, int64_t grain) {
+  int64_t width = weight.numel(), rows = x.numel() / width;
+  std::vector<float> scale = widen(weight, width, offset);
+  with_data(out, [&]<class T>(T* y) {
+    const T* in = static_cast<const T*>(x.data_ptr());
+#pragma omp parallel for if (rows * width > grain)
+    for (int64_t row = 0; row < rows; ++row) {
+      normalize(y + row * width, in + row * width, scale.data(), width, eps);
+    }
+  });
+}
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rmsnorm, rmsnorm);
