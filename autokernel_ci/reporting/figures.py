@@ -1,0 +1,40 @@
+"""Numbers as reports and plots print them."""
+
+import math
+
+MISSING = "–"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, with no exponent for ordinary sizes."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:#.3g}".rstrip(".")
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None or not math.isfinite(microseconds):
+        return MISSING
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= size:
+            return f"{number(microseconds / size)} {unit}"
+    return f"{number(microseconds)} µs"
+
+
+def quantity(value: float, unit: str) -> str:
+    """With a decimal prefix, as in 3.02 TB/s."""
+    for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{number(value / size)} {prefix}{unit}"
+    return f"{value:.0f} {unit}"
+
+
+def times(ratio: float | None) -> str:
+    """A ratio. Near 1 it has a third decimal, so that a small gain does not read as none."""
+    if ratio is None or not math.isfinite(ratio):
+        return MISSING
+    return f"{ratio:.3f}×" if 0 < abs(ratio - 1) < 0.05 else f"{ratio:.2f}×"
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"
