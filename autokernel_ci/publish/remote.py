@@ -1,0 +1,101 @@
+"""The remote `origin`: which GitHub repository it is, and git's traffic with it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from autokernel_ci.project.git import GitError, Repository
+from autokernel_ci.runtime.errors import CannotRun
+
+_TOKEN_VARIABLE = "AUTOKERNEL_GIT_TOKEN"
+_CREDENTIAL_HELPER = f'!f() {{ echo username=x-access-token; echo "password=${_TOKEN_VARIABLE}"; }}; f'
+_REMOTE_URL = re.compile(
+    r"(?:\w+://)?(?:[^/]*@)?(?:ssh\.|www\.)?(?P<host>[^/:@]+)(?::\d+/|[:/])/?"
+    r"(?P<name>[\w.-]+/[\w.-]+?)(?:\.git)?/?"
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    server: str
+    api: str
+    name: str  # owner/repository
+
+
+def find_address(repository: Repository) -> Address:
+    server, api = _server_urls()
+    try:
+        origin = repository.git("remote", "get-url", "origin")
+    except GitError as error:
+        raise CannotRun("there is no remote called origin; add it with `git remote add origin`") from error
+    if name := os.environ.get("GITHUB_REPOSITORY", "").strip():
+        if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+            raise CannotRun("GITHUB_REPOSITORY must have the form owner/name")
+        return Address(server, api, name)
+    found = _REMOTE_URL.fullmatch(origin)
+    if not found or found["host"].lower() != urlsplit(server).hostname:
+        raise CannotRun(
+            f"origin is not a repository on {server}; set GITHUB_REPOSITORY to owner/name, "
+            "or GITHUB_SERVER_URL for GitHub Enterprise"
+        )
+    return Address(server, api, found["name"])
+
+
+def _server_urls() -> tuple[str, str]:
+    """The site and its API. Either implies the other, so an Enterprise token never goes to github.com."""
+    server, api = (os.environ.get(f"GITHUB_{kind}_URL", "").strip().rstrip("/") for kind in ("SERVER", "API"))
+    for kind, url in (("SERVER", server), ("API", api)):
+        if url and not re.fullmatch(r"https?://[^\s@=?#/]+(/[^\s@=?#]*)?", url):
+            raise CannotRun(f"GITHUB_{kind}_URL must be a plain https:// address")
+    if not server:
+        on_own_host = api.endswith("/api/v3")
+        server = api.removesuffix("/api/v3") if on_own_host else api.replace("://api.", "://", 1)
+    server = server or "https://github.com"
+    hosted = server.endswith(("://github.com", ".ghe.com"))
+    return server, api or (server.replace("://", "://api.", 1) if hosted else f"{server}/api/v3")
+
+
+@dataclass(frozen=True)
+class Remote:
+    repository: Repository
+    server: str
+    token: str = field(repr=False)
+
+    def fetch(self, branch: str) -> str | None:
+        """The commit that `branch` is at on the remote, if it exists. No local ref changes."""
+        ref = f"refs/heads/{branch}"
+        listed = (line.split("\t") for line in self._git("ls-remote", "origin", ref).splitlines())
+        commit = next((commit for commit, name in listed if name == ref), None)
+        if commit and not self.repository.resolve(commit):
+            quietly = ("--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-auto-gc")
+            self._git("fetch", *quietly, "--refmap=", "origin", ref)
+        return commit
+
+    def push(self, branch: str, commit: str, expected: str | None) -> None:
+        """Move the remote's `branch` to `commit`, unless it has left `expected` meanwhile."""
+        ref = f"refs/heads/{branch}"
+        lease = f"--force-with-lease={ref}:{expected or ''}"
+        try:
+            alone = ("--no-follow-tags", "--no-signed", "--recurse-submodules=no")
+            self._git("push", *alone, lease, "origin", f"{commit}:{ref}")
+        except GitError as error:
+            if "stale info" in str(error) or "cannot lock ref" in str(error):
+                raise CannotRun("someone else pushed to it meanwhile, and their commit was kept") from error
+            raise CannotRun(
+                f"{error} (pushing needs `contents: write`, and no rule against updating this branch)"
+            ) from error
+
+    def _git(self, *arguments: str) -> str:
+        # Git asks the helper only about the server's own host, after redirects too. The empty values
+        # drop a checkout's stored header, and other helpers, which would save the token to disk.
+        settings = (
+            f"http.{self.server}/.extraHeader=",
+            f"credential.{self.server}.helper=",
+            f"credential.{self.server}.helper={_CREDENTIAL_HELPER}",
+        )
+        options = [word for setting in settings for word in ("-c", setting)]
+        try:
+            return self.repository.git(*options, *arguments, env={_TOKEN_VARIABLE: self.token})
+        except GitError as error:
+            raise GitError(str(error).replace(self.token, "***")) from None

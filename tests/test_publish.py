@@ -1,0 +1,253 @@
+import functools
+import os
+import subprocess
+import time
+from types import SimpleNamespace
+
+import pytest
+from github_server import TOKEN, github_server
+from test_git import git
+from test_reporting import experiments, improvement, speedup
+
+from autokernel_ci.project.git import Repository
+from autokernel_ci.publish import api
+from autokernel_ci.publish.branches import create_branch
+from autokernel_ci.publish.pull_requests import PublishFailed, find_token, publish
+from autokernel_ci.publish.remote import Address, Remote, find_address
+from autokernel_ci.reporting import documents
+from autokernel_ci.runtime.errors import CannotRun
+
+BRANCH = "autokernel/h100/rmsnorm"
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.delenv("GH_TOKEN", raising=False)
+    monkeypatch.setattr(documents, "roofline_image", lambda improvement: b"<svg/>")  # slow to draw
+    with github_server(tmp_path) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(api, "time", SimpleNamespace(sleep=waits.append, time=time.time))
+    return waits
+
+
+@pytest.fixture
+def repository(tmp_path, server):
+    git(tmp_path, "init", "-b", "main", "work")
+    git(tmp_path / "work", "commit", "--allow-empty", "-m", "Start")
+    server.connect(tmp_path / "work")
+    return Repository.open(tmp_path / "work")
+
+
+def night(repository, site="rmsnorm", after=43_500, file="kernel.py"):
+    found = improvement(site=site, model_speedup=speedup(51_200, after))
+    root, out = repository.top / "fast path", repository.top.parent / "out" / site
+    return create_branch(repository, root, "HEAD", found, experiments(), {file: b"# kernel\n"}, out)
+
+
+def run(repository, branches=None):
+    return [item.action for item in publish(repository, repository.top / "fast path", branches)]
+
+
+def person_pushes(server, branch):
+    commit = server.git("commit-tree", "-p", branch, "-m", "Tidy", f"{branch}^{{tree}}")
+    server.git("update-ref", f"refs/heads/{branch}", commit)
+    return commit
+
+
+def test_a_nights_branches_merge_together_and_replace_only_their_own_folders(repository):
+    first, second = night(repository, file="old.py"), night(repository, "rmsnorm.q")
+    assert first.name == BRANCH and "1.18× faster" in first.report.read_text()
+    assert first.report.with_name("pull_request.md").read_text().startswith("# Make prefill")
+    for branch in (second, first):
+        git(repository.top, "merge", "--no-edit", branch.name)
+
+    night(repository, after=40_000)
+    assert git(repository.top, "diff", "--name-status", "--no-renames", "HEAD", BRANCH).splitlines() == [
+        "A\tfast path/kernels/h100/rmsnorm/kernel.py",
+        "D\tfast path/kernels/h100/rmsnorm/old.py",
+        "M\tfast path/reports/h100/rmsnorm/improvement.json",
+        "M\tfast path/reports/h100/rmsnorm/report.md",
+    ]
+
+
+@pytest.mark.parametrize("changes", [{"site": ".."}, {"site": "a/b"}, {"file": "../other/kernel.py"}])
+def test_a_branch_cannot_write_outside_its_folders(repository, changes):
+    with pytest.raises(CannotRun):
+        night(repository, **changes)
+    assert run(repository) == []
+
+
+def test_a_pull_request_is_opened_once_and_then_updated_in_place(repository, server):
+    night(repository)
+    (published,) = publish(repository, repository.top / "fast path")
+    (pull,) = server.pulls
+    assert (published.action, published.url) == ("opened", f"{server.url}/acme/models/pull/1")
+    assert (pull.head, pull.base, server.tip(BRANCH)) == (BRANCH, "main", repository.resolve(BRANCH))
+    assert f"/blob/{server.tip(BRANCH)}/fast%20path/reports/h100/rmsnorm/roofline.svg?raw=true" in pull.body
+
+    server.requests.clear()
+    assert run(repository) == ["unchanged"]
+    assert not [path for method, path, _ in server.requests if method == "PATCH" or "receive-pack" in path]
+
+    night(repository, after=40_000)
+    assert run(repository) == ["updated"]
+    assert server.pulls == [pull] and "1.28×" in pull.title and server.tip(BRANCH) in pull.body
+
+
+def test_a_shallow_checkout_publishes_after_main_has_moved(repository, server, tmp_path):
+    person_pushes(server, "main")
+    git(tmp_path, "clone", "--depth=1", server.bare.as_uri(), "runner")
+    runner = Repository.open(tmp_path / "runner")
+    git(runner.top, "remote", "set-url", "origin", server.clone_url)
+    git(runner.top, "config", f"http.{server.url}/.extraheader", "AUTHORIZATION: basic c3RhbGU=")
+    night(runner)
+    person_pushes(server, "main")
+    assert run(runner) == ["opened"]
+
+
+def test_a_closed_pull_request_stays_closed(repository, server):
+    night(repository)
+    run(repository)
+    server.pulls[0].state, pushed = "closed", server.tip(BRANCH)
+    night(repository, after=40_000)
+    assert run(repository) == ["left closed"]
+    assert len(server.pulls) == 1 and server.tip(BRANCH) == pushed
+
+
+def test_after_a_squash_merge_only_a_new_gain_opens_another(repository, server):
+    night(repository)
+    run(repository)
+    server.squash_merge(server.pulls[0])
+    assert run(repository) == ["already merged"]
+    git(repository.top, "pull", str(server.bare), "main")
+    night(repository, after=40_000)
+    assert run(repository) == ["opened"] and len(server.pulls) == 2
+
+
+def test_a_persons_commit_is_never_overwritten(repository, server):
+    night(repository)
+    run(repository)
+    theirs = person_pushes(server, BRANCH)
+    night(repository, after=40_000)
+    assert run(repository) == ["left alone"]
+    assert server.tip(BRANCH) == theirs and "1.18×" in server.pulls[0].title
+
+
+def test_a_push_that_races_ours_wins(repository, server):
+    night(repository)
+    run(repository)
+    seen, theirs = server.tip(BRANCH), person_pushes(server, BRANCH)
+    night(repository, after=40_000)
+    with pytest.raises(CannotRun, match="someone else pushed"):
+        Remote(repository, server.url, TOKEN).push(BRANCH, repository.resolve(BRANCH), expected=seen)
+    assert server.tip(BRANCH) == theirs
+
+
+def test_unpushed_commits_are_not_dragged_along(repository, server):
+    git(repository.top, "commit", "--allow-empty", "-m", "Private")
+    night(repository)
+    with pytest.raises(CannotRun, match="not on origin's main"):
+        run(repository)
+    assert server.tip(BRANCH) is None
+
+
+def test_one_failure_does_not_stop_the_rest_and_can_be_retried(repository, server):
+    night(repository, "mlp")
+    night(repository)
+    server.fail("POST", 403, "GitHub Actions is not permitted to create or approve pull requests.")
+    with pytest.raises(PublishFailed, match=r"h100/mlp.*Allow GitHub Actions to create") as failure:
+        run(repository)
+    assert [item.branch for item in failure.value.published] == [BRANCH]
+    assert run(repository) == ["opened", "unchanged"]
+
+
+def test_a_lost_answer_opens_no_duplicate(repository, server):
+    night(repository)
+    server.fail("POST", 502, "Server Error", after=True)
+    assert run(repository) == ["opened"] and len(server.pulls) == 1
+
+
+def test_a_short_rate_limit_is_waited_out(repository, server, waits):
+    night(repository)
+    server.fail("POST", 403, "You have exceeded a secondary rate limit", headers={"Retry-After": "30"})
+    assert run(repository) == ["opened"] and waits == [30]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "message", "expected_waits"),
+    [
+        (502, {}, "answered 502.*again", [1, 4]),
+        (429, {"Retry-After": "100"}, "again in 2 min", [100]),
+        (403, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "9999999999"}, "again in", []),
+        (403, {}, "pull-requests: write", []),
+        (401, {}, "expired", []),
+        (404, {}, "acme/models exists", []),
+    ],
+)
+def test_failures_are_bounded_and_name_the_fix(
+    repository, server, waits, status, headers, message, expected_waits
+):
+    server.fail("GET", status, f"Refused {TOKEN}", times=20, headers=headers)
+    with pytest.raises(CannotRun, match=message) as failure:
+        run(repository, [BRANCH])
+    assert waits == expected_waits and TOKEN not in str(failure.value)
+
+
+def test_the_token_reaches_no_command_line_and_no_file(repository, tmp_path, monkeypatch):
+    def record(start, command, **options):
+        commands.append(" ".join(command))
+        return start(command, **options)
+
+    commands = []
+    git(repository.top, "config", "credential.helper", f"store --file={tmp_path}/credentials")
+    monkeypatch.setenv("GIT_TRACE", str(tmp_path / "trace"))
+    monkeypatch.setattr(subprocess, "run", functools.partial(record, subprocess.run))
+    night(repository)
+    assert run(repository) == ["opened"]
+    assert any("--force-with-lease" in command for command in commands) and TOKEN not in "".join(commands)
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()
+    ]
+
+
+def test_the_token_is_not_offered_to_another_server(repository, tmp_path):
+    night(repository)
+    with github_server(tmp_path / "other") as other:
+        git(repository.top, "remote", "set-url", "origin", other.clone_url)
+        with pytest.raises(CannotRun):
+            run(repository)
+    assert {authorization for _, _, authorization in other.requests} == {None}
+
+
+def test_what_is_missing_is_named(repository, monkeypatch):
+    git(repository.top, "branch", "autokernel/h100/empty")
+    with pytest.raises(CannotRun, match=r"(?s)not a branch name.*no such local.*improvement.json is not on"):
+        run(repository, ["main", BRANCH, "autokernel/h100/empty"])
+    git(repository.top, "remote", "remove", "origin")
+    with pytest.raises(CannotRun, match="no remote called origin"):
+        run(repository, [BRANCH])
+    monkeypatch.setenv("GITHUB_TOKEN", "")
+    with pytest.raises(CannotRun, match="needs a token"):
+        run(repository, [BRANCH])
+    monkeypatch.setenv("GH_TOKEN", "second\n")
+    assert find_token() == "second"
+
+
+def test_the_repository_is_read_from_the_remotes_url(repository, server, monkeypatch):
+    monkeypatch.delenv("GITHUB_REPOSITORY")
+    monkeypatch.delenv("GITHUB_SERVER_URL")
+    expected = Address(server.url, f"{server.url}/api/v3", "acme/models")
+    for url in (server.clone_url, "git@127.0.0.1:acme/models.git", "ssh://git@127.0.0.1:22/acme/models/"):
+        git(repository.top, "remote", "set-url", "origin", url)
+        assert find_address(repository) == expected
+    git(repository.top, "remote", "set-url", "origin", str(server.bare))
+    with pytest.raises(CannotRun, match="set GITHUB_REPOSITORY"):
+        find_address(repository)
