@@ -1,8 +1,12 @@
-"""The error that commands show as a message, with exit status 2."""
+"""Errors and warnings that users read."""
 
 
 class CannotRun(Exception):
-    """The input or the machine is at fault. The message names the cause."""
+    """The input or the machine is at fault. Commands show the message and exit with status 2."""
+
+
+class BindingWarning(UserWarning):
+    """A binding is not in use, so the original code runs in its place."""
 
 
 def describe(error: BaseException, limit: int = 600) -> str:

@@ -1,0 +1,99 @@
+"""Gives each microsecond of a step to the one stack of places that was running."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from autokernel_ci.profiling.watch import Place, watching
+from autokernel_ci.project.devices import synchronize
+from autokernel_ci.project.workload import Workload
+from autokernel_ci.runtime.errors import CannotRun
+
+_PREFIX = "autokernel:"
+_BACKWARD = "autograd::engine::evaluate_function"
+Stack = tuple[str, ...]  # outermost first
+
+
+@dataclass(frozen=True)
+class Times:
+    """Microseconds in one eager step. On a CPU, the device is the host."""
+
+    step: float  # by the wall clock, with no profiler
+    device: dict[Stack, float]
+    host: dict[Stack, float]
+
+
+class _Ranges:
+    def __init__(self, names: Mapping[Place, str]) -> None:
+        self.names = names
+        self.open: list[record_function] = []
+
+    def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.open.append(record_function(_PREFIX + self.names[place]))
+        self.open[-1].__enter__()
+
+    def leave(self, place: Place, result: Any) -> None:
+        self.open.pop().__exit__(None, None, None)
+
+
+def step_microseconds(workload: Workload) -> float:
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 7 and sum(times) < 1):
+        workload.reset()
+        synchronize(workload.device)
+        start = time.perf_counter()
+        workload.step()
+        synchronize(workload.device)
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median_low(times)
+
+
+def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
+    """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them."""
+    step_us = step_microseconds(workload)
+    on_gpu = workload.device.type == "cuda"
+    steps = 3 if step_us < 1e6 else 1
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
+    with profile(activities=activities, acc_events=True) as profiler, watching(list(names), _Ranges(names)):
+        for _ in range(steps):
+            with record_function(_PREFIX + "(reset)"):
+                workload.reset()
+            with record_function(_PREFIX):
+                workload.step()
+            synchronize(workload.device)
+    if trace is not None:
+        profiler.export_chrome_trace(str(trace))
+    events = [event for event in profiler.events() or [] if event.device_type == DeviceType.CPU]
+    device: dict[Stack, float] = defaultdict(float)
+    host: dict[Stack, float] = defaultdict(float)
+    for event, stack in _stacks(events):
+        host[stack] += max(event.self_cpu_time_total, 0) / steps
+        device[stack] += sum(k.duration for k in event.kernels if not k.name.startswith(_PREFIX)) / steps
+    if on_gpu and not sum(device.values()):
+        raise CannotRun("the profiler saw no GPU work. Is another profiler, such as ncu, attached?")
+    return Times(step_us, dict(device if on_gpu else host), dict(host))
+
+
+def _stacks(events: list[Any]) -> list[tuple[Any, Stack]]:
+    """The events of the steps. A backward op belongs where its forward op ran."""
+    stacks: dict[int, Stack | None] = {}
+    forward: dict[int, Stack] = {}
+    for event in sorted(events, key=lambda event: (event.time_range.start, -event.time_range.end)):
+        stack = stacks.get(id(event.cpu_parent))
+        if event.name == _PREFIX:
+            stack = ()
+        elif event.name.startswith(_BACKWARD):
+            stack = forward.get(event.sequence_nr, ())
+        elif stack is not None and event.name.startswith(_PREFIX):
+            stack = (*stack, event.name.removeprefix(_PREFIX))
+        elif stack is not None and event.sequence_nr >= 0 and not event.fwd_thread:
+            forward[event.sequence_nr] = stack
+        stacks[id(event)] = stack
+    return [(event, stack) for event in events if (stack := stacks[id(event)]) is not None]

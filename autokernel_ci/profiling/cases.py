@@ -1,0 +1,156 @@
+"""Cases: the kinds of call that a site gets, as data from which inputs can be made."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from autokernel_ci.project.tensors import leaves, map_leaves
+from autokernel_ci.runtime.device import dtype_name
+from autokernel_ci.runtime.guard import Form, TensorSlot, is_plain
+
+MAX_CASES = 8  # distinct cases kept for a site; calls of any further kind run the original
+SAMPLE_ELEMENTS = 1 << 16  # real values kept for each tensor of a case
+Axis = tuple[tuple[int, int], ...]  # (tensor, dimension) pairs that change size together
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stride: tuple[int, ...]
+    requires_grad: bool = False
+    offset: int = 0  # elements past an aligned address
+    scale: float = 1.0  # of random values
+    sample: torch.Tensor | None = field(default=None, compare=False, repr=False)  # real values, flat
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return self.numel and 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+
+    def resized(self, shape: Sequence[int]) -> "TensorSpec":
+        """Dense, with the dimensions in the same order in memory, and still broadcast where it was."""
+        stride, step = [0] * len(shape), 1
+        for dim in sorted(range(len(shape)), key=lambda dim: (self.stride[dim], -dim)):
+            if self.stride[dim] or self.shape[dim] == 1:
+                stride[dim], step = step, step * max(shape[dim], 1)
+        return replace(self, shape=tuple(shape), stride=tuple(stride))
+
+    def __str__(self) -> str:
+        dense = self.stride == dense_stride(self.shape) or self.numel == 0
+        return f"{dtype_name(self.dtype)}{list(self.shape)}" + ("" if dense else f" strides {list(self.stride)}")
+
+
+def dense_stride(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def tensor(dtype: torch.dtype, *shape: int, **details: Any) -> TensorSpec:
+    return TensorSpec(shape, dtype, dense_stride(shape), **details)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Arguments with a TensorSpec in each tensor's place."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    count: int = 1  # calls in one step; in a family, 0 for a case that is checked and not timed
+    autocast: torch.dtype | None = None
+    axes: tuple[Axis, ...] = ()
+    optional: bool = False  # beyond the family's contract: a kernel may raise, but not be wrong
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return leaves(TensorSpec, (self.args, self.kwargs))
+
+    def with_tensors(self, tensors: Sequence[Any]) -> "Case":
+        remaining = iter(tensors)
+        args, kwargs = map_leaves(TensorSpec, lambda _: next(remaining), (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The size of each axis."""
+        return [self.tensors[axis[0][0]].shape[axis[0][1]] for axis in self.axes]
+
+    def resized(self, sizes: Sequence[int]) -> "Case":
+        shapes = [list(spec.shape) for spec in self.tensors]
+        for axis, size in zip(self.axes, sizes, strict=True):
+            for index, dim in axis:
+                shapes[index][dim] = size
+        pairs = zip(self.tensors, shapes, strict=True)
+        return self.with_tensors([s if list(s.shape) == shape else s.resized(shape) for s, shape in pairs])
+
+    def small(self) -> "Case":
+        """A few rows of the same kind. The first axis is the longest."""
+        return self.resized([min(size, 2 if index else 7) for index, size in enumerate(self.sizes)])
+
+    def form(self) -> Form:
+        """What a guard accepts for this case: its axes are free, and all else is as recorded."""
+        free = {place for axis in self.axes for place in axis}
+        slots = [
+            TensorSlot(spec.dtype, tuple(None if (index, dim) in free else n for dim, n in enumerate(spec.shape)))
+            for index, spec in enumerate(self.tensors)
+        ]
+        case = self.with_tensors(slots)
+        return Form(_tuples(case.args), {name: _tuples(slot) for name, slot in case.kwargs.items()}, self.autocast)
+
+    def __str__(self) -> str:
+        words = [*map(_show, self.args), *(f"{name}={_show(value)}" for name, value in self.kwargs.items())]
+        return ", ".join(words) + (f"; autocast to {dtype_name(self.autocast)}" if self.autocast else "")
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(spec: TensorSpec) -> dict[str, Any]:
+            return {"shape": spec.shape, "strides": spec.stride, "dtype": spec.dtype, "grad": spec.requires_grad}
+
+        args, kwargs = map_leaves(TensorSpec, plain, (self.args, self.kwargs))
+        data = {"args": args, "kwargs": kwargs, "count": self.count, "autocast": self.autocast}
+        return map_leaves(torch.dtype, dtype_name, data)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, (tuple, list)) else value
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, (tuple, list)):
+        return f"({', '.join(map(_show, value))})"
+    return str(value) if isinstance(value, TensorSpec) else repr(value)
+
+
+class NotReplayable(Exception):
+    """A call holds something that cannot be made again from data."""
+
+
+def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any], autocast: torch.dtype | None) -> Case:
+    return Case(_describe(tuple(args)), {k: _describe(v) for k, v in kwargs.items()}, autocast=autocast)
+
+
+def _describe(value: Any) -> Any:
+    if is_plain(value) and not value.is_nested:
+        needs_gradient = value.requires_grad and torch.is_grad_enabled()
+        return TensorSpec(tuple(value.shape), value.dtype, value.stride(), needs_gradient)
+    if type(value) in (tuple, list, torch.Size):
+        return (list if type(value) is list else tuple)(map(_describe, value))
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
+        return value
+    raise NotReplayable(f"it takes a {type(value).__name__}, whose state cannot be recorded and restored")
+
+
+def with_samples(case: Case, tensors: Sequence[torch.Tensor]) -> Case:
+    specs = []
+    for spec, real in zip(case.tensors, tensors, strict=True):
+        rows = real.detach().reshape(-1, real.shape[-1]) if real.dim() > 1 and real.numel() else real.detach()
+        if rows.dim() > 1:  # whole rows, spread over the tensor
+            rows = rows[:: math.ceil(rows.numel() / SAMPLE_ELEMENTS)]
+        sample = rows.flatten()[: max(SAMPLE_ELEMENTS, real.shape[-1] if real.dim() > 1 else 0)]
+        specs.append(replace(spec, sample=sample.to("cpu", copy=True)))
+    return case.with_tensors(specs)

@@ -1,0 +1,177 @@
+"""Recognises a site's family by what it computes. Names play no part."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autokernel_ci.profiling.cases import Axis, Case, TensorSpec
+from autokernel_ci.profiling.families import Family, Probe, families
+from autokernel_ci.profiling.inputs import Fill, call, make_tensors, randomise_weights
+from autokernel_ci.project.tensors import leaves
+from autokernel_ci.runtime.adapter import Adapter, Value
+from autokernel_ci.runtime.fingerprint import reachable, settings
+
+MAX_WEIGHTS = 8  # no family has more, so larger modules are never copied
+# The two GELUs differ by 1e-4, which fp32 shows. Tiny inputs tell values of eps apart, large ones show a clamp.
+_TOLERANCE = 3e-5
+_FILLS: tuple[Fill, ...] = ("normal", "tiny", "large")
+
+
+def with_axes(original: Callable[..., Any], case: Case, device: torch.device) -> Case:
+    """Finds the sizes, such as batch and length, that the original lets vary."""
+    specs = case.tensors
+    places = [
+        (size, index, dim)
+        for index, spec in enumerate(specs)
+        for dim, size in enumerate(spec.shape)
+        if dim < len(spec.shape) - spec.dtype.is_floating_point  # the last of a float tensor is its width
+    ]
+    for size, _, dim in sorted((place for place in places if place[1] == 0), key=lambda p: (-p[0], -p[2])):
+        taken = {place for axis in case.axes for place in axis}
+        alike = [(index, d) for n, index, d in places if n == size and (index, d) not in taken]
+        guesses: list[Axis] = [
+            tuple((index, d) for index, d in alike if d == dim),
+            tuple((i, d) for i, d in alike if d - len(specs[i].shape) == dim - len(specs[0].shape)),
+            tuple((index, d) for index, d in alike if index or d == dim),
+        ]
+        for axis in dict.fromkeys(reversed(guesses) if size > 1 else guesses):
+            trial = replace(case, axes=(*case.axes, axis))
+            if (0, dim) in axis and _runs(original, trial, 5 if size == 3 else 3, device):
+                case = trial
+                break
+    return case
+
+
+def _runs(original: Callable[..., Any], case: Case, size: int, device: torch.device) -> bool:
+    small = case.resized([*case.small().sizes[:-1], size])
+    buffers = [(b, b.clone()) for b in original.buffers()] if isinstance(original, nn.Module) else []
+    try:
+        with torch.no_grad():
+            call(original, small, make_tensors(small, device, "real", 0))
+    except Exception:
+        return False
+    finally:
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)
+    return True
+
+
+def could_be_family(original: Callable[..., Any]) -> bool:
+    return not isinstance(original, nn.Module) or len(list(original.parameters())) <= MAX_WEIGHTS
+
+
+def recognise(
+    original: Callable[..., Any], case: Case, device: torch.device
+) -> tuple[Family, Adapter] | None:
+    """The family whose reference gives the site's outputs, on fresh inputs with randomised weights."""
+    witness = _Witness.of(original, case, device)
+    for family in families().values() if witness else ():
+        assert witness is not None
+        for adapter in family.adapters(witness.probe()):
+            if witness.confirms(family, adapter):
+                return family, adapter
+    return None
+
+
+def fits(original: Callable[..., Any], case: Case, family: Family, adapter: Adapter, device: torch.device) -> bool:
+    witness = _Witness.of(original, case, device)
+    return witness is not None and witness.confirms(family, adapter)
+
+
+def through(adapter: Adapter, kernel_fn: Callable[..., Any], module: Any) -> Callable[..., Any]:
+    """`kernel_fn`, with the signature of the site."""
+
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        outputs = [kernel_fn(*a, **k) for a, k in adapter.arguments(module, args, kwargs)]
+        return adapter.result(outputs, module, args, kwargs)
+
+    return adapted
+
+
+class _Witness:
+    """What the site returned: as it is, for the dtypes, and as an fp32 copy with random weights."""
+
+    def __init__(self, original: Callable[..., Any], case: Case, device: torch.device) -> None:
+        self.original, self.device = original, device
+        self.case = case.small()
+        self.wide = original
+        if isinstance(original, nn.Module):
+            configs = [vars(module).get("config") for module in original.modules()]
+            self.wide = copy.deepcopy(original, {id(config): config for config in configs}).float()
+            randomise_weights(self.wide, 0)
+        specs = [replace(s, dtype=torch.float32) if s.dtype.is_floating_point else s for s in self.case.tensors]
+        self.wide_case = replace(self.case.with_tensors(specs), autocast=None)
+        self.results = [self._run(self.wide, self.wide_case, fill) for fill in _FILLS]
+        self.result = self._run(original if self.wide is original else copy.deepcopy(original), self.case, "normal")
+
+    @classmethod
+    def of(cls, original: Callable[..., Any], case: Case, device: torch.device) -> "_Witness | None":
+        try:
+            return cls(original, case, device)
+        except Exception:  # a site that cannot be copied, or run in fp32, has no family
+            return None
+
+    def _run(self, function: Callable[..., Any], case: Case, fill: Fill) -> Any:
+        tensors = make_tensors(case, self.device, fill, 1)
+        with torch.no_grad(), _full_precision():
+            return call(function, case, tensors)
+
+    def probe(self) -> Probe:
+        filled = self.wide_case.with_tensors(make_tensors(self.wide_case, self.device, "normal", 1))
+        arguments = [*enumerate(filled.args), *filled.kwargs.items()]
+        weights = self.wide.named_parameters() if isinstance(self.wide, nn.Module) else ()
+        nested = len(leaves(TensorSpec, [self.case.args, self.case.kwargs]))
+        tensors = [(Value("arg", key), value) for key, value in arguments if isinstance(value, torch.Tensor)]
+        return Probe(
+            tensors if len(tensors) == nested else [],
+            [(Value("attr", name), weight) for name, weight in weights],
+            _numbers(self.wide, [value for _, value in arguments]),
+            leaves(torch.Tensor, self.results[0]),
+        )
+
+    def confirms(self, family: Family, adapter: Adapter) -> bool:
+        try:
+            for fill, expected in zip(_FILLS, self.results, strict=True):
+                guess = self._run(through(adapter, family.reference, self.wide), self.wide_case, fill)
+                if not _agree(guess, expected, _TOLERANCE):
+                    return False
+            guess = self._run(through(adapter, family.reference, self.original), self.case, "normal")
+        except Exception:  # most wrong guesses have shapes that do not fit
+            return False
+        return _agree(guess, self.result, None)
+
+
+def _agree(guess: Any, expected: Any, tolerance: float | None) -> bool:
+    if type(guess) is not type(expected):
+        return False
+    if isinstance(guess, tuple):
+        return all(_agree(a, b, tolerance) for a, b in zip(guess, expected, strict=True))
+    if (guess.shape, guess.dtype) != (expected.shape, expected.dtype):
+        return False
+    return tolerance is None or bool((guess - expected).norm() <= tolerance * expected.norm())
+
+
+def _numbers(site: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
+    values, functions = list(arguments), reachable(site, None)
+    for module in site.modules() if isinstance(site, nn.Module) else ():
+        values += [*settings(module).values(), *getattr(vars(module).get("config"), "__dict__", {}).values()]
+        functions += reachable(type(module).forward, type(module))
+    for function in functions:
+        values += [*function.__code__.co_consts, *(function.__defaults__ or ())]
+        values += [function.__globals__.get(name) for name in function.__code__.co_names]
+    return list(dict.fromkeys(value for value in values if isinstance(value, float)))
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -1,0 +1,200 @@
+"""Profiles a workload: its sites, their cases and families, and where the time goes."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from autokernel_ci.profiling import recognise
+from autokernel_ci.profiling.attribution import Stack, attribute_time
+from autokernel_ci.profiling.cases import Case
+from autokernel_ci.profiling.ceilings import roofline
+from autokernel_ci.profiling.functions import called_functions
+from autokernel_ci.profiling.record import Recording, record
+from autokernel_ci.profiling.watch import Place, find_places
+from autokernel_ci.project.records import Bound, Roofline
+from autokernel_ci.project.workload import Workload
+from autokernel_ci.runtime.adapter import Adapter
+from autokernel_ci.runtime.binding import Target, path_pattern
+from autokernel_ci.runtime.fingerprint import fingerprint
+
+LAUNCH_BOUND_BUSY = 0.7  # a GPU that works for less of the step than this is waiting for the host
+LAUNCH_BOUND_CPU_US = 20
+
+
+@dataclass(frozen=True)
+class Site:
+    id: str
+    target: Target
+    original: Callable[..., Any]  # one of its modules, or its function
+    owner: type[nn.Module]
+    cases: list[Case]  # the costliest first
+    calls: int
+    family: str | None
+    adapter: Adapter | None
+    obstacle: str  # why no kernel can be judged here; empty if one can
+    roofline: Roofline
+    share: float = 0  # counted once: under a site of a family, time is that site's
+    total_share: float = 0  # with the sites nested in it
+    time_us: float = 0  # of a mean call, with the sites nested in it
+    bound: Bound = "memory"
+
+    @property
+    def name(self) -> str:
+        return self.target.function or self.target.owner
+
+
+@dataclass(frozen=True)
+class Profile:
+    workload: str
+    step_us: float  # eager, by the wall clock
+    device_us: float
+    launch_bound: bool
+    sites: list[Site]  # by share
+    cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
+
+    @property
+    def uncovered(self) -> float:
+        return max(0.0, 1 - sum(site.share for site in self.sites))
+
+    def cost_of(self, site: str, outside: Collection[str] = ()) -> float:
+        """The share of the step spent in a site, less what is spent under any of `outside`."""
+        return sum(
+            share
+            for stack, share in self.cost.items()
+            if site in stack and not any(other in outside for other in stack[: stack.index(site)])
+        )
+
+
+def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
+    recordings = record(workload, find_places(workload.model, called_functions(workload)))
+    groups = _group(recordings)
+    sites, names = [], {}
+    for site_id, places in zip(_ids(workload.name, groups), groups, strict=True):
+        sites.append(_site(site_id, places, [recordings[place] for place in places], workload.device))
+        names |= dict.fromkeys(places, site_id)
+    # The model as a whole is a site only when it is one operation.
+    whole = next(workload.model.children(), None) is None
+    sites = [site for site in sites if site.original is not workload.model or site.family or whole]
+    times = attribute_time(workload, names, trace)
+    ids = {site.id for site in sites}
+    device, host = _only(times.device, ids), _only(times.host, ids)
+    device_us = sum(device.values())
+    launch_bound = workload.device.type == "cuda" and device_us < LAUNCH_BOUND_BUSY * times.step
+    waits_for_host = launch_bound and workload.config.run == "eager"
+    own = _own_time(device, {site.id for site in sites if site.family})
+    for index, site in enumerate(sites):
+        total = sum(us for stack, us in device.items() if site.id in stack)
+        host_share = sum(us for stack, us in host.items() if site.id in stack) / sum(host.values())
+        sites[index] = replace(
+            site,
+            share=_rounded_down(own[site.id] / device_us),
+            total_share=total / device_us,
+            time_us=total / site.calls,
+            bound=_bound(site, total, host_share * times.step if launch_bound else 0, workload.device),
+        )
+    cost = host if waits_for_host else device
+    shares = {stack: us / sum(cost.values()) for stack, us in cost.items()}
+    sites.sort(key=lambda site: (-site.share, -site.total_share))
+    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares)
+
+
+def _rounded_down(share: float) -> float:
+    return int(share * 1e6) / 1e6  # so that rounding cannot take the sum past 1
+
+
+def _only(times: Mapping[Stack, float], ids: set[str]) -> dict[Stack, float]:
+    kept: dict[Stack, float] = defaultdict(float)
+    for stack, us in times.items():
+        kept[tuple(site for site in stack if site in ids)] += us
+    return kept
+
+
+def _own_time(times: Mapping[Stack, float], recognised: set[str]) -> dict[str, float]:
+    own: dict[str, float] = defaultdict(float)
+    for stack, us in times.items():
+        if stack:
+            own[next((site for site in stack if site in recognised), stack[-1])] += us
+    return own
+
+
+def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -> Bound:
+    if host_us > device_us or (device.type == "cpu" and device_us < LAUNCH_BOUND_CPU_US * site.calls):
+        return "launch"
+    line = site.roofline
+    return "compute" if line.flops / line.peak_flops > line.bytes / line.peak_bytes else "memory"
+
+
+def _group(recordings: Mapping[Place, Recording]) -> list[list[Place]]:
+    """Places with the same code and the same cases are one site, as the norms of a transformer are."""
+    groups: dict[Any, list[Place]] = defaultdict(list)
+    for place, recording in recordings.items():
+        function = place.original if place.references else None
+        groups[place.owner, function, place.digest, frozenset(recording.cases), recording.obstacle].append(place)
+    return list(groups.values())
+
+
+def _ids(workload: str, groups: list[list[Place]]) -> list[str]:
+    """workload.Name, then the attribute that holds it and a number, as far as is needed to be unique."""
+    firsts = [places[0] for places in groups]
+    names = [(place.original if place.references else place.owner).__name__ for place in firsts]
+    hints = [
+        place.owner.__name__
+        if place.references
+        else next((part for part in next(iter(place.modules)).split(".")[::-1] if not part.isdigit()), "")
+        for place in firsts
+    ]
+    names = [f"{n}.{hint}" if hint and names.count(n) > 1 else n for n, hint in zip(names, hints, strict=True)]
+    seen: Counter[str] = Counter()
+    ids = []
+    for name in (re.sub(r"[^\w.]|\.(?=lock$)", "_", name, flags=re.ASCII)[:100] for name in names):
+        seen[name.lower()] += 1
+        ids.append(f"{workload}.{name}" + (f"-{seen[name.lower()]}" if seen[name.lower()] > 1 else ""))
+    return ids
+
+
+def _site(site_id: str, places: list[Place], recordings: list[Recording], device: torch.device) -> Site:
+    first, merged = places[0], Recording()
+    for case in (case for recording in recordings for case in recording.cases.values()):
+        merged.add(case)
+    cases = sorted(merged.cases.values(), key=lambda case: -case.count * sum(s.numel for s in case.tensors))
+    modules = {path: module for place in places for path, module in place.modules.items()}
+    originals = [first.original] if first.references else list(modules.values())
+    builds = {fingerprint(original): original for original in reversed(originals)}
+    calls, obstacle = sum(recording.calls for recording in recordings), recordings[0].obstacle
+    flops = sum(recording.flops for recording in recordings) / calls
+    found = None
+    if not obstacle and recognise.could_be_family(first.original):
+        cases = [recognise.with_axes(first.original, case, device) for case in cases]
+        found = recognise.recognise(first.original, cases[0], device)
+    if found:
+        family, adapter = found
+        cases[1:] = [case for case in cases[1:] if recognise.fits(first.original, case, *found, device)]
+        builds = {
+            digest: original
+            for digest, original in builds.items()
+            if original is first.original or recognise.fits(original, cases[0], *found, device)
+        }
+        work = [_family_flops(family.flops, adapter, first.original, case) * case.count for case in cases]
+        flops = sum(work) / sum(case.count for case in cases)
+    target = Target(
+        kind="function" if first.references else "module",
+        owner=first.owner.__name__,
+        paths=tuple(dict.fromkeys(map(path_pattern, modules))),
+        fingerprints=tuple(sorted(builds)),
+        function=first.original.__name__ if first.references else None,
+        references=first.references,
+    )
+    line = roofline(flops, sum(r.bytes for r in recordings) / calls, recordings[0].dtype, device)
+    name, mapping = (found[0].name, found[1]) if found else (None, None)
+    return Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
+
+
+def _family_flops(flops: Callable[..., float], adapter: Adapter, module: Any, case: Case) -> float:
+    shapes = case.with_tensors([torch.empty(s.shape, dtype=s.dtype, device="meta") for s in case.tensors])
+    return sum(flops(*a, **k) for a, k in adapter.arguments(module, shapes.args, shapes.kwargs))

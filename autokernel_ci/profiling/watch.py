@@ -1,0 +1,84 @@
+"""Reports each call of a module or a traced function while a step runs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import nn
+
+from autokernel_ci.profiling.functions import CalledFunction
+from autokernel_ci.runtime.binding import Reference, path_pattern
+from autokernel_ci.runtime.fingerprint import fingerprint
+from autokernel_ci.runtime.rebind import locate, rebind
+
+
+@dataclass(eq=False)
+class Place:
+    """Modules of one class and build at one pattern of paths, or one function called by one class."""
+
+    original: Callable[..., Any]  # the first such module, or the function
+    owner: type[nn.Module]
+    digest: str
+    modules: dict[str, nn.Module] = field(default_factory=dict)  # the owners, by path
+    references: tuple[Reference, ...] = ()
+
+
+class Listener(Protocol):
+    def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None: ...
+    def leave(self, place: Place, result: Any) -> None: ...
+
+
+def find_places(model: nn.Module, functions: Sequence[CalledFunction]) -> list[Place]:
+    modules: dict[tuple[type, str, str], Place] = {}
+    for path, module in model.named_modules():
+        digest = fingerprint(module, integers=False)
+        key = (type(module), path_pattern(path), digest)
+        modules.setdefault(key, Place(module, type(module), digest)).modules[path] = module
+    places = list(modules.values())
+    for called in functions:
+        owners = {path: module for path, module in model.named_modules() if type(module) is called.owner}
+        places.append(Place(called.function, called.owner, fingerprint(called.function), owners, called.references))
+    return places
+
+
+@contextmanager
+def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
+    running: list[type[nn.Module]] = []
+    functions = {(place.original, place.owner): place for place in places if place.references}
+
+    def watch_module(place: Place, module: nn.Module, undo: ExitStack) -> None:
+        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            running.append(place.owner)
+            listener.enter(place, args, kwargs)
+
+        def after(_: nn.Module, args: Any, result: Any) -> None:
+            listener.leave(place, result)
+            running.pop()
+
+        undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        undo.enter_context(module.register_forward_hook(after, prepend=True, always_call=True))
+
+    def watch_function(function: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            place = functions.get((function, running[-1])) if running else None
+            if place is None:
+                return function(*args, **kwargs)
+            result = None
+            listener.enter(place, args, kwargs)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                listener.leave(place, result)
+            return result
+
+        return watched
+
+    with ExitStack() as undo:
+        locations = [locate(reference, place.owner) for place in places for reference in place.references]
+        for location in dict.fromkeys(locations):
+            undo.callback(rebind(location, watch_function))
+        for place in places:
+            for module in () if place.references else place.modules.values():
+                watch_module(place, module, undo)
+        yield

@@ -1,0 +1,135 @@
+"""Reads `[tool.autokernel]` from the `pyproject.toml` of the working directory."""
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from autokernel_ci.runtime.errors import CannotRun
+
+MAX_BYTES = 1 << 20
+SCRATCH = ".autokernel"
+EXAMPLE = '[tool.autokernel.workloads.chat]\nfactory = "workloads.py:chat"'
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, alias_generator=lambda name: name.replace("_", "-")
+    )
+
+
+class WorkloadConfig(_Table):
+    factory: str | None = None
+    step: Literal["inference", "train"] = "inference"
+    run: Literal["eager", "compile", "cuda-graph"] = "eager"
+    outputs: list[str] | None = Field(None, min_length=1)
+    # A Hugging Face model, in place of a factory:
+    model: str | None = None
+    batch: int = Field(4, ge=1)
+    length: int = Field(512, ge=1)
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    weights: Literal["pretrained", "random"] = "pretrained"
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.factory is None) == (self.model is None):
+            raise ValueError("give either `factory` or `model`")
+        if self.factory is not None:
+            if not re.fullmatch(r".+:\w+", self.factory):
+                raise ValueError(f'factory {self.factory!r} is not like "file.py:name" or "package.module:name"')
+            if extra := self.model_fields_set & {"batch", "length", "dtype", "weights"}:
+                raise ValueError(f"`{min(extra)}` goes with `model`; a factory builds its own inputs")
+        return self
+
+
+class Config(_Table):
+    version: Literal[1] = 1
+    root: str = "."
+    agent: Literal["search", "claude", "command"] | None = None
+    agent_command: list[str] | None = None
+    site_minutes: float = Field(10, gt=0)
+    min_speedup: float = Field(1.01, ge=1)
+    compare_compile: bool = True
+    read_only: list[str] = []
+    require_isolation: bool = True
+    workloads: dict[str, WorkloadConfig] = {}
+
+    @field_validator("workloads")
+    @classmethod
+    def _plain_names(cls, workloads: dict[str, WorkloadConfig]) -> dict[str, WorkloadConfig]:
+        for name in workloads:  # they become parts of paths and branch names
+            if not re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII):
+                raise ValueError(f"the name {name!r} must be up to 64 letters, digits, - and _")
+        return workloads
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    config: Config
+
+    @property
+    def root(self) -> Path:
+        """The folder that holds `kernels/` and `reports/`."""
+        return (self.folder / self.config.root).resolve()
+
+    @property
+    def read_only(self) -> list[Path]:
+        return [(self.folder / Path(path).expanduser()).resolve() for path in self.config.read_only]
+
+    def scratch(self, *parts: str) -> Path:
+        """A folder for working files, under one that git ignores."""
+        folder = self.folder.joinpath(SCRATCH, *parts)
+        folder.mkdir(parents=True, exist_ok=True)
+        ignore = self.folder / SCRATCH / ".gitignore"
+        if not ignore.exists():
+            ignore.write_text("*\n")
+        return folder
+
+    def workload_names(self, only: str | None = None) -> list[str]:
+        names = list(self.config.workloads)
+        if not names:
+            raise CannotRun(f"pyproject.toml has no workloads. Add one, such as:\n{EXAMPLE}")
+        if only is not None and only not in names:
+            raise CannotRun(f"no workload is named {only!r}; pyproject.toml has {', '.join(names)}")
+        return names if only is None else [only]
+
+
+def load_project(folder: Path) -> Project:
+    path = folder / "pyproject.toml"
+    if not path.is_file():
+        raise CannotRun(f"{folder} has no pyproject.toml. Run from your repository's root, with:\n{EXAMPLE}")
+    if path.stat().st_size > MAX_BYTES:
+        raise CannotRun(f"pyproject.toml is larger than {MAX_BYTES >> 20} MiB")
+    data = path.read_bytes()
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        tools = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")).get("tool")
+    except UnicodeDecodeError as error:
+        raise CannotRun(f"pyproject.toml is not UTF-8 (byte {error.start}); save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise CannotRun(f"pyproject.toml is not valid TOML: {error}") from error
+    if not isinstance(tools, dict) or "autokernel" not in tools:
+        raise CannotRun(f"pyproject.toml has no [tool.autokernel] table. Add one, such as:\n{EXAMPLE}")
+    try:
+        return Project(folder.resolve(), Config.model_validate(tools["autokernel"]))
+    except ValidationError as error:
+        raise CannotRun("pyproject.toml: " + "; ".join(map(_explain, error.errors()[:5]))) from error
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    where = ".".join(["tool.autokernel", *map(str, problem["loc"])])
+    if problem["type"] == "extra_forbidden":
+        table = Config if len(problem["loc"]) == 1 else WorkloadConfig
+        keys = [field.alias or name for name, field in table.model_fields.items()]
+        close = difflib.get_close_matches(problem["loc"][-1], keys, n=1)
+        return f"unknown key {where} " + (f"(did you mean {close[0]}?)" if close else f"(keys: {', '.join(keys)})")
+    if problem["type"] == "value_error":
+        return f"{where}: {problem['ctx']['error']}"
+    return f"{where}: {problem['msg'].lower()}, not {problem['input']!r:.80}"

@@ -1,0 +1,54 @@
+"""Walks the nested values that models take and return."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+_MAX_DEPTH = 6
+
+
+def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, torch.Tensor]:
+    """Every tensor in a value, by dotted path. It looks inside objects too, such as a KV cache."""
+    if isinstance(value, torch.Tensor):
+        return {name or "output": value}
+    if depth > _MAX_DEPTH or isinstance(value, nn.Module) or inspect.ismodule(value) or callable(value):
+        return {}
+    if isinstance(value, (tuple, list)):
+        items: Any = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    else:
+        items = value.items() if isinstance(value, Mapping) else getattr(value, "__dict__", {}).items()
+    found: dict[str, torch.Tensor] = {}
+    for key, item in items:
+        found |= named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
+    return found
+
+
+def map_leaves(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested tuples, lists and dicts with `change` applied to each leaf of this kind."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_leaves(kind, change, item) for item in value)
+    if type(value) is dict:
+        return {key: map_leaves(kind, change, item) for key, item in value.items()}
+    return value
+
+
+def leaves(kind: type, value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(kind, found.append, value)
+    return found
+
+
+def count_bytes(value: Any) -> int:
+    """What reading or writing each tensor once would move. A broadcast dimension counts once."""
+    total = 0
+    for tensor in named_tensors(value).values():
+        size = tensor.element_size()
+        for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            size *= length if stride else min(length, 1)
+        total += size
+    return total

@@ -1,0 +1,195 @@
+"""Builds a workload from its config entry, and runs its step."""
+
+import importlib
+import random
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from autokernel_ci.project.config import Project, WorkloadConfig
+from autokernel_ci.project.devices import capture, warm_up_on
+from autokernel_ci.project.hub_model import build_hub_model
+from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.runtime.apply import remove
+from autokernel_ci.runtime.errors import BindingWarning, CannotRun, describe
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Workload:
+    name: str
+    config: WorkloadConfig
+    device: torch.device
+    model: nn.Module
+    inputs: list[Inputs]
+    user_reset: Callable[[], Any] | None
+
+    @property
+    def trains(self) -> bool:
+        return self.config.step == "train"
+
+    def reset(self) -> None:
+        """Goes before each step, off the clock."""
+        if self.trains:
+            self.model.zero_grad(set_to_none=True)
+        if self.user_reset is not None:
+            with torch.no_grad():
+                self.user_reset()
+
+    def step(self, model: Callable[..., Any] | None = None) -> list[Any]:
+        """Each set of inputs in turn, eagerly or through a compiled `model`. Gradients come last."""
+        forward = self.model if model is None else model
+        results = []
+        with torch.set_grad_enabled(self.trains):
+            for args, kwargs in self.inputs:
+                results.append(forward(*args, **kwargs))
+                if self.trains:
+                    self._loss(results[-1]).backward()
+        gradients = {name: weight.grad for name, weight in self.model.named_parameters()} if self.trains else {}
+        return [*results, gradients]
+
+    def runner(self, run: str | None = None, pool: Any = None) -> Callable[[], list[Any]]:
+        """The step as the user runs it, with the kernels that are engaged now."""
+        run = run or self.config.run
+        if run == "compile":
+            compiled = torch.compile(self.model)
+            return lambda: self.step(compiled)
+        if run == "eager":
+            return self.step
+        stream = torch.cuda.Stream()
+        for _ in range(2):
+            self.reset()
+            warm_up_on(stream, self.step)
+        self.reset()
+        graph, results = capture(self.step, pool, stream)
+
+        def replay() -> list[Any]:
+            graph.replay()
+            return results
+
+        return replay
+
+    def outputs(self, results: list[Any]) -> dict[str, torch.Tensor]:
+        """What the caller reads from a step, by name."""
+        found = named_tensors(results[-1], "gradient")
+        for index, result in enumerate(results[:-1]):
+            tensors = named_tensors(result)
+            available = {name.partition(".")[0] for name in tensors}
+            wanted = set(self.config.outputs or available)
+            if not available:
+                raise CannotRun(f"workload {self.name}: the model returns no tensor to check")
+            if missing := wanted - available:
+                raise CannotRun(
+                    f"workload {self.name}: `outputs` names {min(missing)!r}, "
+                    f"but the model returns {', '.join(sorted(available))}"
+                )
+            suffix = f" (inputs {index})" if len(self.inputs) > 1 else ""
+            found |= {k + suffix: v for k, v in tensors.items() if k.partition(".")[0] in wanted}
+        return found
+
+    def _loss(self, result: Any) -> torch.Tensor:
+        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise CannotRun(f"workload {self.name}: a train step needs a scalar result, or one with `.loss`")
+        return loss
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def user_code(what: str, folder: Path) -> Iterator[None]:
+    """Turns an exception from the user's code into a message with its place."""
+    try:
+        yield
+    except CannotRun:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame, folder)]
+        place = f" ({Path(frames[-1].filename).relative_to(folder)}:{frames[-1].lineno})" if frames else ""
+        raise CannotRun(f"{what} raised {describe(error)}{place}") from error
+
+
+def _is_users(frame: traceback.FrameSummary, folder: Path) -> bool:
+    path = Path(frame.filename)
+    return path.is_relative_to(folder) and not {"site-packages", "autokernel_ci"} & set(path.parts)
+
+
+def load_workload(project: Project, name: str, device: torch.device) -> Workload:
+    """The user's model with no kernels in it, after one step. Each process gets the same weights."""
+    config = project.config.workloads[name]
+    if config.run == "cuda-graph" and device.type != "cuda":
+        raise CannotRun(f'workload {name} has run = "cuda-graph", which needs a GPU')
+    factory = None if config.factory is None else import_factory(config.factory, project.folder)
+    seed_everything(0)
+    source = f"the factory {config.factory}" if factory else f"loading {config.model}"
+    with user_code(f"workload {name}: {source}", project.folder), warnings.catch_warnings():
+        warnings.simplefilter("ignore", BindingWarning)
+        built = factory(device) if factory else build_hub_model(config, project.folder, device)
+    workload = _unpack(built, name, config, device)
+    remove(workload.model)
+    if not (workload.trains and factory):  # a factory that trains with modules in eval mode meant it
+        workload.model.train(workload.trains)
+    with user_code(f"workload {name}: the model", project.folder):
+        workload.reset()
+        workload.outputs(workload.step())
+    return workload
+
+
+def _unpack(built: Any, name: str, config: WorkloadConfig, device: torch.device) -> Workload:
+    where = f"workload {name}: {config.factory}"
+    if not isinstance(built, (tuple, list)) or len(built) not in (2, 3) or not isinstance(built[0], nn.Module):
+        raise CannotRun(f"{where} must return (model, inputs) or (model, inputs, reset), with an nn.Module first")
+    model, given, reset = (*built, None)[:3]
+    if hasattr(model, "_orig_mod"):
+        raise CannotRun(f'{where} returns a compiled model. Return the plain one, and set run = "compile"')
+    if reset is not None and not callable(reset):
+        raise CannotRun(f"{where}: the third item must be a function, not {type(reset).__name__}")
+    inputs: list[Inputs] = []
+    for item in given if isinstance(given, list) and given else [given]:
+        if not isinstance(item, (tuple, Mapping)):
+            raise CannotRun(
+                f"{where}: inputs must be a tuple of arguments, a dict of keywords, or a list of either, "
+                f"not {type(item).__name__}. One tensor goes in as (x,)"
+            )
+        inputs.append((item, {}) if isinstance(item, tuple) else ((), dict(item)))
+    tensors = [*model.parameters(), *named_tensors(inputs).values()]
+    if tensors and all(tensor.device != device for tensor in tensors):
+        raise CannotRun(f"{where} was given {device} but built its model on {tensors[0].device}")
+    return Workload(name, config, device, model, inputs, reset)
+
+
+def import_factory(factory: str, folder: Path) -> Callable[[torch.device], Any]:
+    source, _, name = factory.rpartition(":")
+    search, module_name, path = folder, source, None
+    if source.endswith(".py"):
+        path = (folder / source).resolve()
+        if not path.is_file():
+            raise CannotRun(f"factory {factory}: there is no file {source}")
+        search = path.parent
+        while (search / "__init__.py").is_file():
+            search = search.parent
+        module_name = ".".join(path.relative_to(search).with_suffix("").parts)
+    for entry in (folder / "src", folder, search):
+        if entry.is_dir() and str(entry) not in sys.path:
+            sys.path.insert(0, str(entry))
+    with user_code(f"factory {factory}: importing {source}", folder):
+        module = importlib.import_module(module_name)
+    if path is not None and Path(getattr(module, "__file__", None) or "").resolve() != path:
+        raise CannotRun(f"factory {factory}: another module is already named {module_name}; rename the file")
+    if not callable(getattr(module, name, None)):
+        raise CannotRun(f"factory {factory}: {source} has no function named {name}")
+    return getattr(module, name)

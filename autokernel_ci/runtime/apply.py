@@ -1,0 +1,172 @@
+"""`apply`, `remove` and `hits`: the one mechanism that swaps kernels in."""
+
+import inspect
+import itertools
+import os
+import tomllib
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from torch import nn
+
+from autokernel_ci.runtime import rebind, swap
+from autokernel_ci.runtime.binding import Binding, binding_files, read_binding
+from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
+from autokernel_ci.runtime.device import device_slug
+from autokernel_ci.runtime.errors import BindingWarning, describe
+from autokernel_ci.runtime.fingerprint import fingerprint
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def apply(
+    model: Model, *, root: str | os.PathLike[str] | None = None, outputs: Sequence[str] | None = None
+) -> Model:
+    """Swap the merged kernels into `model`, in place, and return it.
+
+    Call it once the model is on its device. A call that a kernel's guard declines runs the
+    original, and bindings that cannot be used give one `BindingWarning` between them.
+
+    `root` is the `kernels` folder or the folder that holds it. By default it is looked for above
+    the working directory, then above the calling file. `outputs` names the outputs that the caller
+    reads, as in the workload's config. Every binding of this release keeps all outputs.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
+    if root is None:
+        caller = Path(inspect.stack(0)[1].filename).absolute().parent
+        kernels = _find_kernels(Path.cwd()) or _find_kernels(caller) or Path.cwd() / "kernels"
+    else:
+        kernels = Path(root, "kernels") if binding_files(Path(root, "kernels")) else Path(root)
+    files = binding_files(kernels.absolute())
+    plan = match(model, files)
+    plan.engage()
+    if not files:
+        warnings.warn(f"no bindings under {kernels}, so the model is unchanged", BindingWarning, stacklevel=2)
+    elif plan.unused:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in plan.unused.items())
+        warnings.warn(f"the original code runs in place of:{reasons}", BindingWarning, stacklevel=2)
+    return model
+
+
+def remove(model: Model) -> Model:
+    """Undo `apply`, in place, and return the model."""
+    for module in model.modules():
+        swap.detach(module)
+    in_use = _kernels(swap.swapped_modules)
+    rebind.uninstall_except({location for kernel in in_use for location in kernel.locations})
+    return model
+
+
+def hits(model: nn.Module) -> dict[str, int]:
+    """For each bound site, the eager calls that its kernel has taken since `apply`.
+
+    Compiled calls and replays of a CUDA graph are not counted.
+    """
+    return {kernel.binding.site: kernel.hits for kernel in _kernels(model.modules())}
+
+
+def _kernels(modules: Iterable[nn.Module]) -> list[BoundKernel]:
+    found = []
+    for bound in map(swap.attached, modules):
+        found += [*(forward.kernel for forward in bound.forwards), *bound.functions]
+    return [kernel for kernel in found if isinstance(kernel, BoundKernel)]
+
+
+def _find_kernels(start: Path) -> Path | None:
+    for folder in [start, *start.parents]:
+        try:
+            config = tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
+            kernels = folder / config["tool"]["autokernel"]["root"] / "kernels"
+        except (OSError, ValueError, KeyError, TypeError):
+            kernels = folder / "kernels"
+        if binding_files(kernels):
+            return kernels
+        if (folder / ".git").exists():
+            break
+    return None
+
+
+@dataclass
+class Plan:
+    """Loaded kernels, and the modules of one model that they belong on."""
+
+    model: nn.Module
+    modules: dict[nn.Module, swap.Attached] = field(default_factory=dict)
+    kernels: list[BoundKernel] = field(default_factory=list)
+    unused: dict[str, str] = field(default_factory=dict)
+
+    def add(self, kernel: BoundKernel, modules: Iterable[nn.Module]) -> None:
+        self.kernels.append(kernel)
+        for module in modules:
+            bound = self.modules.get(module, swap.Attached())
+            if kernel.binding.target.kind == "function":
+                self.modules[module] = swap.Attached(bound.forwards, (*bound.functions, kernel))
+            else:
+                forwards = (*bound.forwards, ModuleKernel.at(module, kernel))
+                self.modules[module] = swap.Attached(forwards, bound.functions)
+
+    def engage(self) -> None:
+        """Make these kernels, and no others, the model's."""
+        remove(self.model)
+        for kernel in self.kernels:
+            rebind.install(kernel.locations)
+        for module, bound in self.modules.items():
+            swap.attach(module, bound)
+
+
+def match(model: nn.Module, files: Sequence[Path]) -> Plan:
+    plan = Plan(model)
+    bindings: dict[Path, Binding] = {}
+    for path in files:
+        try:
+            bindings[path] = read_binding(path)
+        except (OSError, ValueError) as error:
+            plan.unused[str(path)] = f"unreadable: {error}"
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    devices = sorted(map(device_slug, {tensor.device for tensor in tensors}))
+    bound_here = {binding.site for binding in bindings.values() if binding.device in devices}
+    for path, binding in bindings.items():
+        if devices and binding.device not in devices:
+            if binding.site not in bound_here:
+                plan.unused[binding.site] = f"it is for {binding.device}, and the model is on {devices[0]}"
+            continue
+        try:
+            modules = _owners(model, binding)
+            plan.add(BoundKernel(path, swap.original_class(modules[0])), modules)
+        except _NoMatch as error:
+            plan.unused[binding.site] = str(error)
+        except Exception as error:
+            plan.unused[binding.site] = f"it did not load: {describe(error)}"
+    return plan
+
+
+class _NoMatch(Exception):
+    pass
+
+
+def _owners(model: nn.Module, binding: Binding) -> list[nn.Module]:
+    target = binding.target
+    owners = [
+        module
+        for path, module in model.named_modules()
+        if swap.original_class(module).__name__ == target.owner and target.covers(path)
+    ]
+    if not owners:
+        raise _NoMatch(f"it matches nothing: the model has no {target.owner} at {', '.join(target.paths)}")
+    owners = [module for module in owners if "forward" not in vars(module)]
+    if not owners:
+        raise _NoMatch(f"another library has replaced the forward of each {target.owner}")
+    if target.kind == "module":
+        owners = [module for module in owners if fingerprint(module) in target.fingerprints]
+    else:
+        locations = [rebind.locate(ref, swap.original_class(owners[0])) for ref in target.references]
+        if any(fingerprint(location.function) not in target.fingerprints for location in locations):
+            owners = []
+    if not owners:
+        name = target.function or target.owner
+        raise _NoMatch(f"the code, settings or sizes of {name} differ from those that it was judged on")
+    return owners

@@ -1,0 +1,115 @@
+"""The binding format: this site, on this device, runs this kernel with these values under this guard."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autokernel_ci.runtime.adapter import Adapter
+from autokernel_ci.runtime.guard import Guard
+from autokernel_ci.runtime.kernel_file import Scalar
+
+VERSION = 1
+BINDING_FILE = "binding.json"
+KERNEL_FILE = "kernel.py"
+MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A name through which a caller reaches a function.
+
+    `steps` lead from the module's globals: a dictionary entry is "[name" and an attribute ".name".
+    An empty `module` is the one that defines the owner's forward, under whatever name it was imported.
+    """
+
+    module: str
+    steps: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The code that a kernel replaces."""
+
+    kind: str  # "module" or "function"
+    owner: str  # the module's class; for a function, the class of the module that calls it
+    paths: tuple[str, ...]  # of the owner's instances, with * for an index
+    fingerprints: tuple[str, ...]  # of the code and settings that were judged
+    function: str | None = None
+    references: tuple[Reference, ...] = ()
+
+    def covers(self, path: str) -> bool:
+        """Paths match by their ends, so a wrapper around the model, or a part of it, matches too."""
+        ours = path_pattern(path).split(".")[::-1]
+        return any(
+            all(a == b for a, b in zip(ours, theirs.split(".")[::-1], strict=False) if a and b)
+            for theirs in self.paths
+        )
+
+
+def path_pattern(path: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in path.split("."))
+
+
+@dataclass(frozen=True)
+class Binding:
+    site: str
+    device: str
+    target: Target
+    family: str | None
+    values: Mapping[str, Scalar]
+    adapter: Adapter | None  # None: `kernel_fn` takes the site's own arguments
+    guard: Guard
+
+    def dumps(self) -> str:
+        target = vars(self.target) | {"references": [vars(ref) for ref in self.target.references]}
+        data = {"version": VERSION, **vars(self), "target": target, "guard": self.guard.to_json()}
+        data["adapter"] = self.adapter.to_json() if self.adapter else None
+        return _compact(json.dumps(data, indent=2)) + "\n"
+
+
+def _compact(text: str) -> str:
+    """Put each list of numbers, and each object of one field, on one line, for the reviewer."""
+    for pattern in (r"\[\n[\s\d,nul-]+\]", r"\{\n[^\n]+\n\s*\}"):
+        text = re.sub(pattern, lambda match: json.dumps(json.loads(match[0])), text)
+    return text
+
+
+def read_binding(path: Path) -> Binding:
+    """Raises ValueError, with the cause, for a file that this release cannot use."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+    data: Any = json.loads(path.read_bytes())
+    try:
+        if data["version"] != VERSION:
+            raise ValueError(f"it has format {data['version']}; upgrade autokernel-ci to read it")
+        target = data["target"]
+        if target["kind"] not in ("module", "function"):
+            raise ValueError(f"sites of kind {target['kind']!r} need a newer autokernel-ci")
+        return Binding(
+            site=data["site"],
+            device=data["device"],
+            target=Target(
+                target["kind"],
+                target["owner"],
+                tuple(target["paths"]),
+                tuple(target["fingerprints"]),
+                target["function"],
+                tuple(Reference(ref["module"], tuple(ref["steps"])) for ref in target["references"]),
+            ),
+            family=data["family"],
+            values=dict(data["values"]),
+            adapter=Adapter.from_json(data["adapter"]) if data["adapter"] else None,
+            guard=Guard.from_json(data["guard"]),
+        )
+    except KeyError as error:
+        raise ValueError(f"it lacks the key {error}") from error
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"it is malformed ({error})") from error
+
+
+def binding_files(kernels: Path) -> list[Path]:
+    """Every binding under a `kernels` folder: <device>/<site>/binding.json."""
+    return sorted(kernels.glob(f"*/*/{BINDING_FILE}"))

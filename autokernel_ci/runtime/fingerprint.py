@@ -1,0 +1,140 @@
+"""Digests of the code that a kernel stands in for, so that a binding lets go when that code changes."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autokernel_ci.runtime.swap import original_class
+
+SCALARS = (bool, int, float, str, type(None))
+_PLUMBING = {"training", "forward", "_compiled_call_impl", "_is_hf_initialized"}
+
+
+def fingerprint(site: Callable[..., Any], *, integers: bool = True) -> str:
+    """Covers source, the settings that it reads, children and the shapes of weights, but not their values.
+
+    Without `integers`, layers that differ only in an index give one digest.
+    """
+    facts: list[Any] = []
+    if isinstance(site, nn.Module):
+        for path, module in site.named_modules():
+            kind = original_class(module)
+            read = settings(module) | _config_values(module)
+            weights = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            facts += [path, kind.__qualname__, [_code_facts(f) for f in reachable(kind.forward, kind)]]
+            facts += [(k, _setting_facts(v)) for k, v in sorted(read.items()) if integers or type(v) is not int]
+            facts += [(name, tuple(weight.shape)) for name, weight in weights]
+    else:
+        facts.append(_setting_facts(site))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    """The module's own scalars and functions that its `forward` names."""
+    names = names_read(original_class(module)) - _PLUMBING
+    return {name: value for name, value in vars(module).items() if name in names and _is_setting(value)}
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    plain_function = inspect.isfunction(value) or inspect.isbuiltin(value)
+    return isinstance(value, (*SCALARS, torch.dtype, functools.partial)) or plain_function
+
+
+def _config_values(module: nn.Module) -> dict[str, Any]:
+    """Scalars one object away, as in `self.config.scale`."""
+    names = names_read(original_class(module))
+    return {
+        f"{name}.{key}": item
+        for name, value in vars(module).items()
+        if name in names and not callable(value)
+        for key, item in getattr(value, "__dict__", {}).items()
+        if key in names and isinstance(item, SCALARS)
+    }
+
+
+def _setting_facts(value: Any) -> Any:
+    if isinstance(value, functools.partial):
+        return _setting_facts(value.func), value.args, sorted(value.keywords.items())
+    if inspect.isfunction(value):
+        return [_code_facts(function) for function in reachable(value, None)]
+    return value.__name__ if inspect.isbuiltin(value) else value
+
+
+@functools.cache
+def names_read(kind: type[nn.Module]) -> frozenset[str]:
+    return frozenset(name for f in reachable(kind.forward, kind) for name in code_names(f.__code__))
+
+
+def code_names(code: CodeType) -> list[str]:
+    nested = [name for item in code.co_consts if isinstance(item, CodeType) for name in code_names(item)]
+    return [*code.co_names, *nested]
+
+
+def reachable(start: Any, kind: type | None) -> list[FunctionType]:
+    """A function, then the methods of `kind` and the helpers from its own package that it names."""
+    found: list[FunctionType] = []
+    queue = [start]
+    while queue:
+        function = inspect.unwrap(queue.pop(0))
+        if isinstance(function, FunctionType) and function not in found:
+            found.append(function)
+            queue += _callees(function, kind)
+    return found
+
+
+def _callees(function: FunctionType, kind: type | None) -> Iterator[Any]:
+    for name in code_names(function.__code__):
+        for base in kind.__mro__ if kind else ():
+            method = vars(base).get(name)
+            if base is not nn.Module and inspect.isfunction(getattr(method, "__func__", method)):
+                yield getattr(method, "__func__", method)
+        helper = function.__globals__.get(name)
+        if inspect.isfunction(helper) and not _is_torch(helper):
+            yield helper
+
+
+def _is_torch(function: Callable[..., Any]) -> bool:
+    return (function.__module__ or "").partition(".")[0] == "torch"
+
+
+def _code_facts(function: FunctionType) -> Any:
+    if _is_torch(function):  # torch keeps its semantics from release to release, but not its source
+        return function.__qualname__
+    cells = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+    named = [function.__globals__.get(name) for name in code_names(function.__code__)]
+    numbers = [value for value in [*cells, *named] if isinstance(value, (int, float))]
+    return _source(function.__code__), numbers
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        _ = cell.cell_contents
+    except ValueError:
+        return False
+    return True
+
+
+@functools.cache
+def _source(code: CodeType) -> str:
+    """The source less its comments, docstring, annotations and layout."""
+    try:
+        node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    except (OSError, SyntaxError):
+        return repr((code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, SCALARS)]))
+    if not isinstance(node, ast.FunctionDef):
+        return ast.unparse(node)
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    body = node.body[1:] if ast.get_docstring(node) is not None else node.body
+    return "\n".join(map(ast.unparse, [node.args, *body]))

@@ -1,0 +1,125 @@
+"""Rebinds the names through which a model calls a function.
+
+The stand-in is the original everywhere but inside the forward of a module that has a kernel for it.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from autokernel_ci.runtime.binding import Reference
+from autokernel_ci.runtime.swap import DECLINED, scope
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+_installed: dict["Location", Callable[[], None]] = {}
+
+
+class Shadow(ModuleType):
+    """One caller's view of an imported module, so that `F.cross_entropy` changes for that caller alone."""
+
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__(module.__name__)
+        self._autokernel_module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._autokernel_module, name)
+
+
+def _get(holder: Any, step: str) -> Any:
+    return holder[step[1:]] if step[0] == "[" else getattr(holder, step[1:])
+
+
+def _set(holder: Any, step: str, value: Any) -> None:
+    if step[0] == "[":
+        holder[step[1:]] = value
+    else:
+        setattr(holder, step[1:], value)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A reference, found in this process."""
+
+    namespace: dict[str, Any] = field(compare=False, repr=False)
+    identity: int
+    steps: tuple[str, ...]
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The user's function, whether or not it is rebound."""
+        function: Any = functools.reduce(_get, self.steps, self.namespace)
+        return getattr(function, "_autokernel_original", function)
+
+
+def home_namespace(owner: type[nn.Module]) -> dict[str, Any]:
+    return getattr(inspect.unwrap(owner.forward), "__globals__", {})
+
+
+def locate(reference: Reference, owner: type[nn.Module]) -> Location:
+    namespace = vars(importlib.import_module(reference.module)) if reference.module else home_namespace(owner)
+    return Location(namespace, id(namespace), reference.steps)
+
+
+def rebind(location: Location, wrap: Wrap) -> Callable[[], None]:
+    """Put `wrap(function)` in the function's place. Returns what undoes that."""
+    holder: Any = location.namespace
+    shadowed: list[tuple[Any, str, Shadow]] = []
+    for step in location.steps[:-1]:
+        value = _get(holder, step)
+        if inspect.ismodule(value):
+            if not isinstance(value, Shadow):
+                value = Shadow(value)
+                _set(holder, step, value)
+            shadowed.append((holder, step, value))
+        holder = value
+    last = location.steps[-1]
+    function = _get(holder, last)
+    _set(holder, last, wrap(function))
+
+    def undo() -> None:
+        if isinstance(holder, Shadow):
+            delattr(holder, last[1:])
+        else:
+            _set(holder, last, function)
+        for parent, step, shadow in reversed(shadowed):
+            if any(not name.startswith(("__", "_autokernel")) for name in vars(shadow)):
+                break
+            if isinstance(parent, Shadow):
+                delattr(parent, step[1:])
+            else:
+                _set(parent, step, shadow._autokernel_module)
+
+    return undo
+
+
+@functools.cache
+def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        for kernel in scope.functions:
+            if kernel.original is original:
+                result = kernel.offer(None, args, kwargs)
+                if result is not DECLINED:
+                    return result
+        return original(*args, **kwargs)
+
+    if inspect.isfunction(original) and not original.__module__.startswith("torch."):
+        functools.update_wrapper(stand_in, original)  # Dynamo would take a look-alike for torch's own
+    vars(stand_in)["_autokernel_original"] = original
+    return stand_in
+
+
+def install(locations: Iterable[Location]) -> None:
+    for location in locations:
+        if location not in _installed:
+            _installed[location] = rebind(location, _stand_in)
+
+
+def uninstall_except(needed: set[Location]) -> None:
+    for location in [location for location in reversed(_installed) if location not in needed]:
+        _installed.pop(location)()

@@ -1,0 +1,48 @@
+"""Mean cross-entropy over the targets other than -100. With upcast, the logits count as fp32."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autokernel_ci.profiling.cases import Case, tensor
+from autokernel_ci.profiling.families import DTYPES, Probe
+from autokernel_ci.runtime.adapter import Adapter, Call, const
+
+
+def reference(logits: Tensor, targets: Tensor, upcast: bool = False) -> Tensor:
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    return F.cross_entropy(logits.to(wide), targets).to(wide if upcast else logits.dtype)
+
+
+def flops(logits: Tensor, targets: Tensor, upcast: bool = False) -> float:
+    return 4 * logits.numel()
+
+
+def cases(gpu: bool) -> Iterator[Case]:
+    def case(dtype: torch.dtype, rows: int, classes: int, ignored: float = 0.25, count: int = 0) -> Case:
+        labels = torch.linspace(0, classes - 1, 64).long()
+        labels[1 : 1 + round(64 * ignored)] = -100
+        sample = labels if ignored < 1 else labels[1:]
+        return Case((tensor(dtype, rows, classes, scale=2), tensor(torch.int64, rows, sample=sample)), count=count)
+
+    yield case(torch.bfloat16, 4096, 50257, 0, 1) if gpu else case(torch.float32, 256, 4096, 0, 1)
+    for dtype in DTYPES:
+        yield case(dtype, 33, 1000)
+        yield case(dtype, 9, 17)
+    yield case(torch.float32, 5, 50257)
+    yield case(torch.float32, 1, 1000, ignored=0)
+    yield case(torch.float32, 9, 17, ignored=1)
+    yield replace(case(torch.bfloat16, 33, 1000), kwargs={"upcast": True})
+
+
+def adapters(probe: Probe) -> Iterator[Adapter]:
+    floats = [value for value, x in probe.tensors if x.is_floating_point() and x.dim() > 1]
+    labels = [value for value, x in probe.tensors if x.dtype == torch.int64 and x.dim() > 0]
+    if len(floats) == 1 and not probe.weights and [x.dim() for x in probe.outputs] == [0]:
+        for label, keywords in itertools.product(labels, ({}, {"upcast": const(True)})):
+            for targets in (label, label.then("shift")):
+                yield Adapter((Call((floats[0].then("rows"), targets.then("flatten")), keywords),))

@@ -1,0 +1,43 @@
+"""The matrix product A @ B, with an optional bias on each row."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autokernel_ci.profiling.cases import Case, tensor
+from autokernel_ci.profiling.families import DTYPES, Probe
+from autokernel_ci.runtime.adapter import Adapter, Call
+
+
+def reference(A: Tensor, B: Tensor, bias: Tensor | None = None) -> Tensor:
+    return A @ B if bias is None else torch.addmm(bias, A, B)
+
+
+def flops(A: Tensor, B: Tensor, bias: Tensor | None = None) -> float:
+    return 2 * A.numel() * B.shape[-1]
+
+
+def cases(gpu: bool) -> Iterator[Case]:
+    def case(dtype: torch.dtype, m: int, n: int, k: int, count: int = 0) -> Case:
+        as_in_linear = replace(tensor(dtype, k, n, scale=k**-0.5), stride=(1, k))
+        return Case((tensor(dtype, m, k), as_in_linear), count=count)
+
+    yield case(torch.bfloat16, 4096, 4096, 4096, 1) if gpu else case(torch.float32, 256, 512, 512, 1)
+    for dtype in DTYPES:
+        yield case(dtype, 70, 136, 200)
+        yield Case((tensor(dtype, 33, 17), tensor(dtype, 17, 129)), count=0)
+    yield case(torch.bfloat16, 16, 48, 8192)
+    yield case(torch.float16, 1, 264, 128)
+    yield case(torch.float32, 0, 16, 32)
+    yield replace(case(torch.float32, 70, 136, 200), kwargs={"bias": tensor(torch.float32, 136)})
+
+
+def adapters(probe: Probe) -> Iterator[Adapter]:
+    if probe.is_map(2) or probe.is_map(2, 1):
+        x = probe.tensors[0][0]
+        (matrix,) = (value for value, weight in probe.weights if weight.dim() == 2)
+        bias = {"bias": value for value, weight in probe.weights if weight.dim() == 1}
+        for right in (matrix.then("transpose"), matrix):
+            yield Adapter((Call((x.then("rows"), right), bias),), rows_like=x)

@@ -1,0 +1,44 @@
+"""Root-mean-square norm over the last dimension, scaled by offset + weight."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autokernel_ci.profiling.cases import Case, tensor
+from autokernel_ci.profiling.families import DTYPES, Probe
+from autokernel_ci.runtime.adapter import Adapter, Call, const
+
+
+def reference(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normed * (offset + weight.to(wide.dtype))).to(x.dtype)
+
+
+def flops(x: Tensor, *args: object, **kwargs: object) -> float:
+    return 4 * x.numel()
+
+
+def cases(gpu: bool) -> Iterator[Case]:
+    def case(dtype: torch.dtype, *shape: int, eps: float = 1e-6, count: int = 0) -> Case:
+        return Case((tensor(dtype, *shape), tensor(dtype, shape[-1]), eps), count=count)
+
+    yield case(torch.bfloat16, 16384, 4096, count=1) if gpu else case(torch.float32, 1024, 768, count=1)
+    for dtype in DTYPES:
+        yield case(dtype, 33, 768)
+        yield case(dtype, 2, 3, 17, eps=1e-2)
+    yield case(torch.float16, 1, 4096)
+    yield case(torch.float32, 2, 70001)
+    yield replace(case(torch.bfloat16, 9, 768), kwargs={"offset": 1.0})
+    yield case(torch.float32, 3, 0, 2520)
+    yield Case((tensor(torch.bfloat16, 9, 768), tensor(torch.float32, 768), 1e-6), count=0, optional=True)
+
+
+def adapters(probe: Probe) -> Iterator[Adapter]:
+    if probe.is_map(1):
+        (x, _), (weight, _) = probe.tensors[0], probe.weights[0]
+        for eps in probe.epsilons():
+            yield Adapter((Call((x, weight, const(eps))),))
+            yield Adapter((Call((x, weight, const(eps)), {"offset": const(1.0)}),))
