@@ -6,7 +6,7 @@ threat model.
 
 import contextlib
 import functools
-import json
+import marshal
 import math
 import os
 import re
@@ -118,23 +118,24 @@ class Sandbox:
         except OSError as error:
             raise CannotRun(f"The sandbox could not start: {error}") from error
 
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may call kill() during output()
         self._tail = bytearray()
         self._written = 0
         self._violation: str | None = None
         started, ready = os.pipe()
         job = {
-            "argv": list(map(os.fspath, argv)),
+            "argv": list(map(str, argv)),
             "cwd": str(cwd),
             "ready": ready,
             "pass_fds": sorted(set(pass_fds)),
             "isolated": isolated,
         }
-        plan = {"method": self.method, "bwrap": bwrap, "mounts": mounts, "judge": os.getpid(), "job": job}
+        steps = [tuple(mount) for mount in mounts]
+        plan = {"method": self.method, "bwrap": bwrap, "mounts": steps, "judge": os.getpid(), "job": job}
         with open(started, "rb", buffering=0) as confirmation:
             try:
                 self._keeper = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-B", sandbox_boot.__file__],
+                    sandbox_boot.helper_command(),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
@@ -153,7 +154,7 @@ class Sandbox:
             self._watchdog.start()
             try:
                 with contextlib.suppress(BrokenPipeError):
-                    self._lifeline.write(json.dumps(plan).encode() + b"\n")
+                    self._lifeline.write(marshal.dumps(plan))
                 running = _readable(started, START_SECONDS) and confirmation.read(1)
             except BaseException:
                 self.kill()
@@ -202,10 +203,11 @@ class Sandbox:
         return self._violation
 
     def _tell_keeper_to_stop(self) -> None:
-        with contextlib.suppress(OSError, ValueError):  # already told, or gone
-            self._lifeline.write(b"\n")
-        self._lifeline.close()
-        self._keeper.send_signal(signal.SIGCONT)
+        with self._lock:
+            with contextlib.suppress(OSError, ValueError):  # gone, or already told
+                self._lifeline.write(b"\n")
+            self._lifeline.close()
+        self._keeper.send_signal(signal.SIGCONT)  # without isolation, the box can stop its keeper
 
     def _stop_for(self, violation: str) -> None:
         self._violation = self._violation or violation

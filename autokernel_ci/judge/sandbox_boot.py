@@ -1,4 +1,4 @@
-"""The two helper processes of a box. Run by path, with nothing but the standard library.
+"""The two helper processes of a box. They import little, and only from the standard library.
 
     judge -> keeper -> [bwrap ->] init -> the command
 
@@ -10,9 +10,8 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import json
+import marshal
 import os
-import re
 import resource
 import select
 import signal
@@ -101,7 +100,7 @@ def enter_pid_namespace() -> None:
 def mount_points() -> list[str]:
     with open("/proc/self/mountinfo", "rb") as file:
         escaped = {line.split(b" ")[4] for line in file}
-    return sorted(os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), p)) for p in escaped)
+    return sorted(os.fsdecode(path.decode("unicode_escape").encode("latin-1")) for path in escaped)
 
 
 def restrict(target: str, flags: int) -> None:
@@ -218,7 +217,7 @@ def init(argv: Sequence[str], cwd: str, ready: int, pass_fds: Sequence[int], iso
     os.chdir(cwd)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(ready, False)
-    command = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+    command = os.posix_spawnp(argv[0], list(argv), os.environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     for fd in pass_fds:
         os.close(fd)
     os.write(ready, b"!")
@@ -232,6 +231,8 @@ def init(argv: Sequence[str], cwd: str, ready: int, pass_fds: Sequence[int], iso
 def bubblewrap_options(mounts: Sequence[Sequence[str]]) -> list[str]:
     options = ["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--as-pid-1"]
     options += ["--die-with-parent", "--cap-drop", "ALL", "--chdir", "/"]
+    if os.geteuid() == 0:
+        options += ["--cap-add", "CAP_SETPCAP"]  # for init to empty the bounding set, and then give up
     with_source = {"read": "--ro-bind", "write": "--bind", "device": "--dev-bind", "link": "--symlink"}
     for kind, path, source in mounts:
         if kind in with_source:
@@ -278,7 +279,7 @@ def kill_descendants(group: int) -> None:
 
 def keep() -> int:
     """Read the plan from stdin, start the box, and outlive it."""
-    plan = json.loads(sys.stdin.readline())
+    plan = marshal.load(sys.stdin.buffer)
     method, job = plan["method"], plan["job"]
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # daemons stay descendants, with or without a namespace
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -291,7 +292,7 @@ def keep() -> int:
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
             file.write("1000")  # if memory runs out between two polls, the kernel picks the box
         if method == "bubblewrap":
-            inside = [sys.executable, "-I", "-S", "-B", __file__, json.dumps(job)]
+            inside = [*helper_command(), marshal.dumps(job).hex()]
             os.execv(plan["bwrap"], ["bwrap", *bubblewrap_options(plan["mounts"]), "--", *inside])
         if method == "unshare":
             call("unshare", CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS)
@@ -306,8 +307,16 @@ def keep() -> int:
         kill_descendants(child)
 
 
-if __name__ == "__main__":
+def helper_command() -> list[str]:
+    """Runs `main` from cached bytecode, without the package's `__init__`, which imports torch."""
+    folder = os.path.dirname(__file__)
+    code = f"import sys; sys.path.append({folder!r}); import sandbox_boot; sandbox_boot.main()"
+    return [sys.executable, "-I", "-S", "-B", "-c", code]
+
+
+def main() -> None:
+    """Be init if there is a job in the arguments, and otherwise the keeper."""
     try:
-        os._exit(init(**json.loads(sys.argv[1])) if sys.argv[1:] else keep())
+        os._exit(init(**marshal.loads(bytes.fromhex(sys.argv[1]))) if sys.argv[1:] else keep())
     except OSError as error:
         sys.exit(str(error))

@@ -49,7 +49,7 @@ DEVICES = ["null", "zero", "full", "random", "urandom", "nvidia*", "dxg"]
 KERNEL_CONTROLS = ["sys", "sysrq-trigger", "irq", "bus", "fs", "driver", "acpi", "scsi", "asound"]
 COMPILERS = ["cc", "c++", "gcc", "g++", "clang", "clang++", "nvcc"]
 TOOLS = ["ninja", "ld", "as", "ptxas", "cuobjdump", "nvdisasm", "compute-sanitizer", "nvidia-smi"]
-PREFIX_PARTS = ["bin", "lib*", "include", "nvvm", "targets", "*-linux-gnu", "pyvenv.cfg"]
+PREFIX_PARTS = ["bin", "lib", "lib64", "libexec", "include", "nvvm", "targets", "*-linux-gnu", "pyvenv.cfg"]
 SECRET_FILES = [
     *(".git", ".git-credentials", ".gitconfig", ".hg", ".svn", ".env*", "*.env", ".netrc", ".pypirc"),
     *(".npmrc", ".condarc", "pip.conf", ".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config"),
@@ -138,7 +138,10 @@ def mount_plan(
     visible = system | folders
 
     private = [home, *_paths(os.environ.get("RUNNER_TEMP", ""))]
-    private += [path for folder in {*folders, *_glob("/opt", ["*"])} for path in _secrets_in(folder)]
+    # A project under /opt or /usr is visible with its parents, the repository's root among them.
+    around = {folder for path in (cwd, *read_only) for folder in (path.resolve(), *path.resolve().parents)}
+    around = {folder for folder in around if not visible.isdisjoint(folder.parents)}
+    private += [path for folder in {*folders, *around, *_glob("/opt", ["*"])} for path in _secrets_in(folder)]
     masked = {Path(os.path.realpath(path)) for path in private} - visible - RESERVED
     masked |= {Path(os.path.realpath(path)) for path in hidden}
 
