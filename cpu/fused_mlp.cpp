@@ -109,7 +109,9 @@ template <Activation kind, class T>
                                    int64_t width) {
   if (up) {
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i) gate[i] = activate<kind>(gate[i] + gate_bias[i]) * (up[i] + up_bias[i]);
+    for (int64_t i = 0; i < width; ++i) {
+      gate[i] = activate<kind>(gate[i] + gate_bias[i]) * (up[i] + up_bias[i]);
+    }
   } else {
 #pragma omp simd
     for (int64_t i = 0; i < width; ++i) gate[i] = activate<kind>(gate[i] + gate_bias[i]);

@@ -70,7 +70,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def fits(shared_memory: int, itemsize: int) -> bool:
-    return (BLOCK_M + 2 * STAGES * BLOCK_N) * ROW_BYTES <= shared_memory
+    return shared_memory >= (BLOCK_M + 2 * STAGES * BLOCK_N) * ROW_BYTES
 
 
 def supports(

@@ -2,8 +2,8 @@
 
 split: cuBLAS computes gate and up, and one elementwise kernel joins them in place.
 fused: one tensor-core kernel computes both and joins them in registers, so only the hidden tensor is
-       written: one trip of it through memory, where split makes five. It needs 16-bit values and
-       layouts that TMA can read. Other calls run as split.
+       written: one trip of it through memory, where split makes five. It needs 16-bit values, a
+       tile of rows, and layouts that TMA can read. Other calls run as split.
 
 Products accumulate in fp32, and the activation is in fp32.
 """
@@ -48,11 +48,6 @@ def activation_kernel(
 
 
 @triton.jit
-def _load_weight(weight: tl.tensor, n: tl.tensor, k: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    return weight.load([k, n]) if TRANSPOSED else weight.load([n, k]).T
-
-
-@triton.jit
 def _add_bias(values: tl.tensor, bias_ptr: tl.tensor, n: tl.tensor, N: tl.tensor) -> tl.tensor:
     if bias_ptr is not None:
         column = n + tl.arange(0, values.shape[1])
@@ -62,55 +57,43 @@ def _add_bias(values: tl.tensor, bias_ptr: tl.tensor, n: tl.tensor, N: tl.tensor
 
 @triton.jit(do_not_specialize=["M"])
 def hidden_kernel(
-    out: tl.tensor, x: tl.tensor, w_gate: tl.tensor, w_up: tl.tensor,
-    b_gate_ptr: tl.tensor, b_up_ptr: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
-    ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, FLATTEN: tl.constexpr, STACK: tl.constexpr, WS: tl.constexpr
+    out: tl.tensor, x: tl.tensor, weights: tl.tensor, b_gate_ptr: tl.tensor, b_up_ptr: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    # The first four are TMA descriptors: reads past an edge give zeros, and writes there are dropped.
+    # out, x and weights are TMA descriptors: reads past an edge give zeros, and writes there are dropped.
     # A tile has two halves: gate and up of the same columns, or without up, two blocks of columns.
     BLOCK_M: tl.constexpr = x.block_shape[0]
     BLOCK_K: tl.constexpr = x.block_shape[1]
     HALF: tl.constexpr = out.block_shape[1]
-    COLUMNS: tl.constexpr = 2 * HALF if w_up is None else HALF
+    GATED: tl.constexpr = LAYOUT == "gate_up" or LAYOUT == "up_gate"
+    COLUMNS: tl.constexpr = HALF if GATED else 2 * HALF
     row_tiles, column_tiles = tl.cdiv(M, BLOCK_M), tl.cdiv(N, COLUMNS)
-    for tile in tl.range(
-        tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS
-    ):
+    # Flattening lets the next tile's loads run during this tile's activation.
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
         # Tiles sweep bands of GROUP row tiles, so those that run together share operands in L2.
         band, within = tile // (GROUP * column_tiles), tile % (GROUP * column_tiles)
         height = tl.minimum(row_tiles - band * GROUP, GROUP)
         m, n = (band * GROUP + within % height) * BLOCK_M, within // height * COLUMNS
-        if w_up is None:
-            both = tl.zeros((BLOCK_M, 2 * HALF), tl.float32)
-            for k in range(tl.cdiv(K, BLOCK_K)):
-                both = tl.dot(
-                    x.load([m, k * BLOCK_K]), _load_weight(w_gate, n, k * BLOCK_K, TRANSPOSED), both
-                )
-            left, right = both.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
-            left = _activate(_add_bias(left, b_gate_ptr, n, N), ACTIVATION)
+        both = tl.zeros((BLOCK_M, 2 * HALF), tl.float32)
+        for k in range(tl.cdiv(K, BLOCK_K)):
+            if GATED:
+                stacked = weights.load([0, n, k * BLOCK_K]).reshape(2 * HALF, BLOCK_K)
+                both = tl.dot(x.load([m, k * BLOCK_K]), stacked.T, both)
+            elif LAYOUT == "out_in":
+                both = tl.dot(x.load([m, k * BLOCK_K]), weights.load([n, k * BLOCK_K]).T, both)
+            else:
+                both = tl.dot(x.load([m, k * BLOCK_K]), weights.load([k * BLOCK_K, n]), both)
+        left, right = both.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
+        if LAYOUT == "up_gate":
+            left, right = right, left
+        left = _activate(_add_bias(left, b_gate_ptr, n, N), ACTIVATION)
+        if GATED:
+            out.store([m, n], (left * _add_bias(right, b_up_ptr, n, N)).to(out.dtype))
+        else:
             out.store([m, n], left.to(out.dtype))
             right = _activate(_add_bias(right, b_gate_ptr, n + HALF, N), ACTIVATION)
             out.store([m, n + HALF], right.to(out.dtype))
-        else:
-            if STACK != 0:
-                both = tl.zeros((BLOCK_M, 2 * HALF), tl.float32)
-                for k in range(tl.cdiv(K, BLOCK_K)):
-                    w = w_gate.load([0, n, k * BLOCK_K]).reshape(2 * HALF, BLOCK_K)
-                    both = tl.dot(x.load([m, k * BLOCK_K]), w.T, both)
-                gate, up = both.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
-                if STACK < 0:
-                    gate, up = up, gate
-            else:
-                gate = tl.zeros((BLOCK_M, HALF), tl.float32)
-                up = tl.zeros((BLOCK_M, HALF), tl.float32)
-                for k in range(tl.cdiv(K, BLOCK_K)):
-                    rows = x.load([m, k * BLOCK_K])
-                    gate_weights = _load_weight(w_gate, n, k * BLOCK_K, TRANSPOSED)
-                    up_weights = _load_weight(w_up, n, k * BLOCK_K, TRANSPOSED)
-                    gate = tl.dot(rows, gate_weights, gate)
-                    up = tl.dot(rows, up_weights, up)
-            gate = _activate(_add_bias(gate, b_gate_ptr, n, N), ACTIVATION)
-            out.store([m, n], (gate * _add_bias(up, b_up_ptr, n, N)).to(out.dtype))
 
 
 VARIANT = "fused"
@@ -118,22 +101,19 @@ BLOCK = 2048
 BLOCK_M = 128
 BLOCK_N = 256  # gate and up together
 BLOCK_K = 64
-GROUP = 8
+GROUP = 16
 WARPS = 8
-STAGES = 3
-PROGRAMS_PER_SM = 1  # resident programs loop over the tiles; 0 starts a program for each tile
-STACKED = False
-FLAT = True
-WS = False
+STAGES = 4
+PROGRAMS_PER_SM = 1  # resident programs, which loop over the tiles
 TUNABLES = {
-    "BLOCK": [1024, 2048, 4096, 8192],
+    "BLOCK": [1024, 2048, 4096],
     "BLOCK_M": [64, 128, 256],
     "BLOCK_N": [128, 256],
-    "BLOCK_K": [32, 64, 128],
+    "BLOCK_K": [32, 64],
     "GROUP": [4, 8, 16, 32],
     "WARPS": [4, 8],
-    "STAGES": [3, 4, 5],
-    "PROGRAMS_PER_SM": [0, 1, 2],
+    "STAGES": [2, 3, 4, 5],
+    "PROGRAMS_PER_SM": [1, 2],
 }
 VARIANTS = {
     "fused": ["BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP", "WARPS", "STAGES", "PROGRAMS_PER_SM"],
@@ -149,12 +129,34 @@ def fits(shared_memory: int, itemsize: int) -> bool:
         return True
     in_registers = BLOCK_M * BLOCK_N <= 128 * 32 * WARPS  # at most 128 sums for each thread
     values = STAGES * (BLOCK_M + BLOCK_N) * BLOCK_K + BLOCK_M * BLOCK_N // 2
-    return in_registers and max(PROGRAMS_PER_SM, 1) * (values * itemsize + 1024) <= shared_memory
+    return in_registers and PROGRAMS_PER_SM * (values * itemsize + 1024) <= shared_memory
 
 
 def _tma_reads(matrix: torch.Tensor) -> bool:
     (step, unit), width = matrix.stride(), matrix.shape[1]
     return unit == 1 and step >= width and step % 8 == 0 and matrix.data_ptr() % 16 == 0
+
+
+def _describe(w_gate: torch.Tensor, w_up: torch.Tensor | None) -> tuple[TensorDescriptor, str] | None:
+    """One descriptor for the weights and the name of its layout, if TMA can read them."""
+    if w_up is None:
+        if _tma_reads(w_gate):
+            return TensorDescriptor.from_tensor(w_gate, [BLOCK_N, BLOCK_K]), "out_in"
+        if _tma_reads(w_gate.T):
+            return TensorDescriptor.from_tensor(w_gate.T, [BLOCK_K, BLOCK_N]), "in_out"
+        return None
+    # Gate and up are read in place as one [2, N, K] tensor, whose first stride is the distance between
+    # them. So a single wide product does both. Only their own elements are ever read.
+    (N, K), step = w_gate.shape, w_gate.stride(0)
+    gap = (w_up.data_ptr() - w_gate.data_ptr()) // w_gate.element_size()
+    if not (_tma_reads(w_gate) and _tma_reads(w_up) and w_up.stride(0) == step):
+        return None
+    if not N * step <= abs(gap) < 2**39:  # a TMA stride is under 2⁴⁰ bytes
+        return None
+    if triton.knobs.runtime.interpret and w_gate.is_cuda:  # the interpreter would copy only the first
+        return None
+    first, layout = (w_gate, "gate_up") if gap > 0 else (w_up, "up_gate")
+    return TensorDescriptor(first, [2, N, K], [abs(gap), step, 1], [2, BLOCK_N // 2, BLOCK_K]), layout
 
 
 def _split(
@@ -184,42 +186,22 @@ def _fused(
     activation: str,
 ) -> torch.Tensor:
     (M, K), N = x.shape, w_gate.shape[0]
-    transposed = w_gate.stride(1) != 1
-    weights = [w.T if transposed else w for w in (w_gate, w_up) if w is not None]
-    if not (BLOCK_M <= M < 2**30 and N % 8 == 0 and all(map(_tma_reads, (x, *weights)))):
+    described = BLOCK_M <= M < 2**30 and N % 8 == 0 and _tma_reads(x) and _describe(w_gate, w_up)
+    if not described:
         return _split(x, w_gate, w_up, b_gate, b_up, activation)
+    weights, layout = described
     out = x.new_empty(M, N)
-    columns = BLOCK_N // len(weights)
-    block = [BLOCK_K, columns] if transposed else [columns, BLOCK_K]
-    descriptors = [TensorDescriptor.from_tensor(w, block) for w in weights]
-    stack = 0
-    if STACKED and w_up is not None and not transposed and w_up.stride() == w_gate.stride():
-        gap = (w_up.data_ptr() - w_gate.data_ptr()) // 2
-        if 0 < abs(gap) < 2**39:
-            stack = 1 if gap > 0 else -1
-            descriptors = [
-                TensorDescriptor(
-                    w_gate if gap > 0 else w_up,
-                    [2, N, K],
-                    [abs(gap), w_gate.stride(0), 1],
-                    [2, columns, BLOCK_K],
-                )
-            ] * 2
-    programs = ((M + BLOCK_M - 1) // BLOCK_M) * ((N + columns - 1) // columns)
-    if PROGRAMS_PER_SM:
-        processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-        programs = min(programs, PROGRAMS_PER_SM * processors)
+    columns = BLOCK_N if w_up is None else BLOCK_N // 2
+    tiles = ((M + BLOCK_M - 1) // BLOCK_M) * ((N + columns - 1) // columns)
+    processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
     with torch.cuda.device(x.get_device()):
-        hidden_kernel[(programs,)](
+        hidden_kernel[(min(tiles, PROGRAMS_PER_SM * processors),)](
             TensorDescriptor.from_tensor(out, [BLOCK_M, BLOCK_N // 2]),
             TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
-            descriptors[0],
-            None if w_up is None else descriptors[1],
+            weights,
             None if b_gate is None else b_gate.contiguous(),
             None if b_up is None else b_up.contiguous(),
-            M, N, K, ACTIVATION=activation, TRANSPOSED=transposed, GROUP=GROUP, FLATTEN=FLAT and PROGRAMS_PER_SM > 0,
-            STACK=stack, WS=WS,
-            num_warps=WARPS, num_stages=STAGES,
+            M, N, K, ACTIVATION=activation, LAYOUT=layout, GROUP=GROUP, num_warps=WARPS, num_stages=STAGES,
         )  # fmt: skip
     return out
 

@@ -57,7 +57,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def fits(shared_memory: int, itemsize: int) -> bool:
     in_registers = BLOCK_M * BLOCK_N <= 128 * 32 * WARPS  # at most 128 sums for each thread
-    return in_registers and STAGES * (BLOCK_M + BLOCK_N) * BLOCK_K * 2 <= shared_memory
+    return in_registers and shared_memory >= STAGES * (BLOCK_M + BLOCK_N) * BLOCK_K * 2
 
 
 def supports(A: torch.Tensor, B: torch.Tensor, bias: torch.Tensor | None = None) -> bool:

@@ -81,7 +81,7 @@ def rotary_kernel(
 
 
 TILE = 2048  # pairs for each program
-HEADS = 8  # the most heads that share a read of the tables
+HEADS = 32  # the most heads that share a read of the tables
 WARPS = 4
 TUNABLES = {"TILE": [512, 1024, 2048, 4096], "HEADS": [1, 2, 4, 8, 16, 32], "WARPS": [2, 4, 8]}
 

@@ -78,7 +78,7 @@ def test_rows_beyond_2_to_the_31_elements(name):
             "matmul": (x, w),
             "cross_entropy": (x, targets[-len(x) :]),
             "flash_attention": (x.view(-1, 1, 16, 64),) * 3,
-            "fused_mlp": (x, w, w, None),
+            "fused_mlp": (x, w, -w, None),
             "rotary_embedding": (x, w[0, :512], w[1, :512]),
         }.get(family, (x,))
 
