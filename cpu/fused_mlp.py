@@ -8,11 +8,9 @@ import torch.nn.functional as F
 
 from autokernel_ci import load_native
 
-TILE_MB = 4  # rows go through in tiles whose hidden values, about this large, stay in the cache
 GRAIN = 16384  # up to this many hidden values, one thread does the work
-TUNABLES = {"TILE_MB": [1, 4, 16, 1024], "GRAIN": [2048, 16384, 131072]}
+TUNABLES = {"GRAIN": [2048, 16384, 131072]}
 
-MIN_TILE_ROWS = 512  # every tile reads the weights again, and fewer rows would not pay for that
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")  # in the order of the C++ enum
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 library = load_native(__file__)
@@ -67,16 +65,9 @@ def kernel_fn(
 ) -> torch.Tensor:
     b_gate = None if b_gate is None else b_gate.contiguous()
     b_up = None if b_up is None else b_up.contiguous()
-
-    def mlp(rows: torch.Tensor) -> torch.Tensor:
-        hidden = F.linear(rows, w_gate).contiguous()
-        up = None if w_up is None else F.linear(rows, w_up).contiguous()
-        library.bias_activation(hidden, up, b_gate, b_up, ACTIVATIONS.index(activation), GRAIN)
-        return hidden if w_down is None else F.linear(hidden, w_down, b_down)
-
     rows = x.reshape(-1, x.shape[-1])
-    tile = max(MIN_TILE_ROWS, TILE_MB * 2**20 // (w_gate.shape[0] * x.element_size()))
-    # A compiled graph would unroll the loop, and be rebuilt for every count of tiles.
-    whole = w_down is None or torch.compiler.is_compiling() or rows.shape[0] <= tile
-    out = mlp(rows) if whole else torch.cat([mlp(part) for part in rows.split(tile)])
+    hidden = F.linear(rows, w_gate).contiguous()
+    up = None if w_up is None else F.linear(rows, w_up).contiguous()
+    library.bias_activation(hidden, up, b_gate, b_up, ACTIVATIONS.index(activation), GRAIN)
+    out = hidden if w_down is None else F.linear(hidden, w_down, b_down)
     return out.view(*x.shape[:-1], out.shape[1])

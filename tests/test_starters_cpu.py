@@ -43,9 +43,3 @@ def test_traces_as_one_graph(family):
     )
     assert_right(family, guarded(*args), args)
     torch.compiler.reset()
-
-
-def test_mlp_tiles_cover_every_row():
-    kernel = load_kernel(ROOT / "cpu" / "fused_mlp.py", {"TILE_MB": 1})
-    args = torch.randn(1100, 8), torch.randn(512, 8), torch.randn(512, 8), torch.randn(4, 512)
-    assert_right("fused_mlp", kernel.kernel_fn(*args), args)
