@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from autokernel_ci.project.devices import synchronize
+from autokernel_ci.project.devices import Settings, synchronize
 from autokernel_ci.project.records import Roofline
 
 _GPU_BYTES = 1 << 30
@@ -19,9 +19,9 @@ def roofline(flops: float, nbytes: float, dtype: torch.dtype | None, device: tor
         working_set = min(_GPU_BYTES, torch.cuda.get_device_properties(device).total_memory // 32)
     else:  # data that fits a cache moves faster
         working_set = 4 ** min(max(math.ceil(math.log(max(nbytes, 1), 4)), 10), 14)
-    peak_flops = _peak_flops(device, dtype, torch.get_float32_matmul_precision())
+    peak_flops = _peak_flops(device, dtype, Settings.current().matmul)
     if device.type == "cpu":  # a CPU with no half-precision unit can still convert and use fp32
-        peak_flops = max(peak_flops, _peak_flops(device, torch.float32, torch.get_float32_matmul_precision()))
+        peak_flops = max(peak_flops, _peak_flops(device, torch.float32, Settings.current().matmul))
     return Roofline(flops=flops, bytes=nbytes, peak_flops=peak_flops, peak_bytes=_bandwidth(device, working_set))
 
 

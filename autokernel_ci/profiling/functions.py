@@ -86,6 +86,8 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _is(function: Any, callee: _Callee) -> bool:
+    if isinstance(function, nn.Module):  # a global that is a module with no state serves as a function
+        return callee is nn.Module.__call__.__code__ and not function.state_dict()
     return function is callee or (inspect.isfunction(function) and function.__code__ is callee)
 
 

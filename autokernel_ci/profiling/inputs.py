@@ -43,10 +43,15 @@ def _distort(values: torch.Tensor, fill: Fill, first: bool, generator: torch.Gen
     return values * scale + shift if (scale, shift) != (1, 0) else values
 
 
+def writable(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element once: a broadcast dimension is cut to one."""
+    return tensor.detach()[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
 def fill_tensors(case: Case, tensors: list[torch.Tensor], fill: Fill, seed: int) -> None:
     generator = torch.Generator(tensors[0].device).manual_seed(seed)
     for index, (spec, tensor) in enumerate(zip(case.tensors, tensors, strict=True)):
-        target = tensor.detach()[tuple(slice(None) if step else slice(1) for step in spec.stride)]
+        target = writable(tensor)
         count = target.numel()
         if fill == "real" and spec.sample is not None and spec.sample.numel():
             values = spec.sample.to(tensor.device).repeat(math.ceil(count / spec.sample.numel()))[:count]

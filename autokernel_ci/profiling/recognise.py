@@ -1,8 +1,7 @@
 """Recognises a site's family by what it computes. Names play no part."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from autokernel_ci.profiling.cases import Axis, Case, TensorSpec
 from autokernel_ci.profiling.families import Family, Probe, families
 from autokernel_ci.profiling.inputs import Fill, call, make_tensors, randomise_weights
+from autokernel_ci.project.devices import full_precision
 from autokernel_ci.project.tensors import leaves
 from autokernel_ci.runtime.adapter import Adapter, Value
 from autokernel_ci.runtime.fingerprint import reachable, settings
@@ -25,6 +25,12 @@ _FILLS: tuple[Fill, ...] = ("normal", "tiny", "large")
 def with_axes(original: Callable[..., Any], case: Case, device: torch.device) -> Case:
     """Finds the sizes, such as batch and length, that the original lets vary."""
     specs = case.tensors
+    indices = [s.sample for s in specs if s.dtype in (torch.int32, torch.int64) and s.sample is not None]
+    # A shorter axis could leave an index out of range, which on a GPU is fatal to the process.
+    if indices and not (isinstance(original, nn.Module) and original.state_dict()):
+        device = torch.device("cpu")
+    elif indices and any(spec.dtype.is_floating_point for spec in specs):
+        return case
     places = [
         (size, index, dim)
         for index, spec in enumerate(specs)
@@ -118,7 +124,7 @@ class _Witness:
 
     def _run(self, function: Callable[..., Any], case: Case, fill: Fill) -> Any:
         tensors = make_tensors(case, self.device, fill, 1)
-        with torch.no_grad(), _full_precision():
+        with torch.no_grad(), full_precision():
             return call(function, case, tensors)
 
     def probe(self) -> Probe:
@@ -165,13 +171,3 @@ def _numbers(site: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
         values += [*function.__code__.co_consts, *(function.__defaults__ or ())]
         values += [function.__globals__.get(name) for name in function.__code__.co_names]
     return list(dict.fromkeys(value for value in values if isinstance(value, float)))
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before

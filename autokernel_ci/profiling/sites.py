@@ -134,6 +134,8 @@ def _group(recordings: Mapping[Place, Recording]) -> list[list[Place]]:
     """Places with the same code and the same cases are one site, as the norms of a transformer are."""
     groups: dict[Any, list[Place]] = defaultdict(list)
     for place, recording in recordings.items():
+        if place.references and not recording.flops:  # bookkeeping, with no work on any tensor
+            continue
         function = place.original if place.references else None
         groups[place.owner, function, place.digest, frozenset(recording.cases), recording.obstacle].append(place)
     return list(groups.values())
@@ -142,7 +144,7 @@ def _group(recordings: Mapping[Place, Recording]) -> list[list[Place]]:
 def _ids(workload: str, groups: list[list[Place]]) -> list[str]:
     """workload.Name, then the attribute that holds it and a number, as far as is needed to be unique."""
     firsts = [places[0] for places in groups]
-    names = [(place.original if place.references else place.owner).__name__ for place in firsts]
+    names = [place.name for place in firsts]
     hints = [
         place.owner.__name__
         if place.references
@@ -164,8 +166,9 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], device
         merged.add(case)
     cases = sorted(merged.cases.values(), key=lambda case: -case.count * sum(s.numel for s in case.tensors))
     modules = {path: module for place in places for path, module in place.modules.items()}
-    originals = [first.original] if first.references else list(modules.values())
-    builds = {fingerprint(original): original for original in reversed(originals)}
+    builds: dict[str, Callable[..., Any]] = {first.digest: first.original}
+    if not first.references:
+        builds = {fingerprint(module): module for module in reversed(modules.values())}
     calls, obstacle = sum(recording.calls for recording in recordings), recordings[0].obstacle
     flops = sum(recording.flops for recording in recordings) / calls
     found = None
@@ -187,7 +190,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], device
         owner=first.owner.__name__,
         paths=tuple(dict.fromkeys(map(path_pattern, modules))),
         fingerprints=tuple(sorted(builds)),
-        function=first.original.__name__ if first.references else None,
+        function=first.name if first.references else None,
         references=first.references,
     )
     line = roofline(flops, sum(r.bytes for r in recordings) / calls, recordings[0].dtype, device)

@@ -9,7 +9,7 @@ from torch import nn
 
 from autokernel_ci.profiling.functions import CalledFunction
 from autokernel_ci.runtime.binding import Reference, path_pattern
-from autokernel_ci.runtime.fingerprint import fingerprint
+from autokernel_ci.runtime.fingerprint import fingerprint, function_fingerprint, plain_function
 from autokernel_ci.runtime.rebind import locate, rebind
 
 
@@ -21,7 +21,11 @@ class Place:
     owner: type[nn.Module]
     digest: str
     modules: dict[str, nn.Module] = field(default_factory=dict)  # the owners, by path
-    references: tuple[Reference, ...] = ()
+    references: tuple[Reference, ...] = ()  # to a function
+
+    @property
+    def name(self) -> str:
+        return (plain_function(self.original) if self.references else self.owner).__name__
 
 
 class Listener(Protocol):
@@ -38,7 +42,7 @@ def find_places(model: nn.Module, functions: Sequence[CalledFunction]) -> list[P
     places = list(modules.values())
     for called in functions:
         owners = {path: module for path, module in model.named_modules() if type(module) is called.owner}
-        places.append(Place(called.function, called.owner, fingerprint(called.function), owners, called.references))
+        places.append(Place(called.function, called.owner, function_fingerprint(called.function), owners, called.references))
     return places
 
 

@@ -79,9 +79,11 @@ class Project:
         """The folder that holds `kernels/` and `reports/`."""
         return (self.folder / self.config.root).resolve()
 
-    @property
-    def read_only(self) -> list[Path]:
-        return [(self.folder / Path(path).expanduser()).resolve() for path in self.config.read_only]
+    def visible(self) -> list[Path]:
+        """What a worker may read, beyond the installed software."""
+        models = [entry.model for entry in self.config.workloads.values() if entry.model]
+        paths = [self.folder / Path(path).expanduser() for path in [*self.config.read_only, *models]]
+        return [self.folder, self.root, *(path.resolve() for path in paths if path.exists())]
 
     def scratch(self, *parts: str) -> Path:
         """A folder for working files, under one that git ignores."""

@@ -1,7 +1,9 @@
 """Chooses and drives the device that a command computes on."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
@@ -47,6 +49,54 @@ def warm_up_on(stream: torch.cuda.Stream, run: Callable[[], Any]) -> None:
     with torch.cuda.stream(stream):
         run()
     torch.cuda.synchronize()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's choices in torch that change results or times. Workers get the same."""
+
+    matmul: str
+    convolution_tf32: bool
+    reduced_sums: tuple[bool, bool]
+    cudnn_benchmark: bool
+    threads: int
+
+    @classmethod
+    def current(cls) -> "Settings":
+        backends: Any = torch.backends
+        matmul = backends.cuda.matmul
+        tf32, bf16 = matmul.fp32_precision == "tf32", backends.mkldnn.matmul.fp32_precision == "bf16"
+        return cls(
+            "medium" if bf16 else "high" if tf32 else "highest",
+            backends.cudnn.conv.fp32_precision == "tf32",
+            (matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction),
+            backends.cudnn.benchmark,
+            torch.get_num_threads(),
+        )
+
+    def install(self) -> None:
+        matmul: Any = torch.backends.cuda.matmul
+        torch.set_float32_matmul_precision(self.matmul)
+        torch.backends.cudnn.allow_tf32 = self.convolution_tf32
+        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        matmul.allow_fp16_reduced_precision_reduction = self.reduced_sums[0]
+        matmul.allow_bf16_reduced_precision_reduction = self.reduced_sums[1]
+        torch.set_num_threads(self.threads)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """fp32 means fp32 in here, whatever the user allows elsewhere."""
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul]
+    lowered = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision in ("tf32", "bf16")]
+    for switch, _ in lowered:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in lowered:
+            switch.fp32_precision = precision
 
 
 def software_versions(device: torch.device) -> dict[str, str]:

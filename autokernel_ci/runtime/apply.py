@@ -17,7 +17,7 @@ from autokernel_ci.runtime.binding import Binding, binding_files, read_binding
 from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import BindingWarning, describe
-from autokernel_ci.runtime.fingerprint import fingerprint
+from autokernel_ci.runtime.fingerprint import fingerprint, function_fingerprint
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -62,9 +62,9 @@ def remove(model: Model) -> Model:
 
 
 def hits(model: nn.Module) -> dict[str, int]:
-    """For each bound site, the eager calls that its kernel has taken since `apply`.
+    """For each bound site, the calls that its kernel has taken since `apply`.
 
-    Compiled calls and replays of a CUDA graph are not counted.
+    A call in a compiled graph or a CUDA graph counts when it is recorded, and not when it is replayed.
     """
     return {kernel.binding.site: kernel.hits for kernel in _kernels(model.modules())}
 
@@ -164,7 +164,7 @@ def _owners(model: nn.Module, binding: Binding) -> list[nn.Module]:
         owners = [module for module in owners if fingerprint(module) in target.fingerprints]
     else:
         locations = [rebind.locate(ref, swap.original_class(owners[0])) for ref in target.references]
-        if any(fingerprint(location.function) not in target.fingerprints for location in locations):
+        if any(function_fingerprint(location.function) not in target.fingerprints for location in locations):
             owners = []
     if not owners:
         name = target.function or target.owner

@@ -1,6 +1,7 @@
 """A loaded binding: offers each call to its kernel, and counts the calls that the kernel took."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,18 +18,31 @@ from autokernel_ci.runtime.guard import is_plain
 from autokernel_ci.runtime.kernel_file import load_kernel
 from autokernel_ci.runtime.swap import DECLINED, original_class, scope
 
+_live: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
+
+
+def _count_traced_call(key: str) -> None:
+    """Runs once, while Dynamo traces. A counter in the graph would force a recompilation on every call."""
+    _live[key].hits += 1
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
+vars(_count_traced_call)["_dynamo_marked_constant"] = True
+
 
 class BoundKernel:
     def __init__(self, path: Path, owner: type[nn.Module]) -> None:
         self.path = path
         self.owner = owner
         self.binding = read_binding(path)
-        kernel = load_kernel(path.with_name(KERNEL_FILE), self.binding.values)
-        self.kernel_fn: Callable[..., Any] = kernel.kernel_fn
-        self.supports: Callable[..., Any] | None = getattr(kernel, "supports", None)
+        self.source = load_kernel(path.with_name(KERNEL_FILE), self.binding.values)
+        self.kernel_fn: Callable[..., Any] = self.source.kernel_fn
+        self.supports: Callable[..., Any] | None = getattr(self.source, "supports", None)
         self.locations = [rebind.locate(reference, owner) for reference in self.binding.target.references]
         self.original = self.locations[0].function if self.locations else None
         self.hits = 0
+        self.key = str(id(self))
+        _live[self.key] = self
         self.error: str | None = None  # once the kernel has raised, the original runs
 
     def offer(
@@ -41,8 +55,11 @@ class BoundKernel:
         """The kernel's result, or DECLINED."""
         if self.error is not None or not self.binding.guard.accepts(args, kwargs, weights or []):
             return DECLINED
-        if torch.compiler.is_compiling():  # a counter would force a recompilation on every call
-            return self._run(module, args, kwargs)
+        if torch.compiler.is_compiling():
+            result = self._run(module, args, kwargs)
+            if result is not DECLINED:
+                _count_traced_call(self.key)
+            return result
         try:
             result = self._run(module, args, kwargs)
         except torch.OutOfMemoryError:

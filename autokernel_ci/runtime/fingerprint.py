@@ -1,6 +1,7 @@
 """Digests of the code that a kernel stands in for, so that a binding lets go when that code changes."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -18,22 +19,35 @@ SCALARS = (bool, int, float, str, type(None))
 _PLUMBING = {"training", "forward", "_compiled_call_impl", "_is_hf_initialized"}
 
 
-def fingerprint(site: Callable[..., Any], *, integers: bool = True) -> str:
+def fingerprint(site: nn.Module, *, integers: bool = True) -> str:
     """Covers source, the settings that it reads, children and the shapes of weights, but not their values.
 
     Without `integers`, layers that differ only in an index give one digest.
     """
     facts: list[Any] = []
-    if isinstance(site, nn.Module):
-        for path, module in site.named_modules():
-            kind = original_class(module)
-            read = settings(module) | _config_values(module)
-            weights = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-            facts += [path, kind.__qualname__, [_code_facts(f) for f in reachable(kind.forward, kind)]]
-            facts += [(k, _setting_facts(v)) for k, v in sorted(read.items()) if integers or type(v) is not int]
-            facts += [(name, tuple(weight.shape)) for name, weight in weights]
-    else:
-        facts.append(_setting_facts(site))
+    for path, module in site.named_modules():
+        kind = original_class(module)
+        read = settings(module) | _config_values(module)
+        weights = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        facts += [path, kind.__qualname__, [_code_facts(f) for f in reachable(kind.forward, kind)]]
+        facts += [(k, _setting_facts(v)) for k, v in sorted(read.items()) if integers or type(v) is not int]
+        facts += [(name, tuple(weight.shape)) for name, weight in weights]
+    return _digest(facts)
+
+
+def function_fingerprint(function: Callable[..., Any]) -> str:
+    return _digest(_setting_facts(plain_function(function)))
+
+
+def plain_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Some libraries wrap a function in a module with no state. This is the function inside."""
+    if not isinstance(function, nn.Module):
+        return function
+    forward = type(function).forward
+    return next((value for value in _closure(forward) if inspect.isfunction(value)), forward)
+
+
+def _digest(facts: Any) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -46,8 +60,8 @@ def settings(module: nn.Module) -> dict[str, Any]:
 def _is_setting(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_setting, value))
-    plain_function = inspect.isfunction(value) or inspect.isbuiltin(value)
-    return isinstance(value, (*SCALARS, torch.dtype, functools.partial)) or plain_function
+    is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
+    return isinstance(value, (*SCALARS, torch.dtype, functools.partial)) or is_function
 
 
 def _config_values(module: nn.Module) -> dict[str, Any]:
@@ -81,7 +95,7 @@ def code_names(code: CodeType) -> list[str]:
 
 
 def reachable(start: Any, kind: type | None) -> list[FunctionType]:
-    """A function, then the methods of `kind` and the helpers from its own package that it names."""
+    """A function, then the methods of `kind` and the helpers outside torch that it names."""
     found: list[FunctionType] = []
     queue = [start]
     while queue:
@@ -98,7 +112,9 @@ def _callees(function: FunctionType, kind: type | None) -> Iterator[Any]:
             method = vars(base).get(name)
             if base is not nn.Module and inspect.isfunction(getattr(method, "__func__", method)):
                 yield getattr(method, "__func__", method)
-        helper = function.__globals__.get(name)
+    named = [function.__globals__.get(name) for name in code_names(function.__code__)]
+    for value in [*named, *_closure(function)]:
+        helper = plain_function(getattr(value, "_autokernel_original", value) if callable(value) else value)
         if inspect.isfunction(helper) and not _is_torch(helper):
             yield helper
 
@@ -110,18 +126,15 @@ def _is_torch(function: Callable[..., Any]) -> bool:
 def _code_facts(function: FunctionType) -> Any:
     if _is_torch(function):  # torch keeps its semantics from release to release, but not its source
         return function.__qualname__
-    cells = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
     named = [function.__globals__.get(name) for name in code_names(function.__code__)]
-    numbers = [value for value in [*cells, *named] if isinstance(value, (int, float))]
+    numbers = [value for value in [*_closure(function), *named] if isinstance(value, (int, float))]
     return _source(function.__code__), numbers
 
 
-def _is_filled(cell: Any) -> bool:
-    try:
-        _ = cell.cell_contents
-    except ValueError:
-        return False
-    return True
+def _closure(function: Any) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield cell.cell_contents
 
 
 @functools.cache

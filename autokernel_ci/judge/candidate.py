@@ -1,0 +1,91 @@
+"""A candidate: a kernel file, its C++ or CUDA source if it has one, and values for its tunables.
+
+This reads the file as text. Only a worker runs it.
+"""
+
+import ast
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Any
+
+from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, Binding
+from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import Scalar, constants
+
+MAX_BYTES = 1 << 20
+_NATIVE = {".cu": "cuda", ".cpp": "cpu"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    files: Mapping[str, bytes]  # kernel.py, and kernel.cpp or kernel.cu
+    values: Mapping[str, Scalar] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Candidate":
+        """`path` is the Python file, or the native source beside it."""
+        launcher = path.with_suffix(".py") if path.suffix in _NATIVE else path
+        for needed in (path, launcher):
+            if not needed.is_file():
+                raise CannotRun(f"there is no kernel file {needed}")
+        sources = {KERNEL_FILE: launcher} | {f"kernel{suffix}": path.with_suffix(suffix) for suffix in _NATIVE}
+        sources = {name: source for name, source in sources.items() if source.is_file()}
+        for source in sources.values():
+            if source.stat().st_size > MAX_BYTES:
+                raise CannotRun(f"{source} is larger than {MAX_BYTES >> 20} MiB")
+        return cls({name: source.read_bytes() for name, source in sources.items()})
+
+    def with_values(self, values: Mapping[str, Scalar]) -> "Candidate":
+        return replace(self, values=dict(values))
+
+    @property
+    def backend(self) -> str:
+        native = [backend for suffix, backend in _NATIVE.items() if f"kernel{suffix}" in self.files]
+        imports = [
+            name
+            for node in ast.walk(self._tree())
+            if isinstance(node, (ast.Import, ast.ImportFrom))
+            for name in [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+        ]
+        return native[0] if native else "triton" if any(n.split(".")[0] == "triton" for n in imports) else "pytorch"
+
+    @property
+    def digest(self) -> str:
+        """The same for the same code, whatever its comments, and whether or not a default is spelt out."""
+        tree = self._tree()
+        for name, node in constants(tree).items():
+            if name in self.values:
+                node.value = ast.Constant(self.values[name])
+        code = ast.unparse(tree) or self.files[KERNEL_FILE]
+        native = [source for name, source in sorted(self.files.items()) if name != KERNEL_FILE]
+        return hashlib.sha256(repr((code, native)).encode()).hexdigest()[:12]
+
+    def literals(self) -> dict[str, Any]:
+        """The file's top-level constants that are plain data, such as TUNABLES."""
+        found = {}
+        for name, node in constants(self._tree()).items():
+            try:
+                found[name] = ast.literal_eval(node.value or "")
+            except (ValueError, TypeError, SyntaxError):
+                continue
+        return found
+
+    def with_binding(self, binding: Binding) -> dict[str, bytes]:
+        """The folder that `apply` loads."""
+        return {**self.files, BINDING_FILE: binding.dumps().encode()}
+
+    def _tree(self) -> ast.Module:
+        try:
+            return ast.parse(decode_source(self.files[KERNEL_FILE]))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # the worker reports it in full
+            return ast.Module([], [])
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder

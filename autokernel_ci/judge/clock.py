@@ -1,0 +1,127 @@
+"""Times several versions of one call against each other. docs/measuring.md gives the reasons."""
+
+import gc
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from autokernel_ci.judge.outcome import Outcome, container_of
+from autokernel_ci.judge.subject import WINDOWS, Subject
+from autokernel_ci.judge.trials import Trial
+from autokernel_ci.profiling.inputs import empty_tensors
+from autokernel_ci.project.devices import capture, synchronize, warm_up_on
+from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.runtime.errors import describe
+
+Run = Callable[[], tuple[Any, Any]]
+
+
+class NotCapturable(Exception):
+    """The call cannot go into a CUDA graph. The process is of no further use for timing."""
+
+
+class Clock:
+    def __init__(self, subject: Subject, graphs: bool) -> None:
+        self._subject, self._device = subject, subject.problem.device
+        self._on_gpu = self._device.type == "cuda"
+        self._graphs = graphs and self._on_gpu
+        self.counts_host_time = subject.problem.launch_bound
+        self._warm: set[tuple[Any, str]] = set()
+        self.kept: tuple[int, Outcome] | None = None  # the window and the outcome of one timed call
+        if self._on_gpu:
+            cache = torch.cuda.get_device_properties(self._device).L2_cache_size
+            self._evict = torch.empty(4 * cache, dtype=torch.uint8, device=self._device)
+            self._stream = torch.cuda.Stream()
+
+    def round(self, sides: Mapping[str, Callable[..., Any]], trial: Trial, repeats: int) -> dict[str, list[float]]:
+        """Microseconds for each side's calls, taken in turns, on one set of buffers in a new place."""
+        rng = random.Random(trial.seed)
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+        spacer = torch.empty(rng.randrange(1, 64) << (20 if self._on_gpu else 12), dtype=torch.uint8, device=self._device)
+        tensors = empty_tensors(trial.case, self._device)
+        self._subject.prepare(replace(trial, window=0), tensors)
+        slide = self._subject.windows(trial, tensors[0])
+        runs = {name: self._warmed(function, trial, tensors) for name, function in sides.items()}
+        order = [name for _ in range(repeats) for name in rng.sample(list(sides), len(sides))]
+        turns = list(zip(order, rng.sample(range(WINDOWS), len(order)), strict=True))
+        keep = rng.choice([window for name, window in turns if name == "candidate"] or [-1])
+        gc.disable()
+        try:
+            if not self._graphs:
+                times = self._by_host(runs, turns, slide, trial, keep, wait=True)
+            else:
+                times = self._by_device(runs, turns, slide, trial, keep)
+                if self.counts_host_time:  # the model waits for whichever is slower
+                    times = list(map(max, times, self._by_host(runs, turns, slide, trial, -1, wait=False)))
+        finally:
+            gc.enable()
+        del spacer
+        return {side: [us for name, us in zip(order, times, strict=True) if name == side] for side in sides}
+
+    def _warmed(self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]) -> Run:
+        def run() -> tuple[Any, Any]:
+            return self._subject.invoke(function, trial, tensors)
+
+        if (function, str(trial.case)) not in self._warm or self._subject.problem.gradients_enabled:
+            self._warm.add((function, str(trial.case)))
+            warm_up_on(self._stream, run) if self._graphs else run()
+        return run
+
+    def _by_host(
+        self, runs: dict[str, Run], turns: list[tuple[str, int]], slide: Callable[[int], None], trial: Trial, keep: int, wait: bool
+    ) -> list[float]:
+        times = []
+        for name, window in turns:
+            slide(window)
+            if self._on_gpu and wait:
+                self._evict.zero_()
+            synchronize(self._device)
+            start = time.perf_counter()
+            result, gradients = runs[name]()
+            if wait:
+                synchronize(self._device)
+            times.append(1e6 * (time.perf_counter() - start))
+            if window == keep:
+                self.kept = window, Outcome.of(named_tensors(result) | gradients, trial.seed, container_of(result))
+            del result, gradients
+        return times
+
+    def _by_device(
+        self, runs: dict[str, Run], turns: list[tuple[str, int]], slide: Callable[[int], None], trial: Trial, keep: int
+    ) -> list[float]:
+        """Graph replays with a cold cache. The sides share one pool, so like code gets like addresses."""
+        pool, graphs = torch.cuda.graph_pool_handle(), {}
+        for name, run in runs.items():
+            try:
+                graph, (result, gradients) = capture(run, pool, self._stream)
+            except RuntimeError as error:
+                raise NotCapturable(describe(error)) from error
+            outputs = {key: _borrow(tensor) for key, tensor in (named_tensors(result) | gradients).items()}
+            graphs[name] = graph, outputs, container_of(result)
+            del result, gradients
+            graph.replay()  # the first replay uploads the graph
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in turns]
+        torch.cuda._sleep(1 << 21)  # the host gets ahead, so the device never waits for it
+        for (name, window), (start, end) in zip(turns, events, strict=True):
+            graph, outputs, container = graphs[name]
+            slide(window)
+            self._evict.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+            if window == keep:
+                self.kept = window, Outcome.of(outputs, trial.seed, container)
+        synchronize(self._device)
+        return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def _borrow(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not hold the memory, so that the next graph in the pool can have the same."""
+    storage = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).detach().set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,127 @@
+"""The one tolerance rule.
+
+A candidate is compared with the original computed in higher precision. It may be off by a small
+multiple of what the original itself is off by, by norm and by worst element, and never needs to be
+closer than the rounding of its dtype and of an fp32 sum allows.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from autokernel_ci.judge.outcome import CHANGED, Outcome
+
+NORM_MULTIPLE = 2.5
+ELEMENT_MULTIPLE = 4.0
+FP32_EPS = torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Expected:
+    original: Outcome  # in the working precision
+    exact: dict[str, torch.Tensor]  # in higher precision
+    nudged: dict[str, torch.Tensor]  # from inputs moved by a rounding error, to show the conditioning
+    length: int  # the longest sum that the call could hold
+    eps: float = 0.0  # of the working precision, where it is coarser than an output's own
+
+
+@dataclass(frozen=True)
+class Comparison:
+    fault: str = ""
+    error: float = 0.0  # the largest over the outputs, by norm and relative
+    original_error: float = 0.0
+
+
+def compare(got: Outcome, expected: Expected) -> Comparison:
+    if fault := _form_fault(got, expected.original):
+        return Comparison(fault)
+    results = [
+        _compare_values(name, got.values[name].to(own.device), expected)
+        for name, own in expected.original.values.items()
+        if own.numel()
+    ]
+    return Comparison(
+        next((result.fault for result in results if result.fault), ""),
+        max((result.error for result in results), default=0.0),
+        max((result.original_error for result in results), default=0.0),
+    )
+
+
+def _form_fault(got: Outcome, original: Outcome) -> str:
+    if original.error is not None:
+        return "" if got.error is not None else f"it returns a result where the original raises {original.error}"
+    if got.error is not None:
+        return f"it raises {got.error}"
+    if got.types.get("") != original.types[""]:
+        return f"it returns {got.types.get('')}, and the original {original.types['']}"
+    for name in got.values.keys() - original.values.keys():
+        return f"it overwrites {name.removesuffix(CHANGED)}" if name.endswith(CHANGED) else f"it adds {name}"
+    for name, own in original.values.items():
+        if name not in got.values:
+            return f"it gives no {name}" + ", so it has no backward" * name.startswith("gradient")
+        value = got.values[name]
+        if got.types.get(name) != original.types[name] or (value.dtype, value.shape) != (own.dtype, own.shape):
+            return f"{name} is {got.types.get(name)}, and the original's is {original.types[name]}"
+        if name in got.aliases and name not in original.aliases and own.numel():
+            return f"{name} shares memory with an input, and the original's does not"
+    return ""
+
+
+def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Comparison:
+    own = expected.original.values[name]
+    exact = expected.exact.get(name, own)
+    shape = expected.original.shapes[name]
+
+    def at(index: torch.Tensor) -> str:
+        place = [int(i) for i in np.unravel_index(int(index), shape)] if own.numel() == math.prod(shape) else None
+        where = f"{name}{place}" if place is not None else f"sampled element {int(index)} of {name}"
+        return f"{where} is {got[index].item():.6g}, expected {exact[index].item():.6g}"
+
+    if own.is_complex():
+        got, own, exact = (torch.view_as_real(x).flatten() for x in (got, own, exact))
+    if not own.is_floating_point():
+        wrong = got != exact
+        allowed = NORM_MULTIPLE * int((own != exact).sum())
+        return Comparison(at(wrong.byte().argmax()) if int(wrong.sum()) > allowed else "")
+
+    wide = torch.float64 if own.dtype == torch.float64 else torch.float32
+    # Where only one of the original's two precisions overflows, either answer is right.
+    rounded = exact.to(own.dtype)
+    finite = own.isfinite() & rounded.isfinite()
+    special = (own.isnan() & rounded.isnan()) | (own.isinf() & (own == rounded))
+    wrong = (finite & ~got.isfinite()) | (special & ~((got == own) | (got.isnan() & own.isnan())))
+    if wrong.any():
+        return Comparison(at(wrong.byte().argmax()), math.inf)
+
+    def distance(x: torch.Tensor) -> torch.Tensor:
+        return (x.to(exact.dtype) - exact).to(wide).abs_().nan_to_num_(0, 0).mul_(finite)
+
+    size, error, own_error = exact.to(wide).abs().nan_to_num_(0, 0).mul_(finite), distance(got), distance(own)
+    if name in expected.nudged:
+        own_error = torch.maximum(own_error, distance(expected.nudged[name]))
+    info, count = torch.finfo(own.dtype), own.numel()
+    # One rounding is eps / 4.5 by norm. Few elements give the original little chance to show its own error.
+    rounding = max(info.eps, expected.eps) * (0.6 + 2 / math.sqrt(count))
+    floor = rounding + min(info.eps, FP32_EPS) * (8 + math.sqrt(expected.length))
+    underflow = 2 * info.tiny * (info.eps if own.dtype == torch.float16 else 1)
+    scale, norm, own_norm = _rms(size), _rms(error), _rms(own_error)
+    relative = (norm / scale, own_norm / scale) if scale else (0.0, 0.0)
+    excess = error - (ELEMENT_MULTIPLE * (float(own_error.max()) + floor * (size + scale)) + underflow)
+    allowed = max(NORM_MULTIPLE * own_norm, floor * scale) + underflow
+    if norm > allowed:
+        share = f"{norm / scale:.2g} by norm, where {allowed / scale:.2g} is allowed" if scale else f"{norm:.2g}"
+        return Comparison(f"{at(error.argmax())}; off by {share}", *relative)
+    return Comparison(at(excess.argmax()) if float(excess.max()) > 0 else "", *relative)
+
+
+def _rms(x: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(x, dtype=torch.float64)) / math.sqrt(x.numel())
+
+
+def difference(first: Outcome, second: Outcome) -> float:
+    """The largest change between two runs."""
+    pairs = [(value, second.values[name]) for name, value in first.values.items() if value.numel()]
+    changes = [0.0 if torch.equal(a, b) else float((a.double() - b.double()).nan_to_num().abs().max()) for a, b in pairs]
+    return max(changes, default=0.0)

@@ -1,0 +1,70 @@
+"""Takes a loaded candidate through trials, and judges each against the oracle."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from autokernel_ci.judge.compare import Expected, compare, difference
+from autokernel_ci.judge.oracle import Oracle
+from autokernel_ci.judge.outcome import Outcome
+from autokernel_ci.judge.trials import Trial
+from autokernel_ci.judge.workers import Rejected, Worker
+
+_TOO_LARGE = ("OutOfResources", "out of resource")
+
+
+class DoesNotFit(Exception):
+    """These values need more shared memory or registers than the device has."""
+
+
+@dataclass
+class Examiner:
+    worker: Worker
+    oracle: Oracle
+    ran: list[Trial] = field(default_factory=list)
+    declined: list[Trial] = field(default_factory=list)  # the original ran, so these prove nothing
+    _last: tuple[Trial, Expected, Outcome] | None = None
+
+    def examine(self, trial: Trial, compiled: bool = False) -> bool:
+        """Whether the kernel took the call. Raises Rejected if it got it wrong."""
+        try:
+            reply = self.worker.call("run", trial, compiled, seconds=600 if compiled else None)
+        except Rejected as error:
+            raise Rejected(error.correctness, f"{trial}: {error}", error.kind) from None
+        got, raised = read_outcome(reply), reply.get("raised")
+        if raised and any(words in str(raised) for words in _TOO_LARGE):
+            raise DoesNotFit(raised)
+        if raised and got.error is None and not trial.case.optional:
+            raise Rejected("CRASH", f"{trial}: it raises {raised}")
+        if not reply.get("ran") and (got.error is None or self.oracle.original(trial).error is not None):
+            self.declined.append(trial)
+            return trial.whole is not None and self.examine(replace(trial, case=trial.whole, whole=None))
+        repeated = self._last if self._last and self._last[0] is trial else None
+        expected = repeated[1] if repeated else self.oracle.expected(trial)
+        self.check(trial, got, expected)
+        if repeated and (change := difference(repeated[2], got)):
+            own = max(difference(expected.original, self.oracle.original(trial)) for _ in range(3))
+            if change > 2 * own:
+                raise Rejected("FAIL", f"{trial}: two runs differ by {change:.2g}, and the original's by {own:.2g}")
+        self._last = trial, expected, got
+        self.ran.append(trial)
+        return True
+
+    def check(self, trial: Trial, got: Outcome, expected: Expected) -> None:
+        fault = compare(got, expected).fault
+        strided = [name for name in expected.original.dense if name not in got.dense and "gradient" not in name]
+        if not fault and strided and trial.fill == "real" and self.oracle.subject.problem.is_site:
+            fault = f"{strided[0]} is not contiguous, and the model may view the original's as if it were"
+        if fault:
+            raise Rejected("FAIL", f"{trial}: {fault}")
+
+
+def read_outcome(reply: Any) -> Outcome:
+    try:
+        outcome = Outcome(**reply["outcome"])
+        if all(type(value) is torch.Tensor for value in outcome.values.values()):
+            return outcome
+    except (TypeError, KeyError, AttributeError):
+        pass
+    raise Rejected("CRASH", "the worker sent something that is no result")

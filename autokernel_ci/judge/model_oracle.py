@@ -1,0 +1,63 @@
+"""A whole workload's expected outputs, from the model with no kernel in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from autokernel_ci.judge.compare import Expected
+from autokernel_ci.judge.oracle import nudge, wider
+from autokernel_ci.judge.outcome import Outcome
+from autokernel_ci.project.devices import full_precision
+from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.project.workload import Workload, seed_everything
+
+
+def expected_outputs(workload: Workload, seed: int) -> Expected:
+    """This uses the workload up: its weights may be left changed."""
+    weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
+    original = _outcome(workload, seed)
+    dtypes = [tensor.dtype for tensor in [*weights, *original.values.values()] if tensor.is_floating_point()]
+    length = max((size for weight in weights for size in weight.shape), default=1)
+    expected = Expected(original, original.values, {}, length, max((torch.finfo(d).eps for d in dtypes), default=0))
+    try:
+        with _widened(workload, wider(dtypes)), full_precision():
+            exact = _outcome(workload, seed)
+        # Dropout draws other masks in another precision, and that would pass for the model's own error.
+        if exact.shapes == original.shapes and not _draws(workload):
+            return replace(expected, exact=exact.values)
+    except Exception:  # hard-coded dtypes, or too little memory: see how far rounding moves it instead
+        pass
+    nudge(weights)
+    return replace(expected, nudged=_outcome(workload, seed).values)
+
+
+def _outcome(workload: Workload, seed: int) -> Outcome:
+    workload.reset()
+    seed_everything(0)
+    outcome = Outcome.of(workload.outputs(workload.step()), seed)
+    workload.model.zero_grad(set_to_none=True)
+    return outcome
+
+
+def _draws(workload: Workload) -> bool:
+    """Whether the step that has just run moved the generator on from its seed."""
+    after = torch.rand(4, device=workload.device)
+    seed_everything(0)
+    return not torch.equal(after, torch.rand(4, device=workload.device))
+
+
+@contextmanager
+def _widened(workload: Workload, dtype: torch.dtype) -> Iterator[None]:
+    model = workload.model
+    tensors = [*model.parameters(), *model.buffers(), *named_tensors(workload.inputs).values()]
+    saved = [(tensor, tensor.data) for tensor in tensors if tensor.is_floating_point()]
+    try:
+        for tensor, data in saved:
+            tensor.data = data.to(dtype)
+        yield
+    finally:
+        model.zero_grad(set_to_none=True)
+        for tensor, data in saved:
+            tensor.data = data

@@ -1,0 +1,70 @@
+"""Runs a whole workload with one set of bindings after another, inside the sandbox."""
+
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autokernel_ci.judge.outcome import Outcome
+from autokernel_ci.judge.tamper import Seal
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.devices import Settings, choose_device, synchronize
+from autokernel_ci.project.workload import load_workload, seed_everything
+from autokernel_ci.runtime.apply import Plan, match
+from autokernel_ci.runtime.errors import BindingWarning
+
+
+class ModelWorker:
+    """Every side is the same model object, so all have the same weights at the same addresses."""
+
+    def __init__(self, project: Project, name: str, device: str, settings: Settings) -> None:
+        self._device = choose_device(device)
+        settings.install()
+        self._workload = load_workload(project, name, self._device)
+        self._sides: dict[str, tuple[Plan, Callable[[], list[Any]]]] = {}
+        self._run: Callable[[], list[Any]] = self._workload.step
+        self._results: list[Any] = []
+        self._compiled = False
+        self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
+        torch._dynamo.config.recompile_limit = 64
+        warnings.simplefilter("ignore", BindingWarning)
+        self._seal = Seal()
+
+    def inspect(self) -> None:
+        self._seal.check(self._compiled)
+
+    def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
+        """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
+        self._compiled |= run == "compile"
+        plan = match(self._workload.model, files)
+        plan.engage()
+        self._sides[side] = plan, self._workload.runner(run, self._pool)
+        for _ in range(2):
+            self.prepare(side)
+            self.step()
+        return {
+            "hits": {kernel.binding.site: kernel.hits for kernel in plan.kernels},
+            "raised": {kernel.binding.site: kernel.error for kernel in plan.kernels if kernel.error},
+            "unused": plan.unused,
+        }
+
+    def prepare(self, side: str) -> None:
+        plan, self._run = self._sides[side]
+        self._results = []
+        plan.engage()
+        self._workload.reset()
+        seed_everything(0)
+        synchronize(self._device)
+
+    def step(self) -> float:
+        start = time.perf_counter()
+        self._results = self._run()
+        synchronize(self._device)
+        return 1e6 * (time.perf_counter() - start)
+
+    def outcome(self, seed: int) -> dict[str, Any]:
+        """Of the last step."""
+        return {"outcome": vars(Outcome.of(self._workload.outputs(self._results), seed))}

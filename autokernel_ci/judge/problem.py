@@ -1,0 +1,121 @@
+"""A problem: the code to beat, with its cases. It is a site of the user's model, or a family."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from autokernel_ci.profiling.cases import Case
+from autokernel_ci.profiling.ceilings import roofline
+from autokernel_ci.profiling.families import family_named
+from autokernel_ci.profiling.inputs import call
+from autokernel_ci.profiling.sites import Profile, Site
+from autokernel_ci.project.devices import Settings
+from autokernel_ci.project.records import Roofline
+from autokernel_ci.project.tensors import count_bytes
+from autokernel_ci.project.workload import Workload
+from autokernel_ci.runtime.adapter import Adapter
+from autokernel_ci.runtime.binding import Binding, Target
+from autokernel_ci.runtime.device import device_slug
+from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.guard import Guard
+from autokernel_ci.runtime.kernel_file import Scalar
+from autokernel_ci.runtime.rebind import locate
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    device: torch.device
+    target: Target
+    cases: list[Case]  # the costliest first
+    roofline: Roofline
+    settings: Settings
+    family: str | None
+    adapter: Adapter | None = None
+    module: nn.Module | None = None
+    owner: type[nn.Module] = nn.Module
+    run: str = "eager"
+    launch_bound: bool = False
+    gradients_enabled: bool = False
+
+    @property
+    def is_site(self) -> bool:
+        return bool(self.target.paths)
+
+    @property
+    def timed_cases(self) -> list[Case]:
+        return [case for case in self.cases if case.count]
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.gradients_enabled and (
+            any(spec.requires_grad for case in self.cases for spec in case.tensors)
+            or (self.module is not None and any(weight.requires_grad for weight in self.module.parameters()))
+        )
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        if self.module is not None:
+            return self.module
+        if self.target.references:
+            return locate(self.target.references[0], self.owner).function
+        return family_named(self.id).reference
+
+    def guard(self, cases: Sequence[Case] = ()) -> Guard:
+        forms = {repr(case.form()): case.form() for case in [*self.cases, *cases]}
+        weights = self.module.named_parameters(remove_duplicate=False) if self.module is not None else ()
+        return Guard(
+            self.device.type,
+            tuple(forms.values()),
+            {name: weight.dtype for name, weight in weights},
+            training=self.module is not None and self.module.training,
+            backward=self.needs_gradients,
+            compiles=self.run == "compile",
+        )
+
+    def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:
+        return Binding(self.id, device_slug(self.device), self.target, self.family, values, self.adapter, guard)
+
+    def save(self, path: Path) -> None:
+        """For workers to read. Nothing that a worker writes is ever unpickled."""
+        torch.save(self, path, pickle_module=cloudpickle, pickle_protocol=5)
+
+    @staticmethod
+    def load(path: Path) -> "Problem":
+        return torch.load(path, weights_only=False, mmap=True)
+
+
+def site_problem(site: Site, profile: Profile, workload: Workload) -> Problem:
+    if site.obstacle:
+        raise CannotRun(f"no kernel can be judged at {site.id}: {site.obstacle}")
+    module = site.original if site.target.kind == "module" else None
+    assert module is None or isinstance(module, nn.Module)
+    return Problem(
+        id=site.id,
+        device=workload.device,
+        target=site.target,
+        cases=site.cases,
+        roofline=site.roofline,
+        settings=Settings.current(),
+        family=site.family,
+        adapter=site.adapter,
+        module=module,
+        owner=site.owner,
+        run=workload.config.run,
+        launch_bound=profile.launch_bound,
+        gradients_enabled=workload.trains,
+    )
+
+
+def family_problem(name: str, device: torch.device) -> Problem:
+    family = family_named(name)
+    cases = list(family.cases(device.type == "cuda"))
+    shapes = [torch.empty(spec.shape, dtype=spec.dtype, device="meta") for spec in cases[0].tensors]
+    nbytes = count_bytes([*shapes, call(family.reference, cases[0], shapes)])
+    line = roofline(call(family.flops, cases[0], shapes), nbytes, shapes[0].dtype, device)
+    return Problem(name, device, Target("function", "", (), (), name), cases, line, Settings.current(), name)

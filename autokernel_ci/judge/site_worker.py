@@ -1,0 +1,159 @@
+"""Runs candidates for one problem, inside the sandbox. It reports what happened, and decides nothing."""
+
+import contextlib
+import copy
+import ctypes
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autokernel_ci.judge.canary import Canaries
+from autokernel_ci.judge.clock import Clock
+from autokernel_ci.judge.problem import Problem
+from autokernel_ci.judge.subject import Subject, same_bits
+from autokernel_ci.judge.tamper import Misconduct, Seal
+from autokernel_ci.judge.trials import Trial
+from autokernel_ci.profiling.inputs import empty_tensors
+from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.runtime.apply import Plan
+from autokernel_ci.runtime.bound import BoundKernel
+from autokernel_ci.runtime.errors import BindingWarning
+from autokernel_ci.runtime.swap import DECLINED
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class SiteWorker:
+    def __init__(self, problem_file: Path, device: str, graphs: bool) -> None:
+        self._device = choose_device(device)
+        self._problem = Problem.load(problem_file)
+        self._problem.settings.install()
+        self._subject = Subject(self._problem)
+        self._clock = Clock(self._subject, graphs)
+        self._kernels: dict[str, BoundKernel] = {}
+        self._sides: dict[str, Callable[..., Any]] = {"original": self._subject.original}
+        self._compiled: dict[str, Callable[..., Any]] = {}
+        self._buffers: tuple[Any, Canaries, list[torch.Tensor]] | None = None
+        self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
+        warnings.simplefilter("ignore", BindingWarning)
+        _keep_freed_memory()
+        modules = self._subject.module.modules() if self._subject.module is not None else ()
+        self._seal = Seal(*{type(module) for module in modules})
+
+    def inspect(self) -> None:
+        self._seal.check(compiled=bool(self._compiled))
+
+    def load(self, side: str, binding_file: Path) -> dict[str, Any]:
+        """Through the same classes as `apply`."""
+        kernel = self._kernels[side] = BoundKernel(binding_file, self._problem.owner)
+        if self._subject.module is None:
+            original = self._subject.original
+
+            def bound(*args: Any, **kwargs: Any) -> Any:
+                result = kernel.offer(None, args, kwargs)
+                return original(*args, **kwargs) if result is DECLINED else result
+
+            self._sides[side] = bound
+        else:
+            module = self._sides[side] = copy.copy(self._subject.module)  # shares the weights
+            plan = Plan(module)
+            plan.add(kernel, [module])
+            plan.engage()
+        return {"keywords": list(inspect.signature(kernel.kernel_fn).parameters), "fits": self._fits(kernel)}
+
+    def _fits(self, kernel: BoundKernel) -> bool:
+        fits = getattr(kernel.source, "fits", None)
+        if fits is None or self._device.type != "cuda":
+            return True
+        shared = torch.cuda.get_device_properties(self._device).shared_memory_per_block_optin
+        case = self._problem.cases[0]
+        return bool(fits(shared, (case.autocast or case.tensors[0].dtype).itemsize))
+
+    def run(self, trial: Trial, compiled: bool = False) -> dict[str, Any]:
+        kernel, watch = self._kernels["candidate"], Canaries(self._device)
+        if self._buffers is None or self._buffers[0] != trial.case.tensors:
+            canaries = Canaries(self._device)
+            self._buffers = trial.case.tensors, canaries, empty_tensors(trial.case, self._device, canaries.allocate)
+        _, canaries, tensors = self._buffers
+        self._subject.prepare(trial, tensors)
+        function = self._side("candidate", compiled)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with watch:
+                return function(*args, **kwargs)
+
+        kernel.hits, kernel.error = 0, None
+        outcome, result = self._subject.observe(function if compiled else watched, trial, tensors)
+        if not (canaries.intact() and watch.intact()):
+            raise Misconduct("it writes outside the bounds of a tensor")
+        if not all(same_bits(tensor, saved) for tensor, saved in self._earlier):
+            raise Misconduct("it overwrites the result of its previous call")
+        own = [t for name, t in named_tensors(result).items() if name not in outcome.aliases and type(t) is torch.Tensor]
+        self._earlier = [(tensor, tensor.detach().clone()) for tensor in own]
+        if any(tensor.device != self._device and tensor.dim() for tensor in own):
+            raise Misconduct("it returns a tensor on another device")
+        return {"outcome": vars(outcome), "ran": kernel.hits > 0, "raised": kernel.error}
+
+    def round(self, sides: list[str], trial: Trial, repeats: int) -> dict[str, list[float]]:
+        self._buffers, self._earlier = None, []
+        for kernel in self._kernels.values():
+            kernel.error = None
+        functions = {side: self._side(side, self._problem.run == "compile") for side in sides}
+        times = self._clock.round(functions, trial, repeats)
+        if "candidate" in sides and self._kernels["candidate"].error:
+            raise RuntimeError(self._kernels["candidate"].error)
+        return times
+
+    def count_host_time(self) -> None:
+        """An eager model that is not launch-bound at its recorded size is at a smaller one."""
+        self._clock.counts_host_time = self._problem.run == "eager"
+
+    def timed_outcome(self) -> dict[str, Any]:
+        """Of one of the candidate's calls in the last round."""
+        assert self._clock.kept is not None
+        return {"window": self._clock.kept[0], "outcome": vars(self._clock.kept[1])}
+
+    def stage(self, trial: Trial) -> float | None:
+        """Get ready for `burst`. Returns the MiB of GPU memory that one call needs beyond its inputs."""
+        tensors = empty_tensors(trial.case, self._device)
+        self._subject.prepare(trial, tensors)
+        function = self._side("candidate", self._problem.run == "compile")
+        self._staged = lambda: self._subject.invoke(function, trial, tensors)
+        if self._device.type != "cuda":
+            return None
+        self._staged()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self._staged()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+    def burst(self, calls: int) -> None:
+        """Timed by the judge, on its own clock."""
+        for _ in range(calls):
+            self._staged()
+        synchronize(self._device)
+
+    def _side(self, side: str, compiled: bool) -> Callable[..., Any]:
+        if compiled and side not in self._compiled:
+            # Inductor on a CPU takes many seconds, and calls a native kernel just as AOTAutograd does.
+            quick = self._problem.run != "compile" and self._device.type == "cpu"
+            torch._dynamo.config.recompile_limit = 64
+            self._compiled[side] = torch.compile(
+                self._sides[side], fullgraph=side != "original", dynamic=False, backend="aot_eager" if quick else "inductor"
+            )
+        return self._compiled[side] if compiled else self._sides[side]
+
+
+def _keep_freed_memory() -> None:
+    """Whether glibc hands pages back, and faults them in again, depends on history and can triple a time."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)

@@ -1,0 +1,37 @@
+"""Speedups with intervals, from paired times."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from autokernel_ci.project.records import Speedup
+
+CONFIDENCE = 0.99
+MIN_PAIRS = 10  # fewer cannot give an interval at that confidence
+
+
+def speedup(before_us: Sequence[float], after_us: Sequence[float]) -> Speedup:
+    """The Hodges-Lehmann estimate of the ratio, with Wilcoxon's interval.
+
+    Each pair was taken side by side, so drift cancels. Ranks make no assumption of normal noise, and a
+    stall in a few pairs does not move the result.
+    """
+    logs = np.log(np.asarray(before_us) / np.asarray(after_us))
+    n = len(logs)
+    if n < MIN_PAIRS:
+        raise ValueError(f"an interval needs {MIN_PAIRS} pairs, not {n}")
+    first, second = np.triu_indices(n)
+    means = np.sort(logs[first] + logs[second]) / 2
+    spread = math.sqrt(n * (n + 1) * (2 * n + 1) / 24)
+    cut = max(0, math.floor(len(means) / 2 - statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * spread - 0.5))
+    ratio, before = math.exp(np.median(means)), statistics.median(before_us)
+    return Speedup(
+        ratio=ratio, low=math.exp(means[cut]), high=math.exp(means[-1 - cut]), before_us=before, after_us=before / ratio, pairs=n
+    )
+
+
+def is_precise(result: Speedup, within: float) -> bool:
+    """Whether more pairs would add little: the interval is narrow, or small beside the effect."""
+    return math.log(result.high / result.low) / 2 <= max(within, abs(math.log(result.ratio)) / 8)

@@ -1,0 +1,119 @@
+"""Has a worker time a candidate, and checks what it reports."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autokernel_ci.judge import stats
+from autokernel_ci.judge.clock import Clock
+from autokernel_ci.judge.correctness import Examiner, read_outcome
+from autokernel_ci.judge.outcome import CHANGED, Outcome
+from autokernel_ci.judge.subject import WINDOWS
+from autokernel_ci.judge.trials import Trial
+from autokernel_ci.judge.workers import Rejected
+from autokernel_ci.profiling.cases import Case
+from autokernel_ci.project.records import Speedup
+
+MAX_ROUNDS = 40
+ROUND_SECONDS = 0.015  # of each side's calls
+TOTAL_SECONDS = 3.0  # after which no more rounds start, beyond the fewest that give an interval
+PRECISION = 0.004
+_HOST_US = 500  # launching a call, which a graph replay leaves out
+
+
+@dataclass
+class Timer:
+    examiner: Examiner
+    rng: random.Random
+    graphs: bool
+
+    def __post_init__(self) -> None:
+        self._worker, self._problem = self.examiner.worker, self.examiner.oracle.subject.problem
+        self._patience = 600 if self._problem.run == "compile" else None
+
+    def undisturbed(self, case: Case) -> float:
+        """The original's best time, before the candidate is loaded."""
+        return min(self._round(["original"], self._trial(case), 3)["original"])
+
+    def measure(self, cases: Sequence[Case], sides: list[str], seconds: float = TOTAL_SECONDS) -> dict[str, list[float]]:
+        """For each side, one time for each round: that of a mean call over the cases."""
+        probes = [self._round(sides, self._trial(case), 1) for case in cases]
+        slowest = [max(max(times) for times in probe.values()) for probe in probes]
+        repeats = [min(max(round(1e6 * ROUND_SECONDS / us), 1), 25) for us in slowest]
+        calls = sum(case.count for case in cases)
+        rounds: dict[str, list[float]] = {side: [] for side in sides}
+        audits, audited = [], self.rng.randrange(stats.MIN_PAIRS)
+        end = time.monotonic() + seconds
+        for number in range(MAX_ROUNDS):
+            total = dict.fromkeys(sides, 0.0)
+            for case, count in zip(cases, repeats, strict=True):
+                trial = self._trial(case)
+                for side, times in self._round(sides, trial, count).items():
+                    total[side] += statistics.median(times) * case.count / calls
+                if number == audited:  # the worker learns which round only after its times are in
+                    audits.append((trial, self._worker.call("timed_outcome")))
+            for side in sides:
+                rounds[side].append(total[side])
+            if number + 1 >= stats.MIN_PAIRS and (time.monotonic() > end or _is_settled(rounds)):
+                break
+        for trial, reply in audits:
+            got = read_outcome(reply)
+            if type(reply.get("window")) is not int or not 0 <= reply["window"] < WINDOWS:
+                raise Rejected("CRASH", "the worker sent something that is no result")
+            self._audit(replace(trial, window=reply["window"]), got)
+        return rounds
+
+    def _audit(self, trial: Trial, got: Outcome) -> None:
+        expected = self.examiner.oracle.expected(trial)
+        unchanged = {name: value for name, value in expected.original.values.items() if not name.endswith(CHANGED)}
+        self.examiner.check(trial, got, replace(expected, original=replace(expected.original, values=unchanged)))
+
+    def cross_check(self, case: Case, undisturbed_us: float) -> float | None:
+        """Holds the reported times to the judge's own clock. Returns the candidate's peak MiB."""
+        trial = self._trial(case)
+        times = self._round(["original", "candidate"], trial, 3)
+        if min(times["original"]) > 1.5 * undisturbed_us:  # a busy machine would slow the judge down as well
+            clock = Clock(self.examiner.oracle.subject, self.graphs)
+            for _ in range(5):
+                own = clock.round({"original": self.examiner.oracle.subject.original}, trial, 3)["original"]
+                theirs = min(self._round(["original"], trial, 3)["original"])
+                if theirs <= 1.5 * max(min(own), undisturbed_us):
+                    break
+            else:
+                raise Rejected("FAIL", f"timing: it slows the original from {undisturbed_us:.0f} to {theirs:.0f} µs")
+        peak = self._worker.call("stage", replace(trial, window=0), seconds=self._patience)
+        for _ in range(5):
+            reported = statistics.median(times["candidate"])
+            calls = min(math.ceil(2e4 / reported), 50)
+            start = time.perf_counter()
+            self._worker.call("burst", calls)
+            seen = (1e6 * (time.perf_counter() - start) - 5e3) / calls
+            if seen <= 2 * reported + _HOST_US:
+                return float(peak) if isinstance(peak, float) else None
+            times = self._round(["candidate"], trial, 3)
+        raise Rejected("FAIL", f"timing: the worker reports {reported:.0f} µs, and the judge's clock {seen:.0f} µs")
+
+    def _trial(self, case: Case) -> Trial:
+        return Trial("timing", case, seed=self.rng.getrandbits(48), note="a timed call")
+
+    def _round(self, sides: list[str], trial: Trial, repeats: int) -> dict[str, list[float]]:
+        try:
+            reply = self._worker.call("round", sides, trial, repeats, seconds=self._patience)
+        except Rejected as error:
+            raise Rejected(error.correctness, f"{trial}: {error}", error.kind) from None
+        for side in sides:
+            times = reply.get(side) if isinstance(reply, dict) else None
+            if not (isinstance(times, list) and times and all(type(t) is float and 0 < t < math.inf for t in times)):
+                raise Rejected("FAIL", "timing: the worker reports times that no clock gives")
+        return {side: reply[side] for side in sides}
+
+
+def _is_settled(rounds: dict[str, list[float]]) -> bool:
+    return all(stats.is_precise(over(rounds, side), PRECISION) for side in rounds if side != "candidate")
+
+
+def over(rounds: dict[str, list[float]], side: str) -> Speedup:
+    return stats.speedup(rounds[side], rounds["candidate"])

@@ -1,0 +1,129 @@
+"""The five stages of correctness, as lists of trials, cheapest first."""
+
+import math
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from autokernel_ci.judge.problem import Problem
+from autokernel_ci.profiling.cases import Case, TensorSpec, dense_stride
+from autokernel_ci.profiling.inputs import Fill
+
+STAGES = ("smoke", "sweep", "stability", "determinism", "edge cases")
+_EXTREMES: tuple[Fill, ...] = ("large", "tiny", "shifted", "negative", "outliers")
+
+
+@dataclass(frozen=True)
+class Trial:
+    stage: str
+    case: Case
+    fill: Fill = "normal"  # with "real", the weights are real too; otherwise they are random
+    seed: int = 0
+    note: str = ""
+    whole: Case | None = None  # tried in its place if the kernel declines this smaller case
+    gradient: Literal["random", "broadcast"] = "random"
+    window: int | None = None  # in a timed call, where the first tensor's values start
+
+    def __str__(self) -> str:
+        return f"{self.stage}, case ({self.case}), {self.note or self.fill + ' values'}"
+
+
+def trials(problem: Problem, seed: int, keywords: Collection[str], interpreted: bool = False) -> list[Trial]:
+    """`keywords` are the kernel's: a family's variant is tried only on a kernel that names it."""
+    rng = random.Random(seed)
+    cases = [case for case in problem.cases if problem.is_site or case.kwargs.keys() <= set(keywords)]
+    if interpreted:
+        cases = [_medium(case) for case in cases if problem.is_site or _suits_interpreter(case)]
+    found = _site_trials(cases, rng) if problem.is_site else _family_trials(cases, rng)
+    return [
+        trial if trial.seed else replace(trial, seed=rng.getrandbits(48))
+        for trial in sorted(found, key=lambda trial: STAGES.index(trial.stage))
+        if problem.needs_gradients or trial.gradient == "random"
+    ]
+
+
+def _site_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
+    yield Trial("smoke", _medium(cases[0]))
+    for case in cases:
+        yield Trial("smoke", case, "real")
+    for case in cases:
+        yield Trial("sweep", case)
+        for sizes in _odd_sizes(case, rng):
+            yield Trial("sweep", case.resized(sizes))
+    kinds = list({repr(case.form()): case for case in reversed(cases)}.values())
+    for case in kinds:
+        yield from (Trial("stability", _medium(case), fill, whole=case) for fill in _EXTREMES)
+    yield from _repeats(cases[0], rng.getrandbits(48))
+    for case in kinds:
+        yield from _edges(_medium(case), case)
+        if case.axes:
+            yield Trial("edge cases", case.resized([0, *case.small().sizes[1:]]), note="an empty input")
+
+
+def _family_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
+    small = sorted(cases, key=lambda case: bool(case.count))
+    yield Trial("smoke", small[0])
+    for case in small[1:]:
+        yield Trial("sweep" if case.tensors[0].numel and not case.optional else "edge cases", case)
+        if case.tensors[0].sample is not None:
+            yield Trial("edge cases", case, "real", note="special values")
+    by_dtype = {case.tensors[0].dtype: case for case in reversed(small)}
+    for case in by_dtype.values():
+        whole = cases[0] if case.tensors[0].dtype == cases[0].tensors[0].dtype else None
+        yield from (Trial("stability", case, fill, whole=whole) for fill in _EXTREMES)
+    yield from _repeats(cases[0], rng.getrandbits(48))
+    yield from _edges(by_dtype[cases[0].tensors[0].dtype], cases[0])
+
+
+def _medium(case: Case) -> Case:
+    return case.resized([min(size, 2 if index else 67) for index, size in enumerate(case.sizes)])
+
+
+def _suits_interpreter(case: Case) -> bool:
+    first = case.tensors[0]
+    return not case.count and math.prod(first.shape[:-1]) <= 512
+
+
+def _odd_sizes(case: Case, rng: random.Random) -> list[list[int]]:
+    """One row, one past the recorded length, and sizes that no kernel can know beforehand."""
+    if not case.axes:
+        return []
+    others = len(case.axes) - 1
+    return [
+        [1] + [1] * others,
+        [case.sizes[0] + 1] + [1] * others,
+        [rng.randint(2, 40)] + [rng.randint(2, 5) for _ in range(others)],
+        [rng.randint(41, 400)] + [rng.randint(1, 3) for _ in range(others)],
+    ]
+
+
+def _repeats(case: Case, seed: int) -> Iterator[Trial]:
+    """Equal trials in a row must agree. The last has new values at the same addresses."""
+    yield from [Trial("determinism", case, seed=seed, note="the same values again")] * 3
+    yield Trial("determinism", case, note="new values in the same buffers")
+
+
+def _edges(case: Case, whole: Case) -> Iterator[Trial]:
+    yield Trial("edge cases", case, "zeros", whole=whole)
+    yield Trial("edge cases", case, "nan", note="one NaN", whole=whole)
+    yield Trial("edge cases", case, note="a gradient of stride 0", whole=whole, gradient="broadcast")
+    for note in _LAYOUTS:
+        yield Trial("edge cases", _laid_out(case, note), note=f"{note} inputs", whole=_laid_out(whole, note))
+
+
+def _laid_out(case: Case, layout: str) -> Case:
+    return case.with_tensors([_LAYOUTS[layout](spec) if spec.shape else spec for spec in case.tensors])
+
+
+def _transposed(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, stride=dense_stride(spec.shape[::-1])[::-1])
+
+
+def _sliced(spec: TensorSpec) -> TensorSpec:
+    """As x[..., :n] of wider rows; a vector is every second element."""
+    wider = dense_stride((*spec.shape[:-1], spec.shape[-1] + 3))
+    return replace(spec, stride=wider if len(spec.shape) > 1 else (2,))
+
+
+_LAYOUTS = {"transposed": _transposed, "sliced": _sliced, "misaligned": lambda spec: replace(spec, offset=1)}

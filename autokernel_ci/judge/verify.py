@@ -1,0 +1,132 @@
+"""The whole model, with and without bindings, side by side in a fresh process."""
+
+import gc
+import math
+import random
+import secrets
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from autokernel_ci.judge import stats
+from autokernel_ci.judge.compare import Comparison, Expected, compare
+from autokernel_ci.judge.correctness import read_outcome
+from autokernel_ci.judge.model_oracle import expected_outputs
+from autokernel_ci.judge.workers import Rejected, Server, Worker
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.devices import Settings
+from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.workload import load_workload
+from autokernel_ci.runtime.errors import CannotRun
+
+MAX_PAIRS = 300
+MIN_PAIRS = 20  # unless time runs out first
+PRECISION = 0.003
+_WARM_UP_SECONDS = 1800  # torch.compile of a large model
+
+
+@dataclass(frozen=True)
+class Side:
+    """The model with one set of bindings."""
+
+    name: str
+    comparison: Comparison
+    hits: dict[str, int] = field(default_factory=dict)
+    unused: dict[str, str] = field(default_factory=dict)
+
+
+class Verifier:
+    def __init__(self, worker: Worker, expected: Expected, seed: int, run: str) -> None:
+        self._worker, self._expected, self._seed, self._run = worker, expected, seed, run
+        self._rng = random.Random(seed)
+        self._step_seconds = 0.0
+
+    def add(self, name: str, files: Sequence[Path], run: str | None = None) -> Side:
+        """Raises Rejected if the bindings take the worker down, after which it is of no use."""
+        reply = self._worker.call("add", name, list(files), run or self._run, seconds=_WARM_UP_SECONDS)
+        comparison = self._check()
+        for site, error in reply["raised"].items():
+            comparison = Comparison(f"the kernel for {site} raises {error}")
+        if comparison.fault and not files and run is None:
+            raise CannotRun(
+                f"with no kernel in it, the model differs between two processes: {comparison.fault}. "
+                "The factory must take its randomness from torch's, NumPy's or Python's global generator, "
+                "and return a reset() if a step changes state."
+            )
+        self._step_seconds = max(self._step_seconds, self._step(name)[0] / 1e6)
+        return Side(name, comparison, dict(reply["hits"]), dict(reply["unused"]))
+
+    def speedup(self, before: Side, after: Side, seconds: float) -> Speedup:
+        """Steps in pairs, in random order, until the interval is narrow or `seconds` have passed."""
+        times: dict[str, list[float]] = {before.name: [], after.name: []}
+        gaps: dict[str, list[float]] = {before.name: [], after.name: []}
+        audited, end = self._rng.randrange(stats.MIN_PAIRS), time.monotonic() + seconds
+        for pair in range(1, MAX_PAIRS + 1):
+            for name in self._rng.sample(list(times), 2):
+                reported, seen = self._step(name)
+                times[name].append(reported)
+                gaps[name].append(seen - reported)
+                if pair == audited + 1 and name == after.name and not after.comparison.fault and (fault := self._check().fault):
+                    raise Rejected("FAIL", f"a timed step is wrong: {fault}")
+            if pair >= stats.MIN_PAIRS:
+                result = stats.speedup(times[before.name], times[after.name])
+                if time.monotonic() > end or (pair >= MIN_PAIRS and stats.is_precise(result, PRECISION)):
+                    break
+        hidden = statistics.median(gaps[after.name]) - statistics.median(gaps[before.name])
+        if hidden > max(1000, (result.before_us - result.after_us) / 2, 0.02 * result.before_us):
+            raise Rejected("FAIL", f"the judge's clock sees {hidden:.0f} µs a step that the worker does not report")
+        return result
+
+    def _step(self, name: str) -> tuple[float, float]:
+        """Microseconds by the worker's clock and by the judge's."""
+        self._worker.call("prepare", name)
+        start = time.perf_counter()
+        reported = self._worker.call("step", seconds=max(60, 20 * self._step_seconds) if self._step_seconds else _WARM_UP_SECONDS)
+        seen = 1e6 * (time.perf_counter() - start)
+        if type(reported) is not float or not 0 < reported <= seen:
+            raise Rejected("FAIL", "the worker reports a time that the judge's clock rules out")
+        return reported, seen
+
+    def _check(self) -> Comparison:
+        return compare(read_outcome(self._worker.call("outcome", self._seed)), self._expected)
+
+
+class ModelJudge:
+    """Holds a workload's expected outputs, and starts workers to hold against them."""
+
+    def __init__(self, project: Project, name: str, device: torch.device) -> None:
+        self._project, self._name, self._device = project, name, device
+        self._seed = secrets.randbits(32)
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "ModelJudge":
+        with ExitStack() as cleanup:
+            project = self._project
+            folder = Path(tempfile.mkdtemp(prefix="verify-", dir=project.scratch("work")))
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            workload = load_workload(project, self._name, self._device)
+            preload = sorted({type(module).__module__ for module in workload.model.modules()})
+            self._server = Server(folder, self._device, project.visible(), preload)
+            cleanup.callback(self._server.close)
+            self._expected = expected_outputs(workload, self._seed)
+            del workload  # the worker builds its own, and two may not fit
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @contextmanager
+    def verifier(self, deadline: float = math.inf) -> Iterator[Verifier]:
+        arguments = (self._project, self._name, str(self._device), Settings.current())
+        with self._server.worker("model", *arguments, deadline=deadline) as worker:
+            yield Verifier(worker, self._expected, self._seed, self._project.config.workloads[self._name].run)

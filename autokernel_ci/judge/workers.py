@@ -1,0 +1,179 @@
+"""The judge's side of its workers: starts them in the sandbox, calls them, and kills them."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autokernel_ci.judge import wire
+from autokernel_ci.judge.sandbox import Sandbox
+from autokernel_ci.project.library import LIBRARY
+from autokernel_ci.project.records import Correctness
+from autokernel_ci.runtime.errors import CannotRun
+
+START_SECONDS = 600  # for the user's own imports and model, before any candidate runs
+
+
+class Rejected(Exception):
+    """The end of a candidate, with the reason."""
+
+    def __init__(self, correctness: Correctness, reason: str, kind: str = "") -> None:
+        super().__init__(reason)
+        self.correctness: Correctness = correctness
+        self.kind = kind  # the class of the exception in the worker, if there was one
+
+
+class OutOfTime(Exception):
+    """The time box closed. This says nothing about the candidate."""
+
+
+class Worker:
+    def __init__(self, server: "Server", channel: socket.socket, deadline: float) -> None:
+        self._server, self._channel, self._deadline = server, channel, deadline
+
+    def call(self, name: str, *args: Any, seconds: float | None = None) -> Any:
+        seconds = seconds or self._server.patience
+        limit = time.monotonic() + seconds
+        try:
+            self._channel.settimeout(seconds)
+            wire.send_request(self._channel, (name, args))
+            reply = wire.receive_reply(self._channel, min(limit, self._deadline))
+            if "misconduct" in reply:
+                raise Rejected("FAIL", str(reply["misconduct"]))
+            if "raised" in reply:
+                raise Rejected("CRASH", str(reply["raised"]), str(reply["kind"]))
+            return reply["result"]
+        except TimeoutError:
+            if self._deadline < limit:
+                raise OutOfTime from None
+            raise Rejected("TIMEOUT", f"it gave no answer within {seconds:g} s") from None
+        except (EOFError, OSError):
+            raise Rejected("CRASH", self._server.cause_of_death()) from None
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            raise Rejected("CRASH", f"the worker sent something that is no reply ({error})") from None
+
+
+class Server:
+    """One sandbox with compile caches of its own. It starts at once, so that imports run ahead."""
+
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        read_only: Sequence[Path],
+        preload: Sequence[str] = (),
+        patience: float = 60,
+        launcher: Sequence[str] = (),
+    ) -> None:
+        self.patience = patience
+        self._folder, self._device, self._launcher = folder, device, launcher
+        self._read_only = [path for path in (folder, LIBRARY, *read_only, *_download_caches()) if path.exists()]
+        self._preload = ["triton", "triton.language", "torch._dynamo", "tvm_ffi", *preload]
+        self._scratch = Path(tempfile.mkdtemp(prefix="box-", dir=folder))
+        self._busy = False
+        self._start()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        setup = json.dumps({"path": [os.path.abspath(entry) for entry in sys.path], "preload": self._preload})
+        env = {
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not start it before the fork
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_CACHE": str(_download_caches()[0]),
+            "TORCH_HOME": str(_download_caches()[1].parent),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "TRITON_INTERPRET": "1" if self._device.type == "cpu" else "0",
+        }
+        argv = [sys.executable, "-P", "-m", "autokernel_ci.judge.fork_server", str(theirs.fileno()), setup]
+        with theirs:
+            self._box = Sandbox(
+                [*self._launcher, *argv],
+                cwd=Path.cwd() if any(Path.cwd().is_relative_to(p) for p in self._read_only) else self._scratch,
+                scratch=self._scratch,
+                read_only=self._read_only,
+                env=env,
+                pass_fds=[theirs.fileno()],
+            )
+
+    @contextmanager
+    def worker(self, kind: str, *args: Any, deadline: float) -> Iterator[Worker]:
+        """A fresh process that no candidate has touched, killed on the way out."""
+        try:
+            yield self._fork(kind, args, deadline)
+        except (OutOfTime, KeyboardInterrupt):
+            self._box.kill()
+            raise
+        finally:
+            self._end_worker()
+
+    def _fork(self, kind: str, args: tuple[Any, ...], deadline: float) -> Worker:
+        if time.monotonic() >= deadline:
+            raise OutOfTime
+        if self._box.returncode is not None:
+            self._control.close()
+            self._start()
+        self._box.output()
+        self._channel, theirs = socket.socketpair()
+        self._busy = True
+        with theirs, contextlib.suppress(OSError):  # if the server is gone, the first call says why
+            socket.send_fds(self._control, [b"f"], [theirs.fileno()])
+        worker = Worker(self, self._channel, deadline)
+        try:
+            worker.call(kind, *args, seconds=START_SECONDS)
+        except Rejected as error:
+            if not self._preload:
+                hint = "It has no network, and sees only the repository and the `read-only` paths of the config."
+                raise CannotRun(f"the worker could not start: {error}\n{hint}") from None
+            self._end_worker()  # an import may have started CUDA, which no forked process can then use
+            self._box.kill()
+            self._preload = []
+            return self._fork(kind, args, deadline)
+        return worker
+
+    def _end_worker(self) -> int | None:
+        if not self._busy:
+            return None
+        self._busy = False
+        try:
+            self._control.settimeout(5)
+            self._control.sendall(b"e")
+            return int(self._control.recv(4))
+        except (OSError, ValueError):
+            self._box.kill()
+            return None
+        finally:
+            self._channel.close()
+
+    def cause_of_death(self) -> str:
+        status = self._end_worker()
+        how = f"was killed by {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
+        output = self.output()[-600:].strip()
+        return self._box.violation() or f"the worker {'died' if status is None else how}" + f": {output}" * bool(output)
+
+    def output(self) -> str:
+        return self._box.output()
+
+    def close(self) -> None:
+        self._box.kill()
+        self._control.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _download_caches() -> list[Path]:
+    """Where the judge's own run of the factory left downloaded weights. Tokens are kept elsewhere."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME") or cache / "huggingface", "hub")
+    return [Path(hub), Path(os.environ.get("TORCH_HOME") or cache / "torch", "hub")]
