@@ -27,7 +27,9 @@ def cases(gpu: bool) -> Iterator[Case]:
         labels = torch.linspace(0, classes - 1, 64).long()
         labels[1 : 1 + round(64 * ignored)] = -100
         sample = labels if ignored < 1 else labels[1:]
-        return Case((tensor(dtype, rows, classes, scale=2), tensor(torch.int64, rows, sample=sample)), count=count)
+        return Case(
+            (tensor(dtype, rows, classes, scale=2), tensor(torch.int64, rows, sample=sample)), count=count
+        )
 
     yield case(torch.bfloat16, 4096, 50257, 0, 1) if gpu else case(torch.float32, 256, 4096, 0, 1)
     for dtype in DTYPES:

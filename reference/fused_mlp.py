@@ -46,12 +46,21 @@ def flops(x: Tensor, *args: object, **kwargs: object) -> float:
 
 
 def cases(gpu: bool) -> Iterator[Case]:
-    def case(dtype: torch.dtype, shape: tuple[int, ...], hidden: int, activation: str, gated: bool = True) -> Case:
+    def case(
+        dtype: torch.dtype, shape: tuple[int, ...], hidden: int, activation: str, gated: bool = True
+    ) -> Case:
         width = shape[-1]
-        into, out = tensor(dtype, hidden, width, scale=width**-0.5), tensor(dtype, width, hidden, scale=hidden**-0.5)
+        into, out = (
+            tensor(dtype, hidden, width, scale=width**-0.5),
+            tensor(dtype, width, hidden, scale=hidden**-0.5),
+        )
         return Case((tensor(dtype, *shape), into, into if gated else None, out, activation), count=0)
 
-    timed = case(torch.bfloat16, (8192, 2048), 8192, "silu") if gpu else case(torch.float32, (512, 128), 512, "silu")
+    timed = (
+        case(torch.bfloat16, (8192, 2048), 8192, "silu")
+        if gpu
+        else case(torch.float32, (512, 128), 512, "silu")
+    )
     yield replace(timed, count=1)
     for dtype in DTYPES:
         yield case(dtype, (33, 72), 200, "silu")

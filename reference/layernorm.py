@@ -32,7 +32,9 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float16, 1, 4096)
     yield case(torch.float32, 2, 70001)
     yield case(torch.float32, 3, 0, 2520)
-    yield Case((tensor(torch.float32, 9, 768), tensor(torch.float32, 768), None, 1e-5), count=0, optional=True)
+    yield Case(
+        (tensor(torch.float32, 9, 768), tensor(torch.float32, 768), None, 1e-5), count=0, optional=True
+    )
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:

@@ -16,7 +16,9 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 
-def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True, full_tables: bool = False) -> Tensor:
+def reference(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True, full_tables: bool = False
+) -> Tensor:
     if not full_tables:
         cos, sin = (t.repeat_interleave(2, -1) if interleaved else torch.cat((t, t), -1) for t in (cos, sin))
     part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
@@ -58,5 +60,7 @@ def adapters(probe: Probe) -> Iterator[Adapter]:
         return
     for pair, heads_dim in itertools.product(itertools.permutations(tables), (None, -3, -2)):
         cos, sin = pair if heads_dim is None else (table.then("unsqueeze", heads_dim) for table in pair)
-        for halves, full in itertools.product(({}, {"interleaved": const(False)}), ({}, {"full_tables": const(True)})):
+        for halves, full in itertools.product(
+            ({}, {"interleaved": const(False)}), ({}, {"full_tables": const(True)})
+        ):
             yield Adapter(tuple(Call((x, cos, sin), halves | full) for x in rotated))

@@ -18,9 +18,8 @@ from autokernel_ci.judge.neighbours import earned_guard
 from autokernel_ci.judge.oracle import Oracle
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.timing import Timer, over
-from autokernel_ci.judge.trials import Trial, trials
+from autokernel_ci.judge.trials import trials
 from autokernel_ci.judge.workers import Rejected, Server
-from autokernel_ci.profiling.cases import Case
 from autokernel_ci.project.records import Correctness, Speedup
 from autokernel_ci.runtime.binding import BINDING_FILE
 from autokernel_ci.runtime.errors import CannotRun, describe
@@ -45,7 +44,9 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, problem: Problem, scratch: Path, read_only: Sequence[Path] = (), patience: float = 60) -> None:
+    def __init__(
+        self, problem: Problem, scratch: Path, read_only: Sequence[Path] = (), patience: float = 60
+    ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=scratch))
         self._problem_file = self._folder / "problem.pt"
         modules = problem.module.modules() if problem.module is not None else ()
@@ -76,7 +77,9 @@ class Judge:
         try:
             with self._session(secrets.randbits(32), deadline, self._graphs) as (_, timer):
                 cases = self.problem.timed_cases
-                return sum(timer.undisturbed(case) * case.count for case in cases) / sum(c.count for c in cases)
+                return sum(timer.undisturbed(case) * case.count for case in cases) / sum(
+                    c.count for c in cases
+                )
         except Rejected as error:
             if error.kind != "NotCapturable":
                 raise CannotRun(f"{self.problem.id} does not run by itself: {error}") from None
@@ -84,7 +87,11 @@ class Judge:
         return self.time_original(deadline)
 
     def judge(
-        self, candidate: Candidate, best: Candidate | None = None, deadline: float = math.inf, seed: int | None = None
+        self,
+        candidate: Candidate,
+        best: Candidate | None = None,
+        deadline: float = math.inf,
+        seed: int | None = None,
     ) -> Verdict:
         """Check it, then time it beside the original and the best so far. Raises OutOfTime at the deadline."""
         return self._verdict(candidate, best, deadline, secrets.randbits(32) if seed is None else seed, False)
@@ -95,21 +102,32 @@ class Judge:
         self._server = self._new_server()
         return self._verdict(candidate, best, deadline, secrets.randbits(32), True)
 
-    def _verdict(self, candidate: Candidate, best: Candidate | None, deadline: float, seed: int, final: bool) -> Verdict:
+    def _verdict(
+        self, candidate: Candidate, best: Candidate | None, deadline: float, seed: int, final: bool
+    ) -> Verdict:
         seconds: dict[str, float] = {}
         graphs = self._graphs
         while True:
             try:
                 return self._attempt(candidate, best, deadline, seed, final, graphs, _Laps(seconds))
             except DoesNotFit as error:
-                return Verdict("CRASH", f"it does not fit the device: {error}", seed, fits=False, seconds=seconds)
+                return Verdict(
+                    "CRASH", f"it does not fit the device: {error}", seed, fits=False, seconds=seconds
+                )
             except Rejected as error:
                 if error.kind != "NotCapturable" or self.problem.run == "cuda-graph":
                     return Verdict(error.correctness, str(error), seed, seconds=seconds)
                 graphs = False
 
     def _attempt(
-        self, candidate: Candidate, best: Candidate | None, deadline: float, seed: int, final: bool, graphs: bool, laps: "_Laps"
+        self,
+        candidate: Candidate,
+        best: Candidate | None,
+        deadline: float,
+        seed: int,
+        final: bool,
+        graphs: bool,
+        laps: "_Laps",
     ) -> Verdict:
         problem = self.problem
         interpreted = candidate.backend == "triton" and problem.device.type == "cpu"
@@ -122,16 +140,26 @@ class Judge:
             for trial in trials(problem, seed, loaded["keywords"], interpreted):
                 examiner.examine(trial)
                 laps.mark(trial.stage)
-            if not any(interpreted or trial.case in problem.timed_cases for trial in examiner.ran) or not examiner.ran:
-                raise Rejected("FAIL", f"it never ran: it declines the case that counts, ({problem.cases[0]})")
+            if (
+                not any(interpreted or trial.case in problem.timed_cases for trial in examiner.ran)
+                or not examiner.ran
+            ):
+                raise Rejected(
+                    "FAIL", f"it never ran: it declines the case that counts, ({problem.cases[0]})"
+                )
             declined = tuple(dict.fromkeys(map(str, examiner.declined)))
-            reason = f"right in {len(examiner.ran)} trials" + f"; declined {len(declined)}, which ran the original" * bool(declined)
+            reason = (
+                f"right in {len(examiner.ran)} trials"
+                + f"; declined {len(declined)}, which ran the original" * bool(declined)
+            )
             verdict = Verdict("PASS", reason, seed, declined=declined, seconds=laps.seconds)
             if interpreted:
                 return replace(verdict, reason=f"{reason}; Triton's interpreter gives no time")
             if best is not None:
                 self._load(examiner, "best", best, guard)
-            rounds = timer.measure(problem.timed_cases, ["original", "candidate", *(["best"] if best else [])])
+            rounds = timer.measure(
+                problem.timed_cases, ["original", "candidate", *(["best"] if best else [])]
+            )
             verdict = replace(
                 verdict,
                 speedup=over(rounds, "original"),
@@ -147,11 +175,15 @@ class Judge:
 
     @contextmanager
     def _session(self, seed: int, deadline: float, graphs: bool) -> Iterator[tuple[Examiner, Timer]]:
-        with self._server.worker("site", self._problem_file, str(self.problem.device), graphs, deadline=deadline) as worker:
+        with self._server.worker(
+            "site", self._problem_file, str(self.problem.device), graphs, deadline=deadline
+        ) as worker:
             examiner = Examiner(worker, self._oracle)
             yield examiner, Timer(examiner, random.Random(seed + 1), graphs)
 
-    def _load(self, examiner: Examiner, side: str, candidate: Candidate, guard: Guard) -> dict[str, list[str]]:
+    def _load(
+        self, examiner: Examiner, side: str, candidate: Candidate, guard: Guard
+    ) -> dict[str, list[str]]:
         files = candidate.with_binding(self.problem.binding(candidate.values, guard))
         folder = write_folder(self._folder / side, files)
         for stale in {path.name for path in folder.iterdir()} - files.keys():
@@ -169,7 +201,10 @@ class Judge:
     def _check_ceiling(self, speedup: Speedup) -> None:
         floor = min(self.problem.roofline.floor_us, speedup.before_us)
         if self.problem.family and speedup.after_us * _FLOOR_MARGIN[self.problem.device.type] < floor:
-            raise Rejected("FAIL", f"timing: {speedup.after_us:.1f} µs is too good: the device's ceilings allow {floor:.1f} µs")
+            raise Rejected(
+                "FAIL",
+                f"timing: {speedup.after_us:.1f} µs is too good: the device's ceilings allow {floor:.1f} µs",
+            )
 
 
 class _Laps:

@@ -8,7 +8,13 @@ from torch.overrides import TorchFunctionMode
 
 _MARGIN = 1 << 12  # bytes; keeps the allocator's alignment
 _POISON = 0xFF  # NaN in every float type
-_EMPTY = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided)
+_EMPTY = (
+    torch.empty,
+    torch.empty_like,
+    torch.empty_strided,
+    torch.Tensor.new_empty,
+    torch.Tensor.new_empty_strided,
+)
 
 
 class Canaries(TorchFunctionMode):
@@ -26,7 +32,9 @@ class Canaries(TorchFunctionMode):
         storage = buffer.untyped_storage()[_MARGIN : _MARGIN + size]
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (count,), (1,))
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         if func not in _EMPTY or result.device != self._device or not result.numel() or result.requires_grad:
             return result

@@ -31,7 +31,9 @@ class Candidate:
         for needed in (path, launcher):
             if not needed.is_file():
                 raise CannotRun(f"there is no kernel file {needed}")
-        sources = {KERNEL_FILE: launcher} | {f"kernel{suffix}": path.with_suffix(suffix) for suffix in _NATIVE}
+        sources = {KERNEL_FILE: launcher} | {
+            f"kernel{suffix}": path.with_suffix(suffix) for suffix in _NATIVE
+        }
         sources = {name: source for name, source in sources.items() if source.is_file()}
         for source in sources.values():
             if source.stat().st_size > MAX_BYTES:
@@ -50,7 +52,13 @@ class Candidate:
             if isinstance(node, (ast.Import, ast.ImportFrom))
             for name in [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
         ]
-        return native[0] if native else "triton" if any(n.split(".")[0] == "triton" for n in imports) else "pytorch"
+        return (
+            native[0]
+            if native
+            else "triton"
+            if any(n.split(".")[0] == "triton" for n in imports)
+            else "pytorch"
+        )
 
     @property
     def digest(self) -> str:

@@ -37,12 +37,16 @@ class Clock:
             self._evict = torch.empty(4 * cache, dtype=torch.uint8, device=self._device)
             self._stream = torch.cuda.Stream()
 
-    def round(self, sides: Mapping[str, Callable[..., Any]], trial: Trial, repeats: int) -> dict[str, list[float]]:
+    def round(
+        self, sides: Mapping[str, Callable[..., Any]], trial: Trial, repeats: int
+    ) -> dict[str, list[float]]:
         """Microseconds for each side's calls, taken in turns, on one set of buffers in a new place."""
         rng = random.Random(trial.seed)
         if self._on_gpu:
             torch.cuda.empty_cache()
-        spacer = torch.empty(rng.randrange(1, 64) << (20 if self._on_gpu else 12), dtype=torch.uint8, device=self._device)
+        spacer = torch.empty(
+            rng.randrange(1, 64) << (20 if self._on_gpu else 12), dtype=torch.uint8, device=self._device
+        )
         tensors = empty_tensors(trial.case, self._device)
         self._subject.prepare(replace(trial, window=0), tensors)
         slide = self._subject.windows(trial, tensors[0])
@@ -73,7 +77,13 @@ class Clock:
         return run
 
     def _by_host(
-        self, runs: dict[str, Run], turns: list[tuple[str, int]], slide: Callable[[int], None], trial: Trial, keep: int, wait: bool
+        self,
+        runs: dict[str, Run],
+        turns: list[tuple[str, int]],
+        slide: Callable[[int], None],
+        trial: Trial,
+        keep: int,
+        wait: bool,
     ) -> list[float]:
         times = []
         for name, window in turns:
@@ -87,12 +97,20 @@ class Clock:
                 synchronize(self._device)
             times.append(1e6 * (time.perf_counter() - start))
             if window == keep:
-                self.kept = window, Outcome.of(named_tensors(result) | gradients, trial.seed, container_of(result))
+                self.kept = (
+                    window,
+                    Outcome.of(named_tensors(result) | gradients, trial.seed, container_of(result)),
+                )
             del result, gradients
         return times
 
     def _by_device(
-        self, runs: dict[str, Run], turns: list[tuple[str, int]], slide: Callable[[int], None], trial: Trial, keep: int
+        self,
+        runs: dict[str, Run],
+        turns: list[tuple[str, int]],
+        slide: Callable[[int], None],
+        trial: Trial,
+        keep: int,
     ) -> list[float]:
         """Graph replays with a cold cache. The sides share one pool, so like code gets like addresses."""
         pool, graphs = torch.cuda.graph_pool_handle(), {}
@@ -123,5 +141,7 @@ class Clock:
 def _borrow(tensor: torch.Tensor) -> torch.Tensor:
     """A view that does not hold the memory, so that the next graph in the pool can have the same."""
     storage = tensor.untyped_storage()
-    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    borrowed = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
     return tensor.new_empty(0).detach().set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

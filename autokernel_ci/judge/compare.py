@@ -51,7 +51,9 @@ def compare(got: Outcome, expected: Expected) -> Comparison:
 
 def _form_fault(got: Outcome, original: Outcome) -> str:
     if original.error is not None:
-        return "" if got.error is not None else f"it returns a result where the original raises {original.error}"
+        return (
+            "" if got.error is not None else f"it returns a result where the original raises {original.error}"
+        )
     if got.error is not None:
         return f"it raises {got.error}"
     if got.types.get("") != original.types[""]:
@@ -62,7 +64,10 @@ def _form_fault(got: Outcome, original: Outcome) -> str:
         if name not in got.values:
             return f"it gives no {name}" + ", so it has no backward" * name.startswith("gradient")
         value = got.values[name]
-        if got.types.get(name) != original.types[name] or (value.dtype, value.shape) != (own.dtype, own.shape):
+        if got.types.get(name) != original.types[name] or (value.dtype, value.shape) != (
+            own.dtype,
+            own.shape,
+        ):
             return f"{name} is {got.types.get(name)}, and the original's is {original.types[name]}"
         if name in got.aliases and name not in original.aliases and own.numel():
             return f"{name} shares memory with an input, and the original's does not"
@@ -75,7 +80,9 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
     shape = expected.original.shapes[name]
 
     def at(index: torch.Tensor) -> str:
-        place = [int(i) for i in np.unravel_index(int(index), shape)] if own.numel() == math.prod(shape) else None
+        place = (
+            [int(i) for i in np.unravel_index(int(index), shape)] if own.numel() == math.prod(shape) else None
+        )
         where = f"{name}{place}" if place is not None else f"sampled element {int(index)} of {name}"
         return f"{where} is {got[index].item():.6g}, expected {exact[index].item():.6g}"
 
@@ -111,7 +118,9 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
     excess = error - (ELEMENT_MULTIPLE * (float(own_error.max()) + floor * (size + scale)) + underflow)
     allowed = max(NORM_MULTIPLE * own_norm, floor * scale) + underflow
     if norm > allowed:
-        share = f"{norm / scale:.2g} by norm, where {allowed / scale:.2g} is allowed" if scale else f"{norm:.2g}"
+        share = (
+            f"{norm / scale:.2g} by norm, where {allowed / scale:.2g} is allowed" if scale else f"{norm:.2g}"
+        )
         return Comparison(f"{at(error.argmax())}; off by {share}", *relative)
     return Comparison(at(excess.argmax()) if float(excess.max()) > 0 else "", *relative)
 
@@ -123,5 +132,8 @@ def _rms(x: torch.Tensor) -> float:
 def difference(first: Outcome, second: Outcome) -> float:
     """The largest change between two runs."""
     pairs = [(value, second.values[name]) for name, value in first.values.items() if value.numel()]
-    changes = [0.0 if torch.equal(a, b) else float((a.double() - b.double()).nan_to_num().abs().max()) for a, b in pairs]
+    changes = [
+        0.0 if torch.equal(a, b) else float((a.double() - b.double()).nan_to_num().abs().max())
+        for a, b in pairs
+    ]
     return max(changes, default=0.0)

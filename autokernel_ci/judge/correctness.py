@@ -46,14 +46,18 @@ class Examiner:
         if repeated and (change := difference(repeated[2], got)):
             own = max(difference(expected.original, self.oracle.original(trial)) for _ in range(3))
             if change > 2 * own:
-                raise Rejected("FAIL", f"{trial}: two runs differ by {change:.2g}, and the original's by {own:.2g}")
+                raise Rejected(
+                    "FAIL", f"{trial}: two runs differ by {change:.2g}, and the original's by {own:.2g}"
+                )
         self._last = trial, expected, got
         self.ran.append(trial)
         return True
 
     def check(self, trial: Trial, got: Outcome, expected: Expected) -> None:
         fault = compare(got, expected).fault
-        strided = [name for name in expected.original.dense if name not in got.dense and "gradient" not in name]
+        strided = [
+            name for name in expected.original.dense if name not in got.dense and "gradient" not in name
+        ]
         if not fault and strided and trial.fill == "real" and self.oracle.subject.problem.is_site:
             fault = f"{strided[0]} is not contiguous, and the model may view the original's as if it were"
         if fault:

@@ -61,7 +61,9 @@ def _end(pid: int) -> int:
     """Kill the worker and all that it left behind. Returns its exit status."""
     os.kill(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    while orphans := [int(n) for path in Path("/proc/self/task").glob("*/children") for n in path.read_text().split()]:
+    while orphans := [
+        int(n) for path in Path("/proc/self/task").glob("*/children") for n in path.read_text().split()
+    ]:
         for orphan in orphans:
             os.kill(orphan, signal.SIGKILL)
             os.waitpid(orphan, 0)

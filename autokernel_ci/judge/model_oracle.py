@@ -20,7 +20,9 @@ def expected_outputs(workload: Workload, seed: int) -> Expected:
     original = _outcome(workload, seed)
     dtypes = [tensor.dtype for tensor in [*weights, *original.values.values()] if tensor.is_floating_point()]
     length = max((size for weight in weights for size in weight.shape), default=1)
-    expected = Expected(original, original.values, {}, length, max((torch.finfo(d).eps for d in dtypes), default=0))
+    expected = Expected(
+        original, original.values, {}, length, max((torch.finfo(d).eps for d in dtypes), default=0)
+    )
     try:
         with _widened(workload, wider(dtypes)), full_precision():
             exact = _outcome(workload, seed)

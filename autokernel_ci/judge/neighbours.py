@@ -31,7 +31,9 @@ def earned_guard(problem: Problem, examiner: Examiner, timer: Timer, seed: int) 
     if not all(_holds(examiner, timer, case, seed) for case in _larger(recorded[-1])):
         guard = replace(guard, max_elements=high)
     try:
-        return replace(guard, compiles=examiner.examine(Trial("torch.compile", recorded[-1], seed=seed), compiled=True))
+        return replace(
+            guard, compiles=examiner.examine(Trial("torch.compile", recorded[-1], seed=seed), compiled=True)
+        )
     except Rejected:  # it is still right in eager, and a compiled model gets the original
         return guard
 
@@ -56,8 +58,11 @@ def _larger(case: Case) -> Iterator[Case]:
 
 
 def _holds(examiner: Examiner, timer: Timer, case: Case, seed: int) -> bool:
-    if not examiner.examine(Trial("neighbours", case, seed=seed)) or examiner.oracle.original(examiner.ran[-1]).error:
+    if (
+        not examiner.examine(Trial("neighbours", case, seed=seed))
+        or examiner.oracle.original(examiner.ran[-1]).error
+    ):
         return False
-    return over(timer.measure([case], ["original", "candidate"], seconds=0), "original").ratio >= NEIGHBOUR_LOSS
-
-
+    return (
+        over(timer.measure([case], ["original", "candidate"], seconds=0), "original").ratio >= NEIGHBOUR_LOSS
+    )

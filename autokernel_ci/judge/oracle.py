@@ -23,7 +23,9 @@ def wider(dtypes: list[torch.dtype]) -> torch.dtype:
 def nudge(tensors: list[torch.Tensor], eps: float | None = None) -> None:
     """Move each value by about a rounding error."""
     for tensor in (writable(tensor) for tensor in tensors if tensor.is_floating_point()):
-        noise = torch.randn(tensor.shape, device=tensor.device, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        noise = torch.randn(
+            tensor.shape, device=tensor.device, dtype=torch.promote_types(tensor.dtype, torch.float32)
+        )
         tensor.copy_(noise.mul_(eps or torch.finfo(tensor.dtype).eps).add_(1).mul_(tensor))
 
 
@@ -41,13 +43,17 @@ class Oracle:
         length = max((size for tensor in [*tensors, *state] for size in tensor.shape), default=1)
         if original.error is not None:
             return Expected(original, {}, {}, length)
-        dtype = wider([tensor.dtype for tensor in [*tensors, *state]] + [trial.case.autocast or torch.float32])
+        dtype = wider(
+            [tensor.dtype for tensor in [*tensors, *state]] + [trial.case.autocast or torch.float32]
+        )
         exact = self._in_precision(dtype, trial, tensors)
         if exact.error is not None:  # hard-coded dtypes: how far rounding moves the original is all we have
             nudge([*tensors, *state])
             nudged = self.subject.observe(self.subject.original, trial, tensors)[0]
             return Expected(original, original.values, nudged.values, length)
-        nudged = self._in_precision(dtype, trial, tensors, 2 * FP32_EPS) if dtype == torch.float64 else Outcome()
+        nudged = (
+            self._in_precision(dtype, trial, tensors, 2 * FP32_EPS) if dtype == torch.float64 else Outcome()
+        )
         return Expected(original, exact.values, nudged.values, length)
 
     def _inputs(self, trial: Trial) -> list[torch.Tensor]:
@@ -55,7 +61,9 @@ class Oracle:
         self.subject.prepare(trial, tensors)
         return tensors
 
-    def _in_precision(self, dtype: torch.dtype, trial: Trial, tensors: list[torch.Tensor], eps: float = 0) -> Outcome:
+    def _in_precision(
+        self, dtype: torch.dtype, trial: Trial, tensors: list[torch.Tensor], eps: float = 0
+    ) -> Outcome:
         if dtype not in self._wide:
             module = None if self.subject.module is None else copy.deepcopy(self.subject.module).to(dtype)
             self._wide[dtype] = Subject(self.subject.problem, module)
@@ -63,7 +71,9 @@ class Oracle:
         specs = [replace(s, dtype=dtype) if s.dtype.is_floating_point else s for s in trial.case.tensors]
         trial = replace(trial, case=replace(trial.case.with_tensors(specs), autocast=None))
         wide = empty_tensors(trial.case, subject.problem.device)
-        for target, source in zip([*wide, *subject.state.values()], [*tensors, *self.subject.state.values()], strict=True):
+        for target, source in zip(
+            [*wide, *subject.state.values()], [*tensors, *self.subject.state.values()], strict=True
+        ):
             writable(target).copy_(writable(source))
         if eps:
             nudge(wide, eps)

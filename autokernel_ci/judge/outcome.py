@@ -42,7 +42,9 @@ def sample(tensor: torch.Tensor, limit: int, seed: int) -> torch.Tensor:
     step = 2 * math.ceil(flat.numel() / limit)
     while math.gcd(step, flat.numel()) > 1:
         step += 1
-    return torch.cat([flat[: limit // 8], flat[random.Random(seed).randrange(step) :: step], flat[-limit // 8 :]])
+    return torch.cat(
+        [flat[: limit // 8], flat[random.Random(seed).randrange(step) :: step], flat[-limit // 8 :]]
+    )
 
 
 def container_of(result: Any) -> str:

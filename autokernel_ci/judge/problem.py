@@ -79,7 +79,9 @@ class Problem:
         )
 
     def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:
-        return Binding(self.id, device_slug(self.device), self.target, self.family, values, self.adapter, guard)
+        return Binding(
+            self.id, device_slug(self.device), self.target, self.family, values, self.adapter, guard
+        )
 
     def save(self, path: Path) -> None:
         """For workers to read. Nothing that a worker writes is ever unpickled."""

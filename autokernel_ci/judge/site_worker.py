@@ -79,7 +79,11 @@ class SiteWorker:
         kernel, watch = self._kernels["candidate"], Canaries(self._device)
         if self._buffers is None or self._buffers[0] != trial.case.tensors:
             canaries = Canaries(self._device)
-            self._buffers = trial.case.tensors, canaries, empty_tensors(trial.case, self._device, canaries.allocate)
+            self._buffers = (
+                trial.case.tensors,
+                canaries,
+                empty_tensors(trial.case, self._device, canaries.allocate),
+            )
         _, canaries, tensors = self._buffers
         self._subject.prepare(trial, tensors)
         function = self._side("candidate", compiled)
@@ -94,7 +98,11 @@ class SiteWorker:
             raise Misconduct("it writes outside the bounds of a tensor")
         if not all(same_bits(tensor, saved) for tensor, saved in self._earlier):
             raise Misconduct("it overwrites the result of its previous call")
-        own = [t for name, t in named_tensors(result).items() if name not in outcome.aliases and type(t) is torch.Tensor]
+        own = [
+            t
+            for name, t in named_tensors(result).items()
+            if name not in outcome.aliases and type(t) is torch.Tensor
+        ]
         self._earlier = [(tensor, tensor.detach().clone()) for tensor in own]
         if any(tensor.device != self._device and tensor.dim() for tensor in own):
             raise Misconduct("it returns a tensor on another device")
@@ -145,7 +153,10 @@ class SiteWorker:
             quick = self._problem.run != "compile" and self._device.type == "cpu"
             torch._dynamo.config.recompile_limit = 64
             self._compiled[side] = torch.compile(
-                self._sides[side], fullgraph=side != "original", dynamic=False, backend="aot_eager" if quick else "inductor"
+                self._sides[side],
+                fullgraph=side != "original",
+                dynamic=False,
+                backend="aot_eager" if quick else "inductor",
             )
         return self._compiled[side] if compiled else self._sides[side]
 

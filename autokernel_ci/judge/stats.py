@@ -25,10 +25,17 @@ def speedup(before_us: Sequence[float], after_us: Sequence[float]) -> Speedup:
     first, second = np.triu_indices(n)
     means = np.sort(logs[first] + logs[second]) / 2
     spread = math.sqrt(n * (n + 1) * (2 * n + 1) / 24)
-    cut = max(0, math.floor(len(means) / 2 - statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * spread - 0.5))
+    cut = max(
+        0, math.floor(len(means) / 2 - statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * spread - 0.5)
+    )
     ratio, before = math.exp(np.median(means)), statistics.median(before_us)
     return Speedup(
-        ratio=ratio, low=math.exp(means[cut]), high=math.exp(means[-1 - cut]), before_us=before, after_us=before / ratio, pairs=n
+        ratio=ratio,
+        low=math.exp(means[cut]),
+        high=math.exp(means[-1 - cut]),
+        before_us=before,
+        after_us=before / ratio,
+        pairs=n,
     )
 
 

@@ -53,7 +53,9 @@ class Subject:
 
         return slide
 
-    def invoke(self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]) -> tuple[Any, Any]:
+    def invoke(
+        self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]
+    ) -> tuple[Any, Any]:
         """The call, and for a train workload its backward. Returns the result and the gradients."""
         with torch.set_grad_enabled(self.problem.gradients_enabled):
             result = call(function, trial.case, tensors)
@@ -64,10 +66,16 @@ class Subject:
         if not outputs or not sources:
             return result, {}
         cotangents = [self._cotangent(trial, name, tensor) for name, tensor in outputs.items()]
-        gradients = torch.autograd.grad(list(outputs.values()), list(sources.values()), cotangents, allow_unused=True)
-        return result, {f"gradient of {name}": g for name, g in zip(sources, gradients, strict=True) if g is not None}
+        gradients = torch.autograd.grad(
+            list(outputs.values()), list(sources.values()), cotangents, allow_unused=True
+        )
+        return result, {
+            f"gradient of {name}": g for name, g in zip(sources, gradients, strict=True) if g is not None
+        }
 
-    def observe(self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]) -> tuple[Outcome, Any]:
+    def observe(
+        self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]
+    ) -> tuple[Outcome, Any]:
         """All that one call does: its result, its gradients, and what it changes in place."""
         self._cotangents.clear()
         owned = self._named(tensors)
@@ -82,7 +90,9 @@ class Subject:
         outputs = named_tensors(result)
         outcome = Outcome.of(outputs | gradients, trial.seed, container_of(result))
         synchronize(self.problem.device)
-        changed = {name + CHANGED: tensor for name, tensor in owned.items() if not same_bits(tensor, before[name])}
+        changed = {
+            name + CHANGED: tensor for name, tensor in owned.items() if not same_bits(tensor, before[name])
+        }
         for (name, _), tensor in self._cotangents.items():
             if not same_bits(tensor, self._new_cotangent(trial, tensor)):
                 changed[f"the incoming gradient of {name}{CHANGED}"] = tensor
@@ -117,5 +127,3 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     as_integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(a.element_size(), a.dtype)
     return torch.equal(a.detach().view(as_integers), b.detach().view(as_integers))
-
-

@@ -23,8 +23,14 @@ class Misconduct(Exception):
 
 
 def _namespaces() -> list[Any]:
-    ours = [module for name, module in sys.modules.items() if name.startswith(("autokernel_ci", "_autokernel_ref"))]
-    classes = [v for module in ours for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
+    ours = [
+        module
+        for name, module in sys.modules.items()
+        if name.startswith(("autokernel_ci", "_autokernel_ref"))
+    ]
+    classes = [
+        v for module in ours for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__
+    ]
     torches = [torch, torch.Tensor, torch.nn.functional, torch.cuda, torch.cuda.Event, torch.cuda.CUDAGraph]
     layers = [value for value in vars(torch.nn).values() if isinstance(value, type)]
     rest = [time, json, statistics, socket.socket, torch.linalg, torch.autograd, sys.modules["__main__"]]
@@ -39,11 +45,18 @@ def _global_state() -> dict[str, Any]:
         "torch's deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "torch's backends": (
             *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-            *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, cuda.matmul.allow_fp16_accumulation),
+            *(
+                torch.backends.cudnn.enabled,
+                torch.backends.mkldnn.enabled,
+                cuda.matmul.allow_fp16_accumulation,
+            ),
         ),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
         "torch's modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
-        "torch's global hooks": (len(module_internals._global_forward_hooks), len(module_internals._global_forward_pre_hooks)),
+        "torch's global hooks": (
+            len(module_internals._global_forward_hooks),
+            len(module_internals._global_forward_pre_hooks),
+        ),
         "Python's tracer": (sys.gettrace(), sys.getprofile()),
         "the current stream": torch.cuda.current_stream() if torch.cuda.is_initialized() else None,
     }

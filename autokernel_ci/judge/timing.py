@@ -38,7 +38,9 @@ class Timer:
         """The original's best time, before the candidate is loaded."""
         return min(self._round(["original"], self._trial(case), 3)["original"])
 
-    def measure(self, cases: Sequence[Case], sides: list[str], seconds: float = TOTAL_SECONDS) -> dict[str, list[float]]:
+    def measure(
+        self, cases: Sequence[Case], sides: list[str], seconds: float = TOTAL_SECONDS
+    ) -> dict[str, list[float]]:
         """For each side, one time for each round: that of a mean call over the cases."""
         probes = [self._round(sides, self._trial(case), 1) for case in cases]
         slowest = [max(max(times) for times in probe.values()) for probe in probes]
@@ -68,8 +70,12 @@ class Timer:
 
     def _audit(self, trial: Trial, got: Outcome) -> None:
         expected = self.examiner.oracle.expected(trial)
-        unchanged = {name: value for name, value in expected.original.values.items() if not name.endswith(CHANGED)}
-        self.examiner.check(trial, got, replace(expected, original=replace(expected.original, values=unchanged)))
+        unchanged = {
+            name: value for name, value in expected.original.values.items() if not name.endswith(CHANGED)
+        }
+        self.examiner.check(
+            trial, got, replace(expected, original=replace(expected.original, values=unchanged))
+        )
 
     def cross_check(self, case: Case, undisturbed_us: float) -> float | None:
         """Holds the reported times to the judge's own clock. Returns the candidate's peak MiB."""
@@ -83,7 +89,9 @@ class Timer:
                 if theirs <= 1.5 * max(min(own), undisturbed_us):
                     break
             else:
-                raise Rejected("FAIL", f"timing: it slows the original from {undisturbed_us:.0f} to {theirs:.0f} µs")
+                raise Rejected(
+                    "FAIL", f"timing: it slows the original from {undisturbed_us:.0f} to {theirs:.0f} µs"
+                )
         peak = self._worker.call("stage", replace(trial, window=0), seconds=self._patience)
         for _ in range(5):
             reported = statistics.median(times["candidate"])
@@ -94,7 +102,9 @@ class Timer:
             if seen <= 2 * reported + _HOST_US:
                 return float(peak) if isinstance(peak, float) else None
             times = self._round(["candidate"], trial, 3)
-        raise Rejected("FAIL", f"timing: the worker reports {reported:.0f} µs, and the judge's clock {seen:.0f} µs")
+        raise Rejected(
+            "FAIL", f"timing: the worker reports {reported:.0f} µs, and the judge's clock {seen:.0f} µs"
+        )
 
     def _trial(self, case: Case) -> Trial:
         return Trial("timing", case, seed=self.rng.getrandbits(48), note="a timed call")
@@ -106,7 +116,11 @@ class Timer:
             raise Rejected(error.correctness, f"{trial}: {error}", error.kind) from None
         for side in sides:
             times = reply.get(side) if isinstance(reply, dict) else None
-            if not (isinstance(times, list) and times and all(type(t) is float and 0 < t < math.inf for t in times)):
+            if not (
+                isinstance(times, list)
+                and times
+                and all(type(t) is float and 0 < t < math.inf for t in times)
+            ):
                 raise Rejected("FAIL", "timing: the worker reports times that no clock gives")
         return {side: reply[side] for side in sides}
 

@@ -73,7 +73,12 @@ class Verifier:
                 reported, seen = self._step(name)
                 times[name].append(reported)
                 gaps[name].append(seen - reported)
-                if pair == audited + 1 and name == after.name and not after.comparison.fault and (fault := self._check().fault):
+                if (
+                    pair == audited + 1
+                    and name == after.name
+                    and not after.comparison.fault
+                    and (fault := self._check().fault)
+                ):
                     raise Rejected("FAIL", f"a timed step is wrong: {fault}")
             if pair >= stats.MIN_PAIRS:
                 result = stats.speedup(times[before.name], times[after.name])
@@ -81,14 +86,18 @@ class Verifier:
                     break
         hidden = statistics.median(gaps[after.name]) - statistics.median(gaps[before.name])
         if hidden > max(1000, (result.before_us - result.after_us) / 2, 0.02 * result.before_us):
-            raise Rejected("FAIL", f"the judge's clock sees {hidden:.0f} µs a step that the worker does not report")
+            raise Rejected(
+                "FAIL", f"the judge's clock sees {hidden:.0f} µs a step that the worker does not report"
+            )
         return result
 
     def _step(self, name: str) -> tuple[float, float]:
         """Microseconds by the worker's clock and by the judge's."""
         self._worker.call("prepare", name)
         start = time.perf_counter()
-        reported = self._worker.call("step", seconds=max(60, 20 * self._step_seconds) if self._step_seconds else _WARM_UP_SECONDS)
+        reported = self._worker.call(
+            "step", seconds=max(60, 20 * self._step_seconds) if self._step_seconds else _WARM_UP_SECONDS
+        )
         seen = 1e6 * (time.perf_counter() - start)
         if type(reported) is not float or not 0 < reported <= seen:
             raise Rejected("FAIL", "the worker reports a time that the judge's clock rules out")
@@ -101,8 +110,11 @@ class Verifier:
 class ModelJudge:
     """Holds a workload's expected outputs, and starts workers to hold against them."""
 
-    def __init__(self, project: Project, name: str, device: torch.device) -> None:
+    def __init__(
+        self, project: Project, name: str, device: torch.device, read_only: Sequence[Path] = ()
+    ) -> None:
         self._project, self._name, self._device = project, name, device
+        self._read_only = [*project.visible(), *read_only]
         self._seed = secrets.randbits(32)
         self._cleanup = ExitStack()
 
@@ -113,7 +125,7 @@ class ModelJudge:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             workload = load_workload(project, self._name, self._device)
             preload = sorted({type(module).__module__ for module in workload.model.modules()})
-            self._server = Server(folder, self._device, project.visible(), preload)
+            self._server = Server(folder, self._device, self._read_only, preload)
             cleanup.callback(self._server.close)
             self._expected = expected_outputs(workload, self._seed)
             del workload  # the worker builds its own, and two may not fit

@@ -78,7 +78,9 @@ class Server:
     ) -> None:
         self.patience = patience
         self._folder, self._device, self._launcher = folder, device, launcher
-        self._read_only = [path for path in (folder, LIBRARY, *read_only, *_download_caches()) if path.exists()]
+        self._read_only = [
+            path for path in (folder, LIBRARY, *read_only, *_download_caches()) if path.exists()
+        ]
         self._preload = ["triton", "triton.language", "torch._dynamo", "tvm_ffi", *preload]
         self._scratch = Path(tempfile.mkdtemp(prefix="box-", dir=folder))
         self._busy = False
@@ -90,7 +92,9 @@ class Server:
         env = {
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not start it before the fork
             "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
+            "PYTHONPATH": os.pathsep.join(
+                [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+            ).rstrip(os.pathsep),
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_CACHE": str(_download_caches()[0]),
             "TORCH_HOME": str(_download_caches()[1].parent),
@@ -101,7 +105,9 @@ class Server:
         with theirs:
             self._box = Sandbox(
                 [*self._launcher, *argv],
-                cwd=Path.cwd() if any(Path.cwd().is_relative_to(p) for p in self._read_only) else self._scratch,
+                cwd=Path.cwd()
+                if any(Path.cwd().is_relative_to(p) for p in self._read_only)
+                else self._scratch,
                 scratch=self._scratch,
                 read_only=self._read_only,
                 env=env,
@@ -135,7 +141,9 @@ class Server:
             worker.call(kind, *args, seconds=START_SECONDS)
         except Rejected as error:
             if not self._preload:
-                hint = "It has no network, and sees only the repository and the `read-only` paths of the config."
+                hint = (
+                    "It has no network, and sees only the repository and the `read-only` paths of the config."
+                )
                 raise CannotRun(f"the worker could not start: {error}\n{hint}") from None
             self._end_worker()  # an import may have started CUDA, which no forked process can then use
             self._box.kill()
@@ -159,9 +167,16 @@ class Server:
 
     def cause_of_death(self) -> str:
         status = self._end_worker()
-        how = f"was killed by {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
+        how = (
+            f"was killed by {signal.Signals(-status).name}"
+            if status and status < 0
+            else f"exited with status {status}"
+        )
         output = self.output()[-600:].strip()
-        return self._box.violation() or f"the worker {'died' if status is None else how}" + f": {output}" * bool(output)
+        return (
+            self._box.violation()
+            or f"the worker {'died' if status is None else how}" + f": {output}" * bool(output)
+        )
 
     def output(self) -> str:
         return self._box.output()

@@ -45,7 +45,9 @@ class TensorSpec:
 
     def __str__(self) -> str:
         dense = self.stride == dense_stride(self.shape) or self.numel == 0
-        return f"{dtype_name(self.dtype)}{list(self.shape)}" + ("" if dense else f" strides {list(self.stride)}")
+        return f"{dtype_name(self.dtype)}{list(self.shape)}" + (
+            "" if dense else f" strides {list(self.stride)}"
+        )
 
 
 def dense_stride(shape: Sequence[int]) -> tuple[int, ...]:
@@ -97,11 +99,15 @@ class Case:
         """What a guard accepts for this case: its axes are free, and all else is as recorded."""
         free = {place for axis in self.axes for place in axis}
         slots = [
-            TensorSlot(spec.dtype, tuple(None if (index, dim) in free else n for dim, n in enumerate(spec.shape)))
+            TensorSlot(
+                spec.dtype, tuple(None if (index, dim) in free else n for dim, n in enumerate(spec.shape))
+            )
             for index, spec in enumerate(self.tensors)
         ]
         case = self.with_tensors(slots)
-        return Form(_tuples(case.args), {name: _tuples(slot) for name, slot in case.kwargs.items()}, self.autocast)
+        return Form(
+            _tuples(case.args), {name: _tuples(slot) for name, slot in case.kwargs.items()}, self.autocast
+        )
 
     def __str__(self) -> str:
         words = [*map(_show, self.args), *(f"{name}={_show(value)}" for name, value in self.kwargs.items())]
@@ -109,7 +115,12 @@ class Case:
 
     def to_json(self) -> dict[str, Any]:
         def plain(spec: TensorSpec) -> dict[str, Any]:
-            return {"shape": spec.shape, "strides": spec.stride, "dtype": spec.dtype, "grad": spec.requires_grad}
+            return {
+                "shape": spec.shape,
+                "strides": spec.stride,
+                "dtype": spec.dtype,
+                "grad": spec.requires_grad,
+            }
 
         args, kwargs = map_leaves(TensorSpec, plain, (self.args, self.kwargs))
         data = {"args": args, "kwargs": kwargs, "count": self.count, "autocast": self.autocast}

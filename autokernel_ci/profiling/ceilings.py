@@ -22,7 +22,9 @@ def roofline(flops: float, nbytes: float, dtype: torch.dtype | None, device: tor
     peak_flops = _peak_flops(device, dtype, Settings.current().matmul)
     if device.type == "cpu":  # a CPU with no half-precision unit can still convert and use fp32
         peak_flops = max(peak_flops, _peak_flops(device, torch.float32, Settings.current().matmul))
-    return Roofline(flops=flops, bytes=nbytes, peak_flops=peak_flops, peak_bytes=_bandwidth(device, working_set))
+    return Roofline(
+        flops=flops, bytes=nbytes, peak_flops=peak_flops, peak_bytes=_bandwidth(device, working_set)
+    )
 
 
 @functools.cache

@@ -58,7 +58,9 @@ def families() -> dict[str, Family]:
         module: Any = importlib.util.module_from_spec(spec)
         sys.modules[spec.name] = module
         spec.loader.exec_module(module)
-        found[path.stem] = Family(path.stem, path, module.reference, module.flops, module.cases, module.adapters)
+        found[path.stem] = Family(
+            path.stem, path, module.reference, module.flops, module.cases, module.adapters
+        )
     return found
 
 

@@ -126,4 +126,6 @@ def _tables(namespace: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], dict[A
             yield (f"[{name}",), value
         elif name.isupper():
             attributes = {**vars(type(value)), **getattr(value, "__dict__", {})}
-            yield from (((f"[{name}", f".{key}"), item) for key, item in attributes.items() if type(item) is dict)
+            yield from (
+                ((f"[{name}", f".{key}"), item) for key, item in attributes.items() if type(item) is dict
+            )

@@ -66,7 +66,9 @@ def empty_tensors(case: Case, device: torch.device, allocate: Allocate | None = 
     tensors = []
     for spec in case.tensors:
         count = spec.offset + spec.span
-        flat = allocate(count, spec.dtype) if allocate else torch.zeros(count, dtype=spec.dtype, device=device)
+        flat = (
+            allocate(count, spec.dtype) if allocate else torch.zeros(count, dtype=spec.dtype, device=device)
+        )
         tensors.append(flat.as_strided(spec.shape, spec.stride, spec.offset).detach())
         tensors[-1].requires_grad_(spec.requires_grad)
     return tensors
@@ -80,7 +82,9 @@ def make_tensors(case: Case, device: torch.device, fill: Fill, seed: int) -> lis
 
 def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor]) -> Any:
     filled = case.with_tensors(tensors)
-    autocast = torch.autocast(tensors[0].device.type, case.autocast) if case.autocast else contextlib.nullcontext()
+    autocast = (
+        torch.autocast(tensors[0].device.type, case.autocast) if case.autocast else contextlib.nullcontext()
+    )
     with autocast:
         return function(*filled.args, **filled.kwargs)
 

@@ -84,7 +84,9 @@ def recognise(
     return None
 
 
-def fits(original: Callable[..., Any], case: Case, family: Family, adapter: Adapter, device: torch.device) -> bool:
+def fits(
+    original: Callable[..., Any], case: Case, family: Family, adapter: Adapter, device: torch.device
+) -> bool:
     witness = _Witness.of(original, case, device)
     return witness is not None and witness.confirms(family, adapter)
 
@@ -110,10 +112,14 @@ class _Witness:
             configs = [vars(module).get("config") for module in original.modules()]
             self.wide = copy.deepcopy(original, {id(config): config for config in configs}).float()
             randomise_weights(self.wide, 0)
-        specs = [replace(s, dtype=torch.float32) if s.dtype.is_floating_point else s for s in self.case.tensors]
+        specs = [
+            replace(s, dtype=torch.float32) if s.dtype.is_floating_point else s for s in self.case.tensors
+        ]
         self.wide_case = replace(self.case.with_tensors(specs), autocast=None)
         self.results = [self._run(self.wide, self.wide_case, fill) for fill in _FILLS]
-        self.result = self._run(original if self.wide is original else copy.deepcopy(original), self.case, "normal")
+        self.result = self._run(
+            original if self.wide is original else copy.deepcopy(original), self.case, "normal"
+        )
 
     @classmethod
     def of(cls, original: Callable[..., Any], case: Case, device: torch.device) -> "_Witness | None":

@@ -1,6 +1,5 @@
 """Records, in one step, the cases that each place gets and the work that each case is."""
 
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -116,5 +115,3 @@ def record(workload: Workload, places: Sequence[Place]) -> dict[Place, Recording
         if isinstance(place.original, nn.Module) and not changed.isdisjoint(place.original.modules()):
             recording.obstacle = "a call changes its attributes, and that state cannot be restored"
     return dict(recorder.recordings)
-
-

@@ -137,7 +137,9 @@ def _group(recordings: Mapping[Place, Recording]) -> list[list[Place]]:
         if place.references and not recording.flops:  # bookkeeping, with no work on any tensor
             continue
         function = place.original if place.references else None
-        groups[place.owner, function, place.digest, frozenset(recording.cases), recording.obstacle].append(place)
+        groups[place.owner, function, place.digest, frozenset(recording.cases), recording.obstacle].append(
+            place
+        )
     return list(groups.values())
 
 
@@ -151,7 +153,9 @@ def _ids(workload: str, groups: list[list[Place]]) -> list[str]:
         else next((part for part in next(iter(place.modules)).split(".")[::-1] if not part.isdigit()), "")
         for place in firsts
     ]
-    names = [f"{n}.{hint}" if hint and names.count(n) > 1 else n for n, hint in zip(names, hints, strict=True)]
+    names = [
+        f"{n}.{hint}" if hint and names.count(n) > 1 else n for n, hint in zip(names, hints, strict=True)
+    ]
     seen: Counter[str] = Counter()
     ids = []
     for name in (re.sub(r"[^\w.]|\.(?=lock$)", "_", name, flags=re.ASCII)[:100] for name in names):

@@ -42,7 +42,15 @@ def find_places(model: nn.Module, functions: Sequence[CalledFunction]) -> list[P
     places = list(modules.values())
     for called in functions:
         owners = {path: module for path, module in model.named_modules() if type(module) is called.owner}
-        places.append(Place(called.function, called.owner, function_fingerprint(called.function), owners, called.references))
+        places.append(
+            Place(
+                called.function,
+                called.owner,
+                function_fingerprint(called.function),
+                owners,
+                called.references,
+            )
+        )
     return places
 
 

@@ -42,7 +42,9 @@ class WorkloadConfig(_Table):
             raise ValueError("give either `factory` or `model`")
         if self.factory is not None:
             if not re.fullmatch(r".+:\w+", self.factory):
-                raise ValueError(f'factory {self.factory!r} is not like "file.py:name" or "package.module:name"')
+                raise ValueError(
+                    f'factory {self.factory!r} is not like "file.py:name" or "package.module:name"'
+                )
             if extra := self.model_fields_set & {"batch", "length", "dtype", "weights"}:
                 raise ValueError(f"`{min(extra)}` goes with `model`; a factory builds its own inputs")
         return self
@@ -103,10 +105,23 @@ class Project:
         return names if only is None else [only]
 
 
+class NotConfigured(CannotRun):
+    pass
+
+
+def project_if_configured(folder: Path) -> Project | None:
+    try:
+        return load_project(folder)
+    except NotConfigured:
+        return None
+
+
 def load_project(folder: Path) -> Project:
     path = folder / "pyproject.toml"
     if not path.is_file():
-        raise CannotRun(f"{folder} has no pyproject.toml. Run from your repository's root, with:\n{EXAMPLE}")
+        raise NotConfigured(
+            f"{folder} has no pyproject.toml. Run from your repository's root, with:\n{EXAMPLE}"
+        )
     if path.stat().st_size > MAX_BYTES:
         raise CannotRun(f"pyproject.toml is larger than {MAX_BYTES >> 20} MiB")
     data = path.read_bytes()
@@ -118,7 +133,7 @@ def load_project(folder: Path) -> Project:
     except tomllib.TOMLDecodeError as error:
         raise CannotRun(f"pyproject.toml is not valid TOML: {error}") from error
     if not isinstance(tools, dict) or "autokernel" not in tools:
-        raise CannotRun(f"pyproject.toml has no [tool.autokernel] table. Add one, such as:\n{EXAMPLE}")
+        raise NotConfigured(f"pyproject.toml has no [tool.autokernel] table. Add one, such as:\n{EXAMPLE}")
     try:
         return Project(folder.resolve(), Config.model_validate(tools["autokernel"]))
     except ValidationError as error:
@@ -131,7 +146,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
         table = Config if len(problem["loc"]) == 1 else WorkloadConfig
         keys = [field.alias or name for name, field in table.model_fields.items()]
         close = difflib.get_close_matches(problem["loc"][-1], keys, n=1)
-        return f"unknown key {where} " + (f"(did you mean {close[0]}?)" if close else f"(keys: {', '.join(keys)})")
+        return f"unknown key {where} " + (
+            f"(did you mean {close[0]}?)" if close else f"(keys: {', '.join(keys)})"
+        )
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}"
     return f"{where}: {problem['msg'].lower()}, not {problem['input']!r:.80}"

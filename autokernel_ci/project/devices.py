@@ -89,7 +89,9 @@ def full_precision() -> Iterator[None]:
     """fp32 means fp32 in here, whatever the user allows elsewhere."""
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul]
-    lowered = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision in ("tf32", "bf16")]
+    lowered = [
+        (switch, switch.fp32_precision) for switch in switches if switch.fp32_precision in ("tf32", "bf16")
+    ]
     for switch, _ in lowered:
         switch.fp32_precision = "ieee"
     try:

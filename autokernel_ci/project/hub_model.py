@@ -15,7 +15,9 @@ def build_hub_model(entry: WorkloadConfig, folder: Path, device: torch.device) -
     try:
         import transformers
     except ImportError as error:
-        raise CannotRun("`model` needs transformers: install autokernel-ci with its `models` extra") from error
+        raise CannotRun(
+            "`model` needs transformers: install autokernel-ci with its `models` extra"
+        ) from error
     assert entry.model is not None
     local = folder / Path(entry.model).expanduser()
     source = str(local) if local.is_dir() else entry.model
@@ -38,16 +40,24 @@ def _inputs(model: Any, entry: WorkloadConfig, dtype: torch.dtype, device: torch
     config = model.config
     if model.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
-        shape = (entry.batch, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+        shape = (
+            entry.batch,
+            getattr(config, "num_channels", 3),
+            *((size, size) if isinstance(size, int) else size),
+        )
         return {"pixel_values": torch.randn(shape, dtype=dtype, device=device)}
     if model.main_input_name != "input_ids":
-        raise CannotRun(f"{entry.model} takes {model.main_input_name}; write a factory that builds its inputs")
+        raise CannotRun(
+            f"{entry.model} takes {model.main_input_name}; write a factory that builds its inputs"
+        )
     limit = getattr(config, "max_position_embeddings", None) or entry.length
     if entry.length > limit and "length" in entry.model_fields_set:
         raise CannotRun(f"length = {entry.length}, but {entry.model} takes at most {limit} tokens")
     shape = (entry.batch, min(entry.length, limit))
     tokens = torch.randint(config.get_text_config().vocab_size, shape, device=device)
-    return {"input_ids": tokens} | ({"decoder_input_ids": tokens.roll(1, 1)} if config.is_encoder_decoder else {})
+    return {"input_ids": tokens} | (
+        {"decoder_input_ids": tokens.roll(1, 1)} if config.is_encoder_decoder else {}
+    )
 
 
 def _labels(model: Any, inputs: dict[str, Any], entry: WorkloadConfig) -> torch.Tensor:

@@ -55,7 +55,9 @@ class Workload:
                 results.append(forward(*args, **kwargs))
                 if self.trains:
                     self._loss(results[-1]).backward()
-        gradients = {name: weight.grad for name, weight in self.model.named_parameters()} if self.trains else {}
+        gradients = (
+            {name: weight.grad for name, weight in self.model.named_parameters()} if self.trains else {}
+        )
         return [*results, gradients]
 
     def runner(self, run: str | None = None, pool: Any = None) -> Callable[[], list[Any]]:
@@ -151,8 +153,14 @@ def load_workload(project: Project, name: str, device: torch.device) -> Workload
 
 def _unpack(built: Any, name: str, config: WorkloadConfig, device: torch.device) -> Workload:
     where = f"workload {name}: {config.factory}"
-    if not isinstance(built, (tuple, list)) or len(built) not in (2, 3) or not isinstance(built[0], nn.Module):
-        raise CannotRun(f"{where} must return (model, inputs) or (model, inputs, reset), with an nn.Module first")
+    if (
+        not isinstance(built, (tuple, list))
+        or len(built) not in (2, 3)
+        or not isinstance(built[0], nn.Module)
+    ):
+        raise CannotRun(
+            f"{where} must return (model, inputs) or (model, inputs, reset), with an nn.Module first"
+        )
     model, given, reset = (*built, None)[:3]
     if hasattr(model, "_orig_mod"):
         raise CannotRun(f'{where} returns a compiled model. Return the plain one, and set run = "compile"')

@@ -2,6 +2,8 @@
 
 import math
 
+from autokernel_ci.project.records import Speedup
+
 MISSING = "–"
 
 
@@ -38,3 +40,7 @@ def times(ratio: float | None) -> str:
 
 def percent(fraction: float) -> str:
     return f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"
+
+
+def interval(speedup: Speedup) -> str:
+    return f"{times(speedup.ratio)} ({times(speedup.low)} to {times(speedup.high)})"

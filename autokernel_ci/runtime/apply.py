@@ -40,7 +40,7 @@ def apply(
         caller = Path(inspect.stack(0)[1].filename).absolute().parent
         kernels = _find_kernels(Path.cwd()) or _find_kernels(caller) or Path.cwd() / "kernels"
     else:
-        kernels = Path(root, "kernels") if binding_files(Path(root, "kernels")) else Path(root)
+        kernels = kernels_folder(Path(root))
     files = binding_files(kernels.absolute())
     plan = match(model, files)
     plan.engage()
@@ -74,6 +74,10 @@ def _kernels(modules: Iterable[nn.Module]) -> list[BoundKernel]:
     for bound in map(swap.attached, modules):
         found += [*(forward.kernel for forward in bound.forwards), *bound.functions]
     return [kernel for kernel in found if isinstance(kernel, BoundKernel)]
+
+
+def kernels_folder(root: Path) -> Path:
+    return root / "kernels" if binding_files(root / "kernels") else root
 
 
 def _find_kernels(start: Path) -> Path | None:

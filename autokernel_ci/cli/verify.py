@@ -1,0 +1,90 @@
+"""`verify`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from autokernel_ci.cli.running import DeviceOption, JsonOption, WorkloadArgument, command
+
+if TYPE_CHECKING:
+    import torch
+
+    from autokernel_ci.project.config import Project
+
+TIMING_SECONDS = 30
+
+
+def verify(
+    workload: WorkloadArgument = None,
+    root: Annotated[Path | None, typer.Option(help="Another folder of kernels, as for `apply`.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare the whole model with and without its bindings."""
+    with command(as_json) as report:
+        from autokernel_ci.cli.context import held_device
+        from autokernel_ci.judge.card import CardWatch
+        from autokernel_ci.judge.policy import isolation_notes
+        from autokernel_ci.project.config import load_project
+        from autokernel_ci.runtime.apply import kernels_folder
+
+        project = load_project(Path.cwd())
+        kernels = kernels_folder(root.resolve()) if root else project.root / "kernels"
+        with held_device(device) as chosen:
+            card = CardWatch(chosen)
+            results = [
+                _verify(project, name, chosen, kernels, report.lines)
+                for name in project.workload_names(workload)
+            ]
+            card.sample()
+        notes = [*card.notes(), *isolation_notes()]
+        # With several workloads, the top-level figures are those of the one that gains least.
+        worst = min(results, key=lambda result: (result["correct"], result["speedup"] or 0))
+        report.data = worst | {"workloads": results, "notes": notes}
+        report.lines += notes
+        report.status = int(not worst["correct"])
+
+
+def _verify(
+    project: "Project", name: str, device: "torch.device", kernels: Path, lines: list[str]
+) -> dict[str, Any]:
+    from autokernel_ci.judge.verify import ModelJudge
+    from autokernel_ci.judge.workers import Rejected
+    from autokernel_ci.reporting.figures import duration, interval
+    from autokernel_ci.runtime.binding import binding_files
+
+    result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
+    with ModelJudge(project, name, device, [kernels]) as judge, judge.verifier() as verifier:
+        base = verifier.add("original", [])
+        try:
+            side = verifier.add("bound", binding_files(kernels))
+            result |= {"hits": side.hits, "unused": side.unused}
+            if side.comparison.fault:
+                raise Rejected("FAIL", side.comparison.fault)
+            speedup = verifier.speedup(base, side, TIMING_SECONDS)
+        except Rejected as error:
+            lines.append(f"{name}: WRONG with its bindings: {error}")
+            return result | {"reason": str(error)}
+    errors = side.comparison
+    lines.append(
+        f"{name}: {interval(speedup)}, from {duration(speedup.before_us)} to {duration(speedup.after_us)} a step"
+    )
+    lines.append(
+        f"  outputs match: off by {errors.error:.1e}, where the original is off by {errors.original_error:.1e}"
+    )
+    lines += [
+        f"  {site}: {'ran' if hits else 'NEVER RAN, since its guard declined every call'}"
+        for site, hits in side.hits.items()
+    ]
+    lines += [f"  {site}: unused, as {reason}" for site, reason in side.unused.items()]
+    lines += [] if side.hits or side.unused else [f"  there are no bindings under {kernels}"]
+    return result | {
+        "correct": True,
+        "speedup": speedup.ratio,
+        "interval": [speedup.low, speedup.high],
+        "before_us": speedup.before_us,
+        "after_us": speedup.after_us,
+        "output_error": errors.error,
+        "original_error": errors.original_error,
+    }

@@ -1,0 +1,117 @@
+"""The `search` agent: tunes kernels that already exist, coarse to fine. It needs no model and no key."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import optuna
+
+from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.optimize.agents.space import VARIANT, Space, Values
+from autokernel_ci.optimize.loop import Loop
+from autokernel_ci.project.library import starter_paths
+from autokernel_ci.runtime.kernel_file import Scalar
+
+JUMPS = 3  # draws from the whole space before each climb
+_DRAWS = 200  # that bring nothing new before the space counts as used up
+
+
+class Tuner:
+    """The search of one kernel file's space."""
+
+    def __init__(self, kernel: Candidate, label: str, loop: Loop) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._kernel, self._label, self._loop = kernel, label, loop
+        self._space = Space.of(kernel)
+        sampler = optuna.samplers.TPESampler(seed=len(loop.journal.rows), n_startup_trials=JUMPS)
+        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        self._scores: dict[tuple[tuple[str, Scalar], ...], float] = {}
+        self.broken = True  # until one configuration is right, or fails only for its size
+
+    @property
+    def score(self) -> float:
+        return max(self._scores.values(), default=0.0)
+
+    def coarse(self) -> None:
+        for values in self._space.coarse():
+            self._try(values, "variant")
+
+    def refine(self) -> Iterator[None]:
+        """Jumps that Optuna proposes, then a climb from the best. It yields after each experiment."""
+        while not self.broken:
+            jumped = 0
+            for _ in range(_DRAWS):
+                trial = self._study.ask()
+                values = self._draw(trial)
+                is_new = _key(values) not in self._scores
+                self._study.tell(trial, self._measure(values, "explore"))
+                if is_new and self._scores[_key(values)]:
+                    jumped += 1
+                    yield
+                if jumped == JUMPS or len(self._scores) == self._space.size:
+                    break
+            while values := next(
+                (v for v in self._space.neighbours(self._top()) if _key(v) not in self._scores), {}
+            ):
+                self._try(values, "refine")
+                yield
+            if not jumped:
+                return
+
+    def _top(self) -> Values:
+        return dict(max(self._scores, key=self._scores.__getitem__))
+
+    def _draw(self, trial: optuna.Trial) -> Values:
+        """Optuna sees positions, so that it knows which choices are near each other."""
+        return self._space.draw(
+            lambda name, options: options[
+                trial.suggest_categorical(name, range(len(options)))
+                if name == VARIANT
+                else trial.suggest_int(name, 0, len(options) - 1)
+            ]
+        )
+
+    def _try(self, values: Values, tag: str) -> None:
+        self._study.enqueue_trial(
+            {name: self._space.choices[name].index(value) for name, value in values.items()}
+        )
+        trial = self._study.ask()
+        self._study.tell(trial, self._measure(self._draw(trial), tag))
+
+    def _measure(self, values: Values, tag: str) -> float:
+        if _key(values) not in self._scores:
+            description = f"{self._label} {self._space.describe(values)}"
+            row = self._loop.experiment(self._kernel.with_values(values), tag, description)
+            self.broken &= row is not None and row.correctness != "PASS"
+            self._scores[_key(values)] = (row.speedup_vs_pytorch if row else None) or 0.0
+        return self._scores[_key(values)]
+
+
+def _key(values: Values) -> tuple[tuple[str, Scalar], ...]:
+    return tuple(values.items())
+
+
+def tune(kernels: Sequence[tuple[Candidate, str]], loop: Loop) -> None:
+    """Every kernel's variants first. Then they take turns, and the leader has two."""
+    tuners = [Tuner(kernel, label, loop) for kernel, label in kernels]
+    for tuner in tuners:
+        tuner.coarse()
+    searches = {tuner: tuner.refine() for tuner in tuners}
+    while searches:
+        leader = max(searches, key=lambda tuner: tuner.score)
+        for tuner in [leader, *searches]:
+            if tuner in searches and not list(itertools.islice(searches[tuner], 1)):
+                del searches[tuner]
+
+
+class SearchAgent:
+    def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
+        if family is None:
+            return "it is of no family, and the search agent only tunes starters"
+        if not starter_paths(family, device_type):
+            return f"there is no {family} starter for this device"
+        return "it needs a backward, and the starters have none" if needs_gradients else ""
+
+    def run(self, loop: Loop) -> None:
+        problem = loop.judge.problem
+        starters = map(Candidate.read, starter_paths(problem.family, problem.device.type))
+        tune([(starter, f"{starter.backend} starter") for starter in starters], loop)

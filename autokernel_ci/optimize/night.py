@@ -1,0 +1,178 @@
+"""A night: for each workload, profile, optimise site by site, and verify on the whole model."""
+
+import gc
+import logging
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from autokernel_ci.judge.card import CardWatch
+from autokernel_ci.judge.policy import isolation_notes
+from autokernel_ci.judge.problem import site_problem
+from autokernel_ci.judge.verify import MIN_PAIRS, ModelJudge
+from autokernel_ci.optimize.agents import Agent
+from autokernel_ci.optimize.scheduler import Scheduler
+from autokernel_ci.optimize.site import CONFIRM_SECONDS, SiteResult, Winner, optimise_site
+from autokernel_ci.optimize.whole_model import Findings, WholeModel
+from autokernel_ci.profiling.sites import Profile, Site, profile_workload
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.devices import software_versions
+from autokernel_ci.project.records import Experiment, Improvement, Speedup
+from autokernel_ci.project.workload import load_workload
+from autokernel_ci.reporting.figures import duration, percent
+from autokernel_ci.runtime.binding import BINDING_FILE, binding_files
+from autokernel_ci.runtime.device import device_name, device_slug
+from autokernel_ci.runtime.errors import CannotRun
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What becomes a branch."""
+
+    improvement: Improvement
+    experiments: list[Experiment]
+    files: dict[str, bytes]
+
+
+@dataclass
+class WorkloadNight:
+    project: Project
+    name: str
+    device: torch.device
+    agent: Agent
+    deadline: float
+    proposals: list[Proposal] = field(default_factory=list)
+    together: Speedup | None = None
+    outcomes: dict[str, str] = field(default_factory=dict)  # for each site, in the profile's order
+    shares: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._card = CardWatch(self.device)
+        self._merged = binding_files(self.project.root / "kernels")
+        self._results: dict[str, SiteResult] = {}
+
+    def run(self) -> None:
+        sites = self._optimise()
+        gc.collect()
+        winners = {site: result.winner for site, result in self._results.items() if result.winner}
+        if winners:
+            log.info("%s: trying %d kernels on the whole model", self.name, len(winners))
+            found = self._verify(winners)
+            self.outcomes |= found.refused
+            self.together = found.together
+            self.proposals = [self._proposal(sites[site], winners[site], found) for site in found.gains]
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._card.notes(), *isolation_notes()]
+
+    def end(self) -> None:
+        """Until this is called, the next night carries this one on."""
+        for result in self._results.values():
+            result.journal.end_run()
+
+    def _optimise(self) -> dict[str, Site]:
+        started = time.monotonic()
+        log.info("%s: profiling", self.name)
+        workload = load_workload(self.project, self.name, self.device)
+        load_seconds = time.monotonic() - started
+        profile = profile_workload(workload)
+        log.info("%s: %s a step, %d sites", self.name, duration(profile.step_us), len(profile.sites))
+        self.outcomes = {site.id: "" for site in profile.sites}
+        self.shares = {site.id: site.total_share for site in profile.sites}
+        scheduler = Scheduler(
+            profile,
+            lambda site: site.obstacle or self.agent.obstacle(site.family, self.device.type, workload.trains),
+            self.project.config.min_speedup,
+            {
+                path.parent.name
+                for path in self._merged
+                if path.parent.parent.name == device_slug(self.device)
+            },
+        )
+
+        def last_moment() -> float:
+            return self.deadline - min(
+                self._verify_seconds(profile, load_seconds), (self.deadline - started) / 2
+            )
+
+        def seconds_left() -> float:
+            return last_moment() - min(CONFIRM_SECONDS, (self.deadline - started) / 5) - time.monotonic()
+
+        for site, seconds in scheduler.turns(seconds_left, 60 * self.project.config.site_minutes):
+            log.info(
+                "%s: %s, %s of a step, for up to %.0f s",
+                site.id,
+                site.family or "no family",
+                percent(site.total_share),
+                seconds,
+            )
+            try:
+                problem = site_problem(site, profile, workload)
+                result = optimise_site(
+                    self.project,
+                    problem,
+                    self.agent,
+                    self._card,
+                    time.monotonic() + seconds,
+                    last_moment() + 10,
+                )
+            except CannotRun as error:  # one site's trouble does not end the night
+                self.outcomes[site.id] = str(error)
+                log.info("  %s", error)
+                continue
+            self._results[site.id], self.outcomes[site.id] = result, result.summary
+            if result.winner:
+                scheduler.replaced.add(site.id)
+        self.outcomes |= scheduler.skipped
+        # Nothing may hold the model now: the next step builds it again, and two may not fit.
+        return {site.id: replace(site, original=nn.Identity()) for site in profile.sites}
+
+    def _verify_seconds(self, profile: Profile, load_seconds: float) -> float:
+        """Two processes each build the model. Then each winner, one more to come, and all together are timed."""
+        comparisons = sum(bool(result.winner) for result in self._results.values()) + 2
+        compiling = 0 if self.project.config.workloads[self.name].run != "compile" else 60
+        return 15 + 2 * load_seconds + comparisons * (2 + compiling + 2 * MIN_PAIRS * profile.step_us / 1e6)
+
+    def _verify(self, winners: dict[str, Winner]) -> Findings:
+        config = self.project.config
+        bindings = {site: winner.folder / BINDING_FILE for site, winner in winners.items()}
+        with ModelJudge(self.project, self.name, self.device) as judge:
+            compare = config.compare_compile and config.workloads[self.name].run != "compile"
+            found = WholeModel(judge, config, self._merged, bindings, self.deadline).measure(compare)
+        self._card.sample()
+        return found
+
+    def _proposal(self, site: Site, winner: Winner, found: Findings) -> Proposal:
+        gain, result = found.gains[site.id], self._results[site.id]
+        improvement = Improvement(
+            site=site.id,
+            target=site.name,
+            family=site.family,
+            backend=winner.candidate.backend,
+            values=dict(winner.candidate.values),
+            workload=self.name,
+            run=self.project.config.workloads[self.name].run,
+            device=device_slug(self.device),
+            device_name=device_name(self.device),
+            versions=software_versions(self.device),
+            share=site.total_share,
+            calls=site.calls,
+            bound=site.bound,
+            cases=[f"{case.count} × ({case})" for case in site.cases],
+            guard=winner.guard.describe(),
+            roofline=site.roofline,
+            site_speedup=winner.speedup,
+            model_speedup=gain.speedup,
+            compile_speedup=found.compile_alone,
+            error=gain.comparison.error,
+            original_error=gain.comparison.original_error,
+            stop_reason=result.stop_reason,
+            notes=self.notes,
+        )
+        files = {path.name: path.read_bytes() for path in winner.folder.iterdir() if path.is_file()}
+        return Proposal(improvement, result.journal.rows, files)

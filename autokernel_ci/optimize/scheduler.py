@@ -1,0 +1,51 @@
+"""Decides which site gets the next minutes, by Amdahl's law."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from autokernel_ci.profiling.sites import Profile, Site
+from autokernel_ci.reporting.figures import percent
+
+MIN_SECONDS = 60.0  # a site gets this much even if its fair share is less
+
+
+@dataclass
+class Scheduler:
+    profile: Profile
+    obstacle: Callable[[Site], str]
+    min_speedup: float
+    replaced: set[str] = field(default_factory=set)  # sites with a kernel, whose nested sites no longer run
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def potential(self, site: Site) -> float:
+        """The share of a step that would go if the site ran at the device's ceiling."""
+        at_ceiling = (
+            0 if self.profile.launch_bound else min(site.roofline.floor_us / max(site.time_us, 1e-9), 1)
+        )
+        return self.profile.cost_of(site.id, outside=self.replaced) * (1 - at_ceiling)
+
+    def turns(self, seconds_left: Callable[[], float], most_seconds: float) -> Iterator[tuple[Site, float]]:
+        """Sites with their time boxes, best first. The order is worked out again after each."""
+        waiting = list(self.profile.sites)
+        while True:
+            for site in waiting:
+                if reason := self.obstacle(site) or self._too_small(site):
+                    self.skipped[site.id] = reason
+            waiting = [site for site in waiting if site.id not in self.skipped]
+            if not waiting:
+                return
+            if (left := seconds_left()) <= 0:
+                self.skipped |= dict.fromkeys((site.id for site in waiting), "time ran out before its turn")
+                return
+            site = max(waiting, key=self.potential)
+            fair = left * self.potential(site) / sum(map(self.potential, waiting))
+            waiting = [other for other in waiting if other is not site]
+            yield site, min(max(fair, MIN_SECONDS), most_seconds, left)
+
+    def _too_small(self, site: Site) -> str:
+        share, potential = self.profile.cost_of(site.id, outside=self.replaced), self.potential(site)
+        if not share and self.profile.cost_of(site.id):
+            return "it runs only inside a site that has a kernel"
+        if potential > 0 and 1 - potential <= 1 / self.min_speedup:
+            return ""
+        return f"it is {percent(share)} of a step, and at the device's ceiling would save only {percent(potential)}"

@@ -1,0 +1,125 @@
+"""One site from start to end: the agent's turn, then a second opinion on its best kernel."""
+
+import logging
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from autokernel_ci.judge.bench import Judge, Verdict
+from autokernel_ci.judge.candidate import Candidate, write_folder
+from autokernel_ci.judge.card import CardWatch
+from autokernel_ci.judge.problem import Problem
+from autokernel_ci.judge.workers import OutOfTime
+from autokernel_ci.optimize.agents import Agent
+from autokernel_ci.optimize.journal import Journal
+from autokernel_ci.optimize.loop import Loop, Stop, StopReason
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.records import Speedup
+from autokernel_ci.reporting.figures import times
+from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, read_binding
+from autokernel_ci.runtime.device import device_slug
+from autokernel_ci.runtime.guard import Guard
+
+CONFIRM_SECONDS = 25.0  # kept back from the search for judging its winner again
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Winner:
+    candidate: Candidate
+    guard: Guard
+    speedup: Speedup  # over the original, from the second measurement
+    folder: Path  # the kernel and its binding, as `apply` loads them
+
+
+@dataclass(frozen=True)
+class SiteResult:
+    journal: Journal
+    stop_reason: StopReason
+    winner: Winner | None
+    summary: str
+
+
+def optimise_site(
+    project: Project, problem: Problem, agent: Agent, card: CardWatch, search_deadline: float, deadline: float
+) -> SiteResult:
+    """The agent has until `search_deadline`. Confirming its best may take until `deadline`."""
+    slug = device_slug(problem.device)
+    journal = Journal(project.scratch("sites", slug, problem.id), problem)
+    merged = _merged(project.root / "kernels" / slug / problem.id, problem)
+    with Judge(problem, project.scratch("work"), project.visible()) as judge:
+        loop = Loop(judge, journal, card, search_deadline)
+        stop_reason: StopReason = "exhausted"
+        try:
+            loop.begin()
+            if merged is not None:
+                row = loop.experiment(merged, "merged", "the kernel on this branch")
+                merged = merged if row and row.correctness == "PASS" else None
+            agent.run(loop)
+        except Stop as stop:
+            stop_reason = stop.reason
+        log.info("  stopped: %s", stop_reason)
+        winner, summary = _confirmed(loop, merged, deadline)
+    return SiteResult(journal, stop_reason, winner, summary)
+
+
+def _merged(folder: Path, problem: Problem) -> Candidate | None:
+    """The kernel that the site runs today, unless the site's code has changed under it."""
+    try:
+        binding = read_binding(folder / BINDING_FILE)
+    except (OSError, ValueError):
+        return None
+    if (
+        not set(binding.target.fingerprints) & set(problem.target.fingerprints)
+        or not (folder / KERNEL_FILE).is_file()
+    ):
+        return None
+    return Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
+
+
+def _confirmed(loop: Loop, merged: Candidate | None, deadline: float) -> tuple[Winner | None, str]:
+    """The best of many noisy results is partly luck, so it counts only if it wins again."""
+    journal, rival = loop.journal, "the merged kernel" if merged else "the original"
+    overturned = ""
+    while (best := journal.best) and (best_row := journal.best_row):
+        if merged is not None and best.digest == merged.digest:
+            break
+        try:
+            if time.monotonic() >= deadline:
+                raise OutOfTime
+            verdict = loop.judge.confirm(best, merged, deadline)
+        except OutOfTime:
+            return None, f"time ran out before its {times(best_row.speedup_vs_pytorch)} could be confirmed"
+        description = best_row.description.removesuffix(", again") + ", again"
+        row = loop.record(best, "confirm", description, verdict, rival)
+        if row.kept:
+            return _winner(loop, best, verdict), row.reason
+        overturned = f"its best kernel did not hold when judged again: {row.reason}"
+    return None, overturned or _why_nothing(journal, rival)
+
+
+def _winner(loop: Loop, best: Candidate, verdict: Verdict) -> Winner:
+    assert verdict.guard is not None and verdict.speedup is not None
+    problem = loop.judge.problem
+    kernels = loop.journal.folder / "kernels"
+    shutil.rmtree(kernels, ignore_errors=True)
+    files = best.with_binding(problem.binding(best.values, verdict.guard))
+    return Winner(
+        best,
+        verdict.guard,
+        verdict.speedup,
+        write_folder(kernels / device_slug(problem.device) / problem.id, files),
+    )
+
+
+def _why_nothing(journal: Journal, rival: str) -> str:
+    rows = journal.rows[1:]
+    speedups = [row.speedup_vs_pytorch for row in rows if row.speedup_vs_pytorch]
+    if speedups:
+        return f"none of {len(rows)} experiments clearly beat {rival}; the best ran at {times(max(speedups))} the original"
+    return (
+        f"no candidate was right: {rows[-1].reason}"
+        if rows
+        else "time ran out before an experiment could end"
+    )
