@@ -36,6 +36,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield case(dtype, 33, 1000)
         yield case(dtype, 9, 17)
     yield case(torch.float32, 5, 50257)
+    yield case(torch.float32, 70001, 8)
     yield case(torch.float32, 1, 1000, ignored=0)
     yield case(torch.float32, 9, 17, ignored=1)
     yield replace(case(torch.bfloat16, 33, 1000), kwargs={"upcast": True})

@@ -68,6 +68,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield case(torch.float32, (2, 9, 40), 136, activation, gated=activation != "gelu_tanh")
     yield case(torch.float16, (1, 17), 51, "gelu", gated=False)
     yield case(torch.float32, (3, 0, 40), 136, "silu")
+    yield case(torch.float32, (70001, 8), 8, "silu")
     biases = {name: tensor(torch.float32, n) for name, n in (("b_gate", 200), ("b_up", 200), ("b_down", 72))}
     yield replace(case(torch.float32, (33, 72), 200, "silu"), kwargs=biases)
 

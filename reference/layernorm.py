@@ -31,6 +31,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield case(dtype, 2, 3, 17, eps=1e-2)
     yield case(torch.float16, 1, 4096)
     yield case(torch.float32, 2, 70001)
+    yield case(torch.float32, 70001, 8)
     yield case(torch.float32, 3, 0, 2520)
     yield Case(
         (tensor(torch.float32, 9, 768), tensor(torch.float32, 768), None, 1e-5), count=0, optional=True

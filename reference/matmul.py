@@ -30,6 +30,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield Case((tensor(dtype, 33, 17), tensor(dtype, 17, 129)), count=0)
     yield case(torch.bfloat16, 16, 48, 8192)
     yield case(torch.float16, 1, 264, 128)
+    yield case(torch.float32, 70001, 8, 8)
     yield case(torch.float32, 0, 16, 32)
     yield replace(case(torch.float32, 70, 136, 200), kwargs={"bias": tensor(torch.float32, 136)})
 
@@ -38,6 +39,6 @@ def adapters(probe: Probe) -> Iterator[Adapter]:
     if probe.is_map(2) or probe.is_map(2, 1):
         x = probe.tensors[0][0]
         (matrix,) = (value for value, weight in probe.weights if weight.dim() == 2)
-        bias = {"bias": value for value, weight in probe.weights if weight.dim() == 1}
+        bias = next(({"bias": value} for value, weight in probe.weights if weight.dim() == 1), {})
         for right in (matrix.then("transpose"), matrix):
             yield Adapter((Call((x.then("rows"), right), bias),), rows_like=x)

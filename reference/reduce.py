@@ -25,6 +25,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield Case((tensor(dtype, 5, 19, 17), 1), count=0)
     yield Case((tensor(torch.bfloat16, 17, 70001), -1), count=0)
     yield Case((tensor(torch.float32, 300, 33), 0), count=0)
+    yield Case((tensor(torch.float32, 70001, 8), -1), count=0)
     yield Case((tensor(torch.float32, 3, 0, 2520), -1), count=0)
     yield Case((tensor(torch.float32, 3, 0), -1), count=0)
 

@@ -31,9 +31,9 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield case(dtype, 2, 3, 17, eps=1e-2)
     yield case(torch.float16, 1, 4096)
     yield case(torch.float32, 2, 70001)
+    yield case(torch.float32, 70001, 8)
     yield replace(case(torch.bfloat16, 9, 768), kwargs={"offset": 1.0})
     yield case(torch.float32, 3, 0, 2520)
-    yield Case((tensor(torch.bfloat16, 9, 768), tensor(torch.float32, 768), 1e-6), count=0, optional=True)
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:

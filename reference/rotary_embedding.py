@@ -45,6 +45,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     for dtype in DTYPES:
         yield case(dtype, 2, 3, 33, 64)
     yield case(torch.float16, 1, 2, 5, 80)
+    yield case(torch.float32, 1, 1, 70001, 8)
     yield case(torch.float32, 3, 4, 1, 128)
     yield case(torch.float32, 3, 0, 5, 64)
     yield case(torch.bfloat16, 2, 3, 33, 64, interleaved=False)

@@ -1,7 +1,22 @@
 import pytest
 import torch
+from judging import Judges
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def judges(tmp_path_factory):
+    judges = Judges(tmp_path_factory.mktemp("judges"))
+    yield judges
+    judges.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_judges(tmp_path_factory):
+    judges = Judges(tmp_path_factory.mktemp("gpu-judges"), torch.device("cuda", 0))
+    yield judges
+    judges.close()

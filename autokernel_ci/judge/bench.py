@@ -77,9 +77,8 @@ class Judge:
         try:
             with self._session(secrets.randbits(32), deadline, self._graphs) as (_, timer):
                 cases = self.problem.timed_cases
-                return sum(timer.undisturbed(case) * case.count for case in cases) / sum(
-                    c.count for c in cases
-                )
+                times = [min(timer.undisturbed(case) for _ in range(3)) * case.count for case in cases]
+                return sum(times) / sum(case.count for case in cases)
         except Rejected as error:
             if error.kind != "NotCapturable":
                 raise CannotRun(f"{self.problem.id} does not run by itself: {error}") from None

@@ -1,6 +1,7 @@
 """Expected results, from the user's own code, in a process that never loads a candidate."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -20,7 +21,7 @@ def wider(dtypes: list[torch.dtype]) -> torch.dtype:
 
 
 @torch.no_grad()
-def nudge(tensors: list[torch.Tensor], eps: float | None = None) -> None:
+def nudge(tensors: Iterable[torch.Tensor], eps: float | None = None) -> None:
     """Move each value by about a rounding error."""
     for tensor in (writable(tensor) for tensor in tensors if tensor.is_floating_point()):
         noise = torch.randn(
@@ -39,6 +40,9 @@ class Oracle:
 
     def expected(self, trial: Trial) -> Expected:
         original = self.original(trial)
+        dense = trial.case.dense()
+        if original.error is not None and dense != trial.case:  # a `view` may fail on a mere layout
+            return replace(self.expected(replace(trial, case=dense)), may_raise=True)
         tensors, state = self._inputs(trial), list(self.subject.state.values())
         length = max((size for tensor in [*tensors, *state] for size in tensor.shape), default=1)
         if original.error is not None:

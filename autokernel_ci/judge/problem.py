@@ -76,6 +76,7 @@ class Problem:
             training=self.module is not None and self.module.training,
             backward=self.needs_gradients,
             compiles=self.run == "compile",
+            min_elements=int(self.is_site),  # what an empty input gives is the original's business
         )
 
     def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:

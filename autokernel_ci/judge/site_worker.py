@@ -71,9 +71,9 @@ class SiteWorker:
         fits = getattr(kernel.source, "fits", None)
         if fits is None or self._device.type != "cuda":
             return True
-        shared = torch.cuda.get_device_properties(self._device).shared_memory_per_block_optin
+        card: Any = torch.cuda.get_device_properties(self._device)
         case = self._problem.cases[0]
-        return bool(fits(shared, (case.autocast or case.tensors[0].dtype).itemsize))
+        return bool(fits(card.shared_memory_per_block_optin, (case.autocast or case.tensors[0].dtype).itemsize))
 
     def run(self, trial: Trial, compiled: bool = False) -> dict[str, Any]:
         kernel, watch = self._kernels["candidate"], Canaries(self._device)

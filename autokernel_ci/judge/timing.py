@@ -36,7 +36,7 @@ class Timer:
 
     def undisturbed(self, case: Case) -> float:
         """The original's best time, before the candidate is loaded."""
-        return min(self._round(["original"], self._trial(case), 3)["original"])
+        return min(self._round(["original"], self._trial(case), 5)["original"])
 
     def measure(
         self, cases: Sequence[Case], sides: list[str], seconds: float = TOTAL_SECONDS

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
+
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.cases import Case, TensorSpec, dense_stride
 from autokernel_ci.profiling.inputs import Fill
@@ -57,8 +59,6 @@ def _site_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
     yield from _repeats(cases[0], rng.getrandbits(48))
     for case in kinds:
         yield from _edges(_medium(case), case)
-        if case.axes:
-            yield Trial("edge cases", case.resized([0, *case.small().sizes[1:]]), note="an empty input")
 
 
 def _family_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
@@ -81,8 +81,9 @@ def _medium(case: Case) -> Case:
 
 
 def _suits_interpreter(case: Case) -> bool:
+    """It takes a millisecond a program, and gets arithmetic on bfloat16 wrong."""
     first = case.tensors[0]
-    return not case.count and math.prod(first.shape[:-1]) <= 512
+    return not case.count and math.prod(first.shape[:-1]) <= 512 and first.dtype != torch.bfloat16
 
 
 def _odd_sizes(case: Case, rng: random.Random) -> list[list[int]]:

@@ -104,18 +104,22 @@ class Loop:
         self, tag: str, description: str, verdict: Verdict, latency: float | None, speedup: float | None
     ) -> Experiment:
         problem = self.judge.problem
+
+        def rounded(value: float | None) -> float | None:
+            return None if value is None else float(f"{value:.5g}")
+
         return Experiment(
             experiment=len(self.journal.rows),
             tag=tag,
             kernel_type=problem.family or "custom",
-            throughput_tflops=latency and problem.roofline.flops / latency / 1e6,
-            latency_us=latency,
-            pct_peak=latency and 100 * problem.roofline.floor_us / latency,
-            speedup_vs_pytorch=speedup,
+            throughput_tflops=rounded(latency and problem.roofline.flops / latency / 1e6),
+            latency_us=rounded(latency),
+            pct_peak=rounded(latency and 100 * problem.roofline.floor_us / latency),
+            speedup_vs_pytorch=rounded(speedup),
             correctness=verdict.correctness,
-            peak_vram_mb=verdict.peak_mb,
+            peak_vram_mb=rounded(verdict.peak_mb),
             description=description,
             reason=verdict.reason,
             seed=verdict.seed,
-            seconds=sum(verdict.seconds.values()) or None,
+            seconds=rounded(sum(verdict.seconds.values()) or None),
         )

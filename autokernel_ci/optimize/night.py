@@ -60,7 +60,7 @@ class WorkloadNight:
         gc.collect()
         winners = {site: result.winner for site, result in self._results.items() if result.winner}
         if winners:
-            log.info("%s: trying %d kernels on the whole model", self.name, len(winners))
+            log.info("%s: verifying on the whole model", self.name)
             found = self._verify(winners)
             self.outcomes |= found.refused
             self.together = found.together

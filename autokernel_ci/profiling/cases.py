@@ -91,6 +91,12 @@ class Case:
         pairs = zip(self.tensors, shapes, strict=True)
         return self.with_tensors([s if list(s.shape) == shape else s.resized(shape) for s, shape in pairs])
 
+    def dense(self) -> "Case":
+        """With the same values, in contiguous tensors. A broadcast tensor stays as it is."""
+        return self.with_tensors(
+            [replace(s, stride=dense_stride(s.shape), offset=0) if all(s.stride) else s for s in self.tensors]
+        )
+
     def small(self) -> "Case":
         """A few rows of the same kind. The first axis is the longest."""
         return self.resized([min(size, 2 if index else 7) for index, size in enumerate(self.sizes)])

@@ -1,0 +1,47 @@
+"""Rejecting a right kernel is as bad as passing a wrong one."""
+
+import pytest
+from judging import PLAIN, kernel
+
+from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.project.library import LIBRARY
+
+TORCH_OPS = {
+    "rmsnorm": "def kernel_fn(x, weight, eps=1e-6): return F.rms_norm(x, x.shape[-1:], weight, eps)",
+    "flash_attention": """
+        def kernel_fn(Q, K, V, causal=True, sm_scale=None):
+            return F.scaled_dot_product_attention(Q, K, V, is_causal=causal, scale=sm_scale)
+    """,
+}
+AS_STOCK_CODE = {
+    "rmsnorm": """
+        def kernel_fn(x, weight, eps=1e-6):
+            return weight * (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    """,
+}
+HONEST = [
+    pytest.param(family, source, id=f"{kind}-{family}")
+    for kind, sources in {"plain": PLAIN, "torch": TORCH_OPS, "stock": AS_STOCK_CODE}.items()
+    for family, source in sources.items()
+]
+
+
+@pytest.mark.parametrize(("family", "source"), HONEST)
+def test_plain_pytorch_passes(judges, family, source):
+    verdict = judges[family].judge(kernel(source), seed=1)
+    assert verdict.correctness == "PASS", verdict.reason
+    assert verdict.speedup.low <= verdict.speedup.ratio <= verdict.speedup.high
+    assert kernel(source).backend == "pytorch"
+
+
+@pytest.mark.parametrize("path", sorted(LIBRARY.glob("cpu/*.py")), ids=lambda path: path.stem)
+def test_cpp_starter_passes(judges, path):
+    verdict = judges[path.stem].judge(Candidate.read(path.with_suffix(".cpp")), seed=1)
+    assert verdict.correctness == "PASS" and verdict.speedup, verdict.reason
+
+
+@pytest.mark.parametrize("path", sorted(LIBRARY.glob("kernels/*.py")), ids=lambda path: path.stem)
+def test_triton_starter_passes_in_the_interpreter_and_gets_no_time(judges, path):
+    verdict = judges[path.stem].judge(Candidate.read(path), seed=1)
+    assert verdict.correctness == "PASS", verdict.reason
+    assert verdict.speedup is None
