@@ -37,7 +37,12 @@ def called_functions(workload: Workload) -> list[CalledFunction]:
         named = [(f, Reference(home, steps)) for steps, f in _named(namespace, caller) if _is(f, callee)]
         if not named and isinstance(callee, CodeType) and "." not in callee.co_qualname:
             package = str(namespace.get("__name__")).partition(".")[0]
-            named = [(f, reference) for f, reference in registries(package) if _is(f, callee)]
+            own = home_namespace(owner).get("__name__")
+            named = [
+                (f, Reference("", reference.steps) if reference.module == own else reference)
+                for f, reference in registries(package)
+                if _is(f, callee)
+            ]
         for function, reference in named:
             found.setdefault((function, owner), {})[reference] = None
     return [CalledFunction(function, owner, tuple(refs)) for (function, owner), refs in found.items()]

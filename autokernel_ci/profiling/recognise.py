@@ -17,9 +17,10 @@ from autokernel_ci.runtime.adapter import Adapter, Value
 from autokernel_ci.runtime.fingerprint import reachable, settings
 
 MAX_WEIGHTS = 8  # no family has more, so larger modules are never copied
-# The two GELUs differ by 1e-4, which fp32 shows. Tiny inputs tell values of eps apart, large ones show a clamp.
+# The two GELUs differ by 1e-4, which fp32 shows. Tiny inputs and zeros show eps, and where it is added.
 _TOLERANCE = 3e-5
-_FILLS: tuple[Fill, ...] = ("normal", "tiny", "large")
+_FILLS: tuple[Fill, ...] = ("normal", "tiny", "large", "zeros")
+_BOOST = 1024.0  # of weights and inputs, to show a clamp; a power of two, so that it can be undone exactly
 
 
 def with_axes(original: Callable[..., Any], case: Case, device: torch.device) -> Case:
@@ -112,11 +113,15 @@ class _Witness:
             configs = [vars(module).get("config") for module in original.modules()]
             self.wide = copy.deepcopy(original, {id(config): config for config in configs}).float()
             randomise_weights(self.wide, 0)
+            for buffer in self.wide.buffers():  # a checkpoint can change these too
+                if buffer.is_floating_point():
+                    buffer.detach().add_(0.25)
         specs = [
             replace(s, dtype=torch.float32) if s.dtype.is_floating_point else s for s in self.case.tensors
         ]
         self.wide_case = replace(self.case.with_tensors(specs), autocast=None)
         self.results = [self._run(self.wide, self.wide_case, fill) for fill in _FILLS]
+        self.boosted = self._run_boosted(self.wide)
         self.result = self._run(
             original if self.wide is original else copy.deepcopy(original), self.case, "normal"
         )
@@ -133,6 +138,39 @@ class _Witness:
         with torch.no_grad(), full_precision():
             return call(function, case, tensors)
 
+    def _run_boosted(self, function: Callable[..., Any]) -> Any:
+        """None for a site with no weights: attention over such inputs is too sensitive to compare."""
+        parameters = list(self.wide.parameters()) if isinstance(self.wide, nn.Module) else []
+        weights = [weight.detach() for weight in parameters if weight.is_floating_point()]
+        if not weights:
+            return None
+        case = self.wide_case.with_tensors([replace(s, scale=_BOOST) for s in self.wide_case.tensors])
+        torch._foreach_mul_(weights, _BOOST)
+        try:
+            return self._run(function, case, "large")
+        finally:
+            torch._foreach_div_(weights, _BOOST)
+
+    def _agrees_on_labels(self, guess: Callable[..., Any]) -> bool:
+        """Tries labels that the real ones may lack, such as the one that a loss ignores.
+
+        This runs on the CPU, where a label out of range raises and is not fatal to the process.
+        """
+        case = self.wide_case
+        if all(spec.dtype != torch.int64 for spec in case.tensors):
+            return True
+        site = copy.deepcopy(self.wide).cpu() if isinstance(self.wide, nn.Module) else self.wide
+        tensors = make_tensors(case, torch.device("cpu"), "normal", 1)
+        own = _numbers(self.wide, [*case.args, *case.kwargs.values()], int)
+        for label in dict.fromkeys([0, -100, *(n for n in own if abs(n) < 2**63)]):
+            for tensor in tensors:
+                if tensor.dtype == torch.int64:
+                    tensor[..., -1] = label
+            ours, theirs = (_result_or_none(function, case, tensors) for function in (guess, site))
+            if not _agree(ours, theirs, _TOLERANCE):
+                return False
+        return True
+
     def probe(self) -> Probe:
         filled = self.wide_case.with_tensors(make_tensors(self.wide_case, self.device, "normal", 1))
         arguments = [*enumerate(filled.args), *filled.kwargs.items()]
@@ -142,33 +180,49 @@ class _Witness:
         return Probe(
             tensors if len(tensors) == nested else [],
             [(Value("attr", name), weight) for name, weight in weights],
-            _numbers(self.wide, [value for _, value in arguments]),
+            _numbers(self.wide, [value for _, value in arguments], float),
             leaves(torch.Tensor, self.results[0]),
         )
 
     def confirms(self, family: Family, adapter: Adapter) -> bool:
         try:
+            adapted = through(adapter, family.reference, self.wide)
             for fill, expected in zip(_FILLS, self.results, strict=True):
-                guess = self._run(through(adapter, family.reference, self.wide), self.wide_case, fill)
-                if not _agree(guess, expected, _TOLERANCE):
+                if not _agree(self._run(adapted, self.wide_case, fill), expected, _TOLERANCE):
                     return False
+            if not _agree(self._run_boosted(adapted), self.boosted, _TOLERANCE):
+                return False
             guess = self._run(through(adapter, family.reference, self.original), self.case, "normal")
         except Exception:  # most wrong guesses have shapes that do not fit
             return False
-        return _agree(guess, self.result, None)
+        return _agree(guess, self.result, None) and self._agrees_on_labels(adapted)
+
+
+def _result_or_none(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor]) -> Any:
+    try:
+        with torch.no_grad():
+            result = call(function, case, tensors)
+    except Exception:
+        return None
+    return None if isinstance(result, torch.Tensor) and result.isnan().all() else result
 
 
 def _agree(guess: Any, expected: Any, tolerance: float | None) -> bool:
     if type(guess) is not type(expected):
         return False
+    if guess is None:
+        return True
     if isinstance(guess, tuple):
         return all(_agree(a, b, tolerance) for a, b in zip(guess, expected, strict=True))
     if (guess.shape, guess.dtype) != (expected.shape, expected.dtype):
         return False
-    return tolerance is None or bool((guess - expected).norm() <= tolerance * expected.norm())
+    if tolerance is None:
+        return True
+    expected = expected.double()  # the squares of boosted results overflow fp32
+    return bool((guess - expected).norm() <= tolerance * expected.norm())
 
 
-def _numbers(site: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
+def _numbers(site: Callable[..., Any], arguments: Sequence[Any], kind: type) -> list[Any]:
     values, functions = list(arguments), reachable(site, None)
     for module in site.modules() if isinstance(site, nn.Module) else ():
         values += [*settings(module).values(), *getattr(vars(module).get("config"), "__dict__", {}).values()]
@@ -176,4 +230,6 @@ def _numbers(site: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
     for function in functions:
         values += [*function.__code__.co_consts, *(function.__defaults__ or ())]
         values += [function.__globals__.get(name) for name in function.__code__.co_names]
-    return list(dict.fromkeys(value for value in values if isinstance(value, float)))
+    return list(
+        dict.fromkeys(value for value in values if isinstance(value, kind) and not isinstance(value, bool))
+    )

@@ -31,8 +31,18 @@ class Recording:
         known = self.cases.get(_key(case))
         if known is not None:
             self.cases[_key(case)] = replace(known, count=known.count + case.count)
-        elif len(self.cases) < MAX_CASES:
+        elif self.has_room_for(case):
+            if len(self.cases) == MAX_CASES:
+                del self.cases[_key(min(self.cases.values(), key=cost))]
             self.cases[_key(case)] = case
+
+    def has_room_for(self, case: Case) -> bool:
+        """At the cap, a new case takes the place of a cheaper one."""
+        return len(self.cases) < MAX_CASES or cost(case) > min(map(cost, self.cases.values()))
+
+
+def cost(case: Case) -> int:
+    return case.count * sum(spec.numel for spec in case.tensors)
 
 
 def _key(case: Case) -> str:
@@ -53,6 +63,8 @@ class _Meter(TorchDispatchMode):
         state = _random_state() if random else None
         result = func(*args, **kwargs)
         self.draws += random and state != _random_state()
+        if any(tensor.is_nested for tensor in leaves(torch.Tensor, args)):  # the formulas need a shape
+            return result
         if func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         elif "attention_for_cpu" in func.__name__ and "backward" not in func.__name__:
@@ -87,7 +99,7 @@ class _Recorder:
             case = describe_call(args, kwargs, autocast)
             if not tensors or any(tensor.device != self.device for tensor in tensors):
                 raise NotReplayable(f"it takes no tensor, or one that is not on {self.device}")
-            is_new = _key(case) not in recording.cases and len(recording.cases) < MAX_CASES
+            is_new = _key(case) not in recording.cases and recording.has_room_for(case)
             recording.add(with_samples(case, tensors) if is_new else case)
         except NotReplayable as error:
             recording.obstacle = str(error)

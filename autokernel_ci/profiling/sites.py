@@ -15,13 +15,14 @@ from autokernel_ci.profiling.attribution import Stack, attribute_time
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline
 from autokernel_ci.profiling.functions import called_functions
-from autokernel_ci.profiling.record import Recording, record
+from autokernel_ci.profiling.record import Recording, cost, record
 from autokernel_ci.profiling.watch import Place, find_places
 from autokernel_ci.project.records import Bound, Roofline
 from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Target, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint
+from autokernel_ci.runtime.rebind import suspended
 
 LAUNCH_BOUND_BUSY = 0.7  # a GPU that works for less of the step than this is waiting for the host
 LAUNCH_BOUND_CPU_US = 20
@@ -71,10 +72,12 @@ class Profile:
         )
 
 
+@suspended()
 def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
     groups = _group(recordings)
-    sites, names = [], {}
+    sites: list[Site] = []
+    names: dict[Place, str] = {}
     for site_id, places in zip(_ids(workload.name, groups), groups, strict=True):
         sites.append(_site(site_id, places, [recordings[place] for place in places], workload.device))
         names |= dict.fromkeys(places, site_id)
@@ -82,6 +85,7 @@ def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
     whole = next(workload.model.children(), None) is None
     sites = [site for site in sites if site.original is not workload.model or site.family or whole]
     times = attribute_time(workload, names, trace)
+    workload.reset()
     ids = {site.id for site in sites}
     device, host = _only(times.device, ids), _only(times.host, ids)
     device_us = sum(device.values())
@@ -98,8 +102,8 @@ def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
             time_us=total / site.calls,
             bound=_bound(site, total, host_share * times.step if launch_bound else 0, workload.device),
         )
-    cost = host if waits_for_host else device
-    shares = {stack: us / sum(cost.values()) for stack, us in cost.items()}
+    spent = host if waits_for_host else device
+    shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
     return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares)
 
@@ -168,7 +172,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], device
     first, merged = places[0], Recording()
     for case in (case for recording in recordings for case in recording.cases.values()):
         merged.add(case)
-    cases = sorted(merged.cases.values(), key=lambda case: -case.count * sum(s.numel for s in case.tensors))
+    cases = sorted(merged.cases.values(), key=cost, reverse=True)
     modules = {path: module for place in places for path, module in place.modules.items()}
     builds: dict[str, Callable[..., Any]] = {first.digest: first.original}
     if not first.references:

@@ -1,6 +1,5 @@
 """Reads `[tool.autokernel]` from the `pyproject.toml` of the working directory."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -12,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.pyproject import parse_pyproject
 
 MAX_BYTES = 1 << 20
 SCRATCH = ".autokernel"
@@ -20,7 +20,11 @@ EXAMPLE = '[tool.autokernel.workloads.chat]\nfactory = "workloads.py:chat"'
 
 class _Table(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, alias_generator=lambda name: name.replace("_", "-")
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        alias_generator=lambda name: name.replace("_", "-"),
     )
 
 
@@ -30,7 +34,7 @@ class WorkloadConfig(_Table):
     run: Literal["eager", "compile", "cuda-graph"] = "eager"
     outputs: list[str] | None = Field(None, min_length=1)
     # A Hugging Face model, in place of a factory:
-    model: str | None = None
+    model: str | None = Field(None, min_length=1)
     batch: int = Field(4, ge=1)
     length: int = Field(512, ge=1)
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
@@ -124,15 +128,16 @@ def load_project(folder: Path) -> Project:
         )
     if path.stat().st_size > MAX_BYTES:
         raise CannotRun(f"pyproject.toml is larger than {MAX_BYTES >> 20} MiB")
-    data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        tools = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")).get("tool")
+        tools = parse_pyproject(path.read_bytes()).get("tool")
     except UnicodeDecodeError as error:
         raise CannotRun(f"pyproject.toml is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise CannotRun(f"pyproject.toml is not valid TOML: {error}") from error
     if not isinstance(tools, dict) or "autokernel" not in tools:
+        for name in tools if isinstance(tools, dict) else ():
+            if re.fullmatch(r"auto.?kernels?(.?ci)?", name, re.IGNORECASE):
+                raise CannotRun(f"pyproject.toml: rename [tool.{name}] to [tool.autokernel]")
         raise NotConfigured(f"pyproject.toml has no [tool.autokernel] table. Add one, such as:\n{EXAMPLE}")
     try:
         return Project(folder.resolve(), Config.model_validate(tools["autokernel"]))
@@ -140,15 +145,21 @@ def load_project(folder: Path) -> Project:
         raise CannotRun("pyproject.toml: " + "; ".join(map(_explain, error.errors()[:5]))) from error
 
 
+def _advice(key: str, at_top: bool) -> str:
+    top, inner = ([field.alias or "" for field in t.model_fields.values()] for t in (Config, WorkloadConfig))
+    keys = top if at_top else inner
+    if key in top + inner:
+        return f"it belongs under [tool.autokernel{'.workloads.NAME' if at_top else ''}]"
+    close = difflib.get_close_matches(key, keys, n=1)
+    return f"did you mean {close[0]}?" if close else f"keys: {', '.join(keys)}"
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
     where = ".".join(["tool.autokernel", *map(str, problem["loc"])])
     if problem["type"] == "extra_forbidden":
-        table = Config if len(problem["loc"]) == 1 else WorkloadConfig
-        keys = [field.alias or name for name, field in table.model_fields.items()]
-        close = difflib.get_close_matches(problem["loc"][-1], keys, n=1)
-        return f"unknown key {where} " + (
-            f"(did you mean {close[0]}?)" if close else f"(keys: {', '.join(keys)})"
-        )
+        return f"unknown key {where} ({_advice(problem['loc'][-1], len(problem['loc']) == 1)})"
+    if problem["type"] in ("dict_type", "model_type"):
+        return f"{where}: it should be a table, not {problem['input']!r:.80}"
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}"
     return f"{where}: {problem['msg'].lower()}, not {problem['input']!r:.80}"

@@ -18,9 +18,7 @@ def build_hub_model(entry: WorkloadConfig, folder: Path, device: torch.device) -
         raise CannotRun(
             "`model` needs transformers: install autokernel-ci with its `models` extra"
         ) from error
-    assert entry.model is not None
-    local = folder / Path(entry.model).expanduser()
-    source = str(local) if local.is_dir() else entry.model
+    source = _source(entry, folder)
     dtype = named_dtype(entry.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
@@ -34,6 +32,25 @@ def build_hub_model(entry: WorkloadConfig, folder: Path, device: torch.device) -
     if entry.step == "train":
         inputs["labels"] = _labels(model, inputs, entry)
     return model, inputs
+
+
+def _source(entry: WorkloadConfig, folder: Path) -> str:
+    """A local folder if there is one, or else a name on the Hub."""
+    assert entry.model is not None
+    local = folder / Path(entry.model).expanduser()
+    if not local.is_dir():
+        if entry.model.startswith((".", "/", "~")):
+            raise CannotRun(f"model: there is no folder {entry.model}")
+        return entry.model
+    if not (local / "config.json").is_file():
+        raise CannotRun(f"model: the folder {entry.model} has no config.json")
+    if entry.weights == "pretrained" and not any(
+        path.suffix in (".safetensors", ".bin") for path in local.iterdir()
+    ):
+        raise CannotRun(
+            f'model: the folder {entry.model} has no weights; add them, or set weights = "random"'
+        )
+    return str(local)
 
 
 def _inputs(model: Any, entry: WorkloadConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

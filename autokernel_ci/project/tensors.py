@@ -48,6 +48,9 @@ def count_bytes(value: Any) -> int:
     total = 0
     for tensor in named_tensors(value).values():
         size = tensor.element_size()
+        if tensor.is_nested or tensor.layout != torch.strided:
+            total += size * tensor.numel()
+            continue
         for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
             size *= length if stride else min(length, 1)
         total += size

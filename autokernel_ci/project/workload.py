@@ -18,7 +18,7 @@ from torch import nn
 from autokernel_ci.project.config import Project, WorkloadConfig
 from autokernel_ci.project.devices import capture, warm_up_on
 from autokernel_ci.project.hub_model import build_hub_model
-from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.project.tensors import leaves, named_tensors
 from autokernel_ci.runtime.apply import remove
 from autokernel_ci.runtime.errors import BindingWarning, CannotRun, describe
 
@@ -42,6 +42,8 @@ class Workload:
         """Goes before each step, off the clock."""
         if self.trains:
             self.model.zero_grad(set_to_none=True)
+            for tensor in leaves(torch.Tensor, self.inputs):
+                tensor.grad = None
         if self.user_reset is not None:
             with torch.no_grad():
                 self.user_reset()
@@ -103,6 +105,8 @@ class Workload:
         loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise CannotRun(f"workload {self.name}: a train step needs a scalar result, or one with `.loss`")
+        if not loss.requires_grad:
+            raise CannotRun(f"workload {self.name}: the loss depends on no weight that requires a gradient")
         return loss
 
 
@@ -145,8 +149,9 @@ def load_workload(project: Project, name: str, device: torch.device) -> Workload
     remove(workload.model)
     if not (workload.trains and factory):  # a factory that trains with modules in eval mode meant it
         workload.model.train(workload.trains)
-    with user_code(f"workload {name}: the model", project.folder):
+    with user_code(f"workload {name}: reset()", project.folder):
         workload.reset()
+    with user_code(f"workload {name}: the model", project.folder):
         workload.outputs(workload.step())
     return workload
 
@@ -161,13 +166,15 @@ def _unpack(built: Any, name: str, config: WorkloadConfig, device: torch.device)
         raise CannotRun(
             f"{where} must return (model, inputs) or (model, inputs, reset), with an nn.Module first"
         )
-    model, given, reset = (*built, None)[:3]
-    if hasattr(model, "_orig_mod"):
+    model, given, reset = built[0], built[1], built[2] if len(built) == 3 else None
+    if any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in model.modules()):
         raise CannotRun(f'{where} returns a compiled model. Return the plain one, and set run = "compile"')
     if reset is not None and not callable(reset):
         raise CannotRun(f"{where}: the third item must be a function, not {type(reset).__name__}")
+    if isinstance(given, list) and not given:
+        raise CannotRun(f"{where}: the list of inputs is empty")
     inputs: list[Inputs] = []
-    for item in given if isinstance(given, list) and given else [given]:
+    for item in given if isinstance(given, list) else [given]:
         if not isinstance(item, (tuple, Mapping)):
             raise CannotRun(
                 f"{where}: inputs must be a tuple of arguments, a dict of keywords, or a list of either, "
@@ -184,9 +191,11 @@ def import_factory(factory: str, folder: Path) -> Callable[[torch.device], Any]:
     source, _, name = factory.rpartition(":")
     search, module_name, path = folder, source, None
     if source.endswith(".py"):
-        path = (folder / source).resolve()
+        path = (folder / source.replace("\\", "/")).resolve()
         if not path.is_file():
             raise CannotRun(f"factory {factory}: there is no file {source}")
+        if "." in path.stem:
+            raise CannotRun(f"factory {factory}: Python cannot import a file that has a dot in its name")
         search = path.parent
         while (search / "__init__.py").is_file():
             search = search.parent

@@ -18,6 +18,14 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+def member(module: Any, name: str) -> Any:
+    """`getattr`, without the microsecond that a module takes to find a weight or a child."""
+    found = module._parameters.get(name)
+    if found is None:
+        found = module._modules.get(name)
+    return getattr(module, name) if found is None else found
+
+
 @dataclass(frozen=True)
 class Value:
     """One argument of `kernel_fn`: where it is read, and what is done to it on the way."""
@@ -37,7 +45,7 @@ class Value:
         else:
             value = module
             for name in self.key.split("."):
-                value = getattr(value, name)
+                value = member(value, name)
         for op in self.ops:
             value = OPS[op[0]](value, *op[1:])
         return value

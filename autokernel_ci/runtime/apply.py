@@ -1,9 +1,8 @@
 """`apply`, `remove` and `hits`: the one mechanism that swaps kernels in."""
 
-import inspect
 import itertools
 import os
-import tomllib
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.fingerprint import fingerprint, function_fingerprint
+from autokernel_ci.runtime.pyproject import parse_pyproject
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,10 +37,10 @@ def apply(
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
     if root is None:
-        caller = Path(inspect.stack(0)[1].filename).absolute().parent
+        caller = Path(sys._getframe(1).f_code.co_filename).absolute().parent
         kernels = _find_kernels(Path.cwd()) or _find_kernels(caller) or Path.cwd() / "kernels"
     else:
-        kernels = kernels_folder(Path(root))
+        kernels = kernels_folder(Path(root).expanduser())
     files = binding_files(kernels.absolute())
     plan = match(model, files)
     plan.engage()
@@ -83,7 +83,7 @@ def kernels_folder(root: Path) -> Path:
 def _find_kernels(start: Path) -> Path | None:
     for folder in [start, *start.parents]:
         try:
-            config = tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
+            config = parse_pyproject((folder / "pyproject.toml").read_bytes())
             kernels = folder / config["tool"]["autokernel"]["root"] / "kernels"
         except (OSError, ValueError, KeyError, TypeError):
             kernels = folder / "kernels"

@@ -1,7 +1,6 @@
 """The binding format: this site, on this device, runs this kernel with these values under this guard."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ VERSION = 1
 BINDING_FILE = "binding.json"
 KERNEL_FILE = "kernel.py"
 MAX_BYTES = 1 << 20
+_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -67,27 +67,37 @@ class Binding:
         target = vars(self.target) | {"references": [vars(ref) for ref in self.target.references]}
         data = {"version": VERSION, **vars(self), "target": target, "guard": self.guard.to_json()}
         data["adapter"] = self.adapter.to_json() if self.adapter else None
-        return _compact(json.dumps(data, indent=2)) + "\n"
+        return _layout(data) + "\n"
 
 
-def _compact(text: str) -> str:
-    """Put each list of numbers, and each object of one field, on one line, for the reviewer."""
-    for pattern in (r"\[\n[\s\d,nul-]+\]", r"\{\n[^\n]+\n\s*\}"):
-        text = re.sub(pattern, lambda match: json.dumps(json.loads(match[0])), text)
-    return text
+def _layout(value: Any, indent: str = "", label: str = "") -> str:
+    """JSON for a reviewer: whatever fits on a line is on one."""
+    line = indent + label + json.dumps(value)
+    if len(line) < _WIDTH or not isinstance(value, (dict, list, tuple)):
+        return line
+    if isinstance(value, dict):
+        ends, items = "{}", [_layout(v, indent + "  ", f"{json.dumps(k)}: ") for k, v in value.items()]
+    else:
+        ends, items = "[]", [_layout(item, indent + "  ") for item in value]
+    return "\n".join([indent + label + ends[0], ",\n".join(items), indent + ends[1]])
 
 
 def read_binding(path: Path) -> Binding:
     """Raises ValueError, with the cause, for a file that this release cannot use."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-    data: Any = json.loads(path.read_bytes())
+    try:
+        data: Any = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from error
     try:
         if data["version"] != VERSION:
             raise ValueError(f"it has format {data['version']}; upgrade autokernel-ci to read it")
         target = data["target"]
         if target["kind"] not in ("module", "function"):
             raise ValueError(f"sites of kind {target['kind']!r} need a newer autokernel-ci")
+        if not (isinstance(data["site"], str) and isinstance(data["device"], str)):
+            raise TypeError("site and device must be strings")
         return Binding(
             site=data["site"],
             device=data["device"],

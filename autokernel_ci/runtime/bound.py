@@ -1,5 +1,6 @@
 """A loaded binding: offers each call to its kernel, and counts the calls that the kernel took."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +10,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as all_modules
+from torch.utils.checkpoint import _StopRecomputationError
 
 from autokernel_ci.runtime import rebind
+from autokernel_ci.runtime.adapter import member
 from autokernel_ci.runtime.binding import KERNEL_FILE, read_binding
 from autokernel_ci.runtime.errors import BindingWarning, describe
-from autokernel_ci.runtime.fingerprint import names_read, settings
-from autokernel_ci.runtime.guard import is_plain
+from autokernel_ci.runtime.fingerprint import (
+    class_fingerprint,
+    config_values,
+    function_fingerprint,
+    names_read,
+    settings,
+)
+from autokernel_ci.runtime.guard import Guard, is_plain
 from autokernel_ci.runtime.kernel_file import load_kernel
 from autokernel_ci.runtime.swap import DECLINED, original_class, scope
 
@@ -62,7 +72,7 @@ class BoundKernel:
             return result
         try:
             result = self._run(module, args, kwargs)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, _StopRecomputationError):  # the second ends a checkpoint's replay
             raise
         except Exception as error:
             self.error = describe(error, 2000)
@@ -102,7 +112,12 @@ class BoundKernel:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reload, (str(self.path), self.owner)
+        return _reload, (str(self.path), self.owner, self.identity())
+
+    def identity(self) -> tuple[str, ...]:
+        """What was judged, and the code that is there now. A pickle is good while both stay the same."""
+        code = class_fingerprint(self.owner) if self.original is None else function_fingerprint(self.original)
+        return code, *self.binding.target.fingerprints
 
 
 class _Missing:
@@ -114,9 +129,11 @@ class _Missing:
         return DECLINED
 
 
-def _reload(path: str, owner: type[nn.Module]) -> BoundKernel | _Missing:
+def _reload(path: str, owner: type[nn.Module], identity: tuple[str, ...]) -> BoundKernel | _Missing:
     try:
         kernel = BoundKernel(Path(path), owner)
+        if kernel.identity() != identity:
+            raise ValueError("it or the model's code has changed since the model was saved")
         rebind.install(kernel.locations)
     except Exception as error:
         message = f"{path} did not load, so the original runs: {describe(error)}"
@@ -131,9 +148,33 @@ class Part:
 
     path: tuple[str, ...]
     kind: type[nn.Module]
-    settings: tuple[tuple[str, Any], ...]
-    weights: tuple[tuple[str, torch.dtype | None], ...]  # None: an absent weight, such as a bias
+    settings: tuple[tuple[tuple[str, ...], Any], ...]  # each by its path of attributes
+    weights: tuple[tuple[str, torch.dtype | None, tuple[int, ...]], ...]  # no dtype: absent, as a bias may be
     training: bool | None  # None: the mode makes no difference to it
+
+    @classmethod
+    def of(cls, module: nn.Module, path: str, guard: Guard) -> "Part":
+        kind, prefix = original_class(module), f"{path}." if path else ""
+        values: dict[str, Any] = {}
+        for name, value in (settings(module) | config_values(module)).items():
+            if isinstance(value, functools.partial):  # a copy of one is not equal to it
+                values |= {f"{name}.{key}": getattr(value, key) for key in ("func", "args", "keywords")}
+            else:
+                values[name] = value
+        if isinstance(module, nn.Dropout):  # no site with active dropout is ever judged
+            training = False if module.p else None
+        else:
+            training = guard.training if "training" in names_read(kind) else None
+        return cls(
+            tuple(path.split(".")) if path else (),
+            kind,
+            tuple((tuple(name.split(".")), value) for name, value in values.items()),
+            tuple(
+                (name, guard.parameters.get(prefix + name), () if weight is None else tuple(weight.shape))
+                for name, weight in module._parameters.items()
+            ),
+            training,
+        )
 
 
 @dataclass(frozen=True)
@@ -146,26 +187,16 @@ class ModuleKernel:
     @classmethod
     def at(cls, module: nn.Module, kernel: BoundKernel) -> "ModuleKernel":
         guard = kernel.binding.guard
-        parts = []
-        for path, part in module.named_modules():
-            kind = original_class(part)
-            prefix = f"{path}." if path else ""
-            idle_dropout = isinstance(part, nn.Dropout) and part.p == 0
-            parts.append(
-                Part(
-                    tuple(path.split(".")) if path else (),
-                    kind,
-                    tuple(settings(part).items()),
-                    tuple((name, guard.parameters.get(prefix + name)) for name in part._parameters),
-                    guard.training if "training" in names_read(kind) and not idle_dropout else None,
-                )
-            )
-        return cls(kernel, tuple(parts))
+        return cls(kernel, tuple(Part.of(part, path, guard) for path, part in module.named_modules()))
 
     def __deepcopy__(self, memo: Any) -> "ModuleKernel":
         return self
 
     def offer(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if len(self.parts) > 1 and (
+            all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
+        ):
+            return DECLINED
         weights: list[torch.Tensor] = []
         for part in self.parts:
             found: Any = module
@@ -177,14 +208,17 @@ class ModuleKernel:
                 return DECLINED
             if part.training is not None and found.training != part.training:
                 return DECLINED
-            for name, value in part.settings:
-                if getattr(found, name) != value:
+            for names, value in part.settings:
+                current = found
+                for name in names:
+                    current = getattr(current, name, None)
+                if type(current) is not type(value) or current != value:
                     return DECLINED
-            for name, dtype in part.weights:
-                weight = getattr(found, name)
+            for name, dtype, shape in part.weights:
+                weight = member(found, name)
                 if weight is None and dtype is None:
                     continue
-                if not is_plain(weight) or weight.dtype != dtype:
+                if not is_plain(weight) or weight.dtype != dtype or weight.shape != shape:
                     return DECLINED
                 weights.append(weight)
         return self.kernel.offer(module, args, kwargs, weights)

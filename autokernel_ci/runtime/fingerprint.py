@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import textwrap
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -27,12 +26,16 @@ def fingerprint(site: nn.Module, *, integers: bool = True) -> str:
     facts: list[Any] = []
     for path, module in site.named_modules():
         kind = original_class(module)
-        read = settings(module) | _config_values(module)
+        read = settings(module) | config_values(module)
         weights = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        facts += [path, kind.__qualname__, [_code_facts(f) for f in reachable(kind.forward, kind)]]
+        facts += [path, class_fingerprint(kind)]
         facts += [(k, _setting_facts(v)) for k, v in sorted(read.items()) if integers or type(v) is not int]
         facts += [(name, tuple(weight.shape)) for name, weight in weights]
     return _digest(facts)
+
+
+def class_fingerprint(kind: type[nn.Module]) -> str:
+    return _digest([kind.__qualname__, [_code_facts(f) for f in reachable(kind.forward, kind)]])
 
 
 def function_fingerprint(function: Callable[..., Any]) -> str:
@@ -52,9 +55,17 @@ def _digest(facts: Any) -> str:
 
 
 def settings(module: nn.Module) -> dict[str, Any]:
-    """The module's own scalars and functions that its `forward` names."""
-    names = names_read(original_class(module)) - _PLUMBING
-    return {name: value for name, value in vars(module).items() if name in names and _is_setting(value)}
+    """The scalars and functions that the module's `forward` names, its own or its class's."""
+    kind = original_class(module)
+    names = names_read(kind) - _PLUMBING
+    shared = {name: getattr(kind, name) for name in _class_constants(kind)}
+    return {k: value for k, value in (shared | vars(module)).items() if k in names and _is_setting(value)}
+
+
+@functools.cache
+def _class_constants(kind: Any) -> list[str]:
+    names = sorted(names_read(kind) - set(vars(nn.Module)))
+    return [name for name in names if isinstance(inspect.getattr_static(kind, name, None), (int, float, str))]
 
 
 def _is_setting(value: Any) -> bool:
@@ -64,7 +75,7 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, (*SCALARS, torch.dtype, functools.partial)) or is_function
 
 
-def _config_values(module: nn.Module) -> dict[str, Any]:
+def config_values(module: nn.Module) -> dict[str, Any]:
     """Scalars one object away, as in `self.config.scale`."""
     names = names_read(original_class(module))
     return {
@@ -77,6 +88,7 @@ def _config_values(module: nn.Module) -> dict[str, Any]:
 
 
 def _setting_facts(value: Any) -> Any:
+    value = getattr(value, "_autokernel_original", value)
     if isinstance(value, functools.partial):
         return _setting_facts(value.func), value.args, sorted(value.keywords.items())
     if inspect.isfunction(value):
@@ -85,13 +97,14 @@ def _setting_facts(value: Any) -> Any:
 
 
 @functools.cache
-def names_read(kind: type[nn.Module]) -> frozenset[str]:
+def names_read(kind: Any) -> frozenset[str]:
     return frozenset(name for f in reachable(kind.forward, kind) for name in code_names(f.__code__))
 
 
 def code_names(code: CodeType) -> list[str]:
+    """Sorted, because their order in the code differs between releases of Python."""
     nested = [name for item in code.co_consts if isinstance(item, CodeType) for name in code_names(item)]
-    return [*code.co_names, *nested]
+    return sorted({*code.co_names, *nested})
 
 
 def reachable(start: Any, kind: type | None) -> list[FunctionType]:
@@ -114,7 +127,7 @@ def _callees(function: FunctionType, kind: type | None) -> Iterator[Any]:
                 yield getattr(method, "__func__", method)
     named = [function.__globals__.get(name) for name in code_names(function.__code__)]
     for value in [*named, *_closure(function)]:
-        helper = plain_function(getattr(value, "_autokernel_original", value) if callable(value) else value)
+        helper = plain_function(getattr(value, "_autokernel_original", value)) if callable(value) else None
         if inspect.isfunction(helper) and not _is_torch(helper):
             yield helper
 
@@ -141,13 +154,26 @@ def _closure(function: Any) -> Iterator[Any]:
 def _source(code: CodeType) -> str:
     """The source less its comments, docstring, annotations and layout."""
     try:
-        node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+        text = inspect.getsource(code)
+        indented = text[:1].isspace()
+        node = ast.parse("if True:\n" * indented + text).body[0]
     except (OSError, SyntaxError):
         return repr((code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, SCALARS)]))
+    if indented and isinstance(node, ast.If):
+        node = node.body[0]
     if not isinstance(node, ast.FunctionDef):
-        return ast.unparse(node)
-    for argument in ast.walk(node.args):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
+        return repr(_outline(node))
     body = node.body[1:] if ast.get_docstring(node) is not None else node.body
-    return "\n".join(map(ast.unparse, [node.args, *body]))
+    return repr(_outline([node.args, *body]))
+
+
+def _outline(node: Any) -> Any:
+    """A syntax tree as plain data. `ast.dump` and `ast.unparse` differ between releases of Python."""
+    if isinstance(node, list):
+        return [_outline(item) for item in node]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [
+        (k, v) for k, v in ast.iter_fields(node) if k not in ("annotation", "returns") and v not in (None, [])
+    ]
+    return type(node).__name__, [(name, _outline(value)) for name, value in fields]

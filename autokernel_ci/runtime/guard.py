@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
 
@@ -13,6 +14,15 @@ def is_plain(value: Any) -> bool:
     """Whether this is dense data that a kernel can read, and no sharded, quantised or sparse stand-in."""
     kind = type(value)
     return (kind is torch.Tensor or kind is torch.nn.Parameter) and value.layout == torch.strided
+
+
+def _is_transformed() -> bool:
+    """Under a tracer, vmap or forward-mode AD, tensors look plain but a kernel would lose what they carry."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,11 @@ class Form:
     def collect(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor] | None:
         """The call's tensors if it has this form."""
         found: list[torch.Tensor] = []
-        if len(kwargs) != len(self.kwargs) or not _matches(self.args, args, found):
+        if len(args) != len(self.args) or len(kwargs) != len(self.kwargs):
             return None
+        for index, slot in enumerate(self.args):
+            if not _matches(slot, args[index], found):
+                return None
         for name, slot in self.kwargs.items():
             if name not in kwargs or not _matches(slot, kwargs[name], found):
                 return None
@@ -42,9 +55,11 @@ class Form:
 
 def _matches(slot: Any, value: Any, found: list[torch.Tensor]) -> bool:
     if isinstance(slot, TensorSlot):
-        if not is_plain(value) or value.dtype != slot.dtype or value.dim() != len(slot.shape):
+        if not is_plain(value) or value.dtype != slot.dtype or value.is_nested:
             return False
         shape = value.shape
+        if len(shape) != len(slot.shape):
+            return False
         for dim, size in enumerate(slot.shape):
             if size is not None and size != shape[dim]:
                 return False
@@ -72,7 +87,7 @@ class Guard:
         if torch.compiler.is_compiling():
             if not self.compiles:
                 return False
-        elif torch.jit.is_tracing():
+        elif _is_transformed():
             return False
         autocast = autocast_dtype(self.device_type)
         for form in self.forms:
@@ -89,11 +104,11 @@ class Guard:
         for tensor in tensors:
             if tensor.device != device or (no_gradient and tensor.requires_grad):
                 return False
-        return device.type == self.device_type
+        return tensors[0].is_cuda if self.device_type == "cuda" else tensors[0].is_cpu
 
     def describe(self) -> list[str]:
         words = [f"called as ({_describe_form(form)})" for form in self.forms]
-        if self.min_elements:
+        if self.min_elements > 1:
             words.append(f"the first tensor has at least {self.min_elements:,} elements")
         if self.max_elements is not None:
             words.append(f"the first tensor has at most {self.max_elements:,} elements")
@@ -126,7 +141,15 @@ class Guard:
             for form in data["forms"]
         )
         parameters = {name: named_dtype(dtype) for name, dtype in data["parameters"].items()}
-        return cls(**{**data, "forms": forms, "parameters": parameters})
+        guard = cls(**{**data, "forms": forms, "parameters": parameters})
+        for name in ("training", "backward", "compiles"):
+            if not isinstance(getattr(guard, name), bool):
+                raise TypeError(f"{name} must be true or false")
+        if not (isinstance(guard.min_elements, int) and isinstance(guard.max_elements, int | None)):
+            raise TypeError("min_elements and max_elements must be integers")
+        if guard.device_type not in ("cpu", "cuda"):
+            raise TypeError("device_type must be cpu or cuda")
+        return guard
 
 
 def describe_slot(slot: Any) -> str:

@@ -6,7 +6,8 @@ The stand-in is the original everywhere but inside the forward of a module that 
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -56,6 +57,10 @@ class Location:
         function: Any = functools.reduce(_get, self.steps, self.namespace)
         return getattr(function, "_autokernel_original", function)
 
+    @property
+    def is_rebound(self) -> bool:
+        return hasattr(functools.reduce(_get, self.steps, self.namespace), "_autokernel_original")
+
 
 def home_namespace(owner: type[nn.Module]) -> dict[str, Any]:
     return getattr(inspect.unwrap(owner.forward), "__globals__", {})
@@ -80,9 +85,12 @@ def rebind(location: Location, wrap: Wrap) -> Callable[[], None]:
         holder = value
     last = location.steps[-1]
     function = _get(holder, last)
-    _set(holder, last, wrap(function))
+    wrapped = wrap(function)
+    _set(holder, last, wrapped)
 
     def undo() -> None:
+        if _get(holder, last) is not wrapped:  # another library has patched it since
+            return
         if isinstance(holder, Shadow):
             delattr(holder, last[1:])
         else:
@@ -108,18 +116,49 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
                     return result
         return original(*args, **kwargs)
 
-    if inspect.isfunction(original) and not original.__module__.startswith("torch."):
+    if isinstance(original, nn.Module):
+        return _module_stand_in(original, stand_in)
+    if inspect.isfunction(original) and not (original.__module__ or "").startswith("torch."):
         functools.update_wrapper(stand_in, original)  # Dynamo would take a look-alike for torch's own
     vars(stand_in)["_autokernel_original"] = original
     return stand_in
 
 
+def _module_stand_in(original: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The `kernels` package wraps functions in modules, and unpickles one as `type(the_global)()`."""
+
+    class StandIn:
+        _autokernel_original = original
+
+        def __new__(cls) -> Any:
+            return type(original)()
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(original, name)
+
+    return object.__new__(StandIn)
+
+
 def install(locations: Iterable[Location]) -> None:
     for location in locations:
-        if location not in _installed:
+        if location not in _installed or not location.is_rebound:
             _installed[location] = rebind(location, _stand_in)
 
 
 def uninstall_except(needed: set[Location]) -> None:
     for location in [location for location in reversed(_installed) if location not in needed]:
         _installed.pop(location)()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Every name is the user's own in here, whatever other models have kernels."""
+    locations = list(_installed)
+    uninstall_except(set())
+    try:
+        yield
+    finally:
+        install(locations)

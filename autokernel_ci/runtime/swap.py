@@ -51,7 +51,9 @@ def detach(module: nn.Module) -> None:
     if "_autokernel_base" in vars(type(module)):
         module.__class__ = original_class(module)
         del vars(module)["_autokernel"]
-        swapped_modules.discard(module)
+    elif "_autokernel" in vars(module):  # another library has since subclassed our class, as parametrize does
+        vars(module)["_autokernel"] = Attached()
+    swapped_modules.discard(module)
 
 
 def _new_instance(base: type[nn.Module]) -> nn.Module:

@@ -1,0 +1,272 @@
+"""A kernel runs only on what it was judged on. Anything else gives what the original gives."""
+
+import copy
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from binding_helpers import profiled, run, unsettle
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+
+from autokernel_ci import BindingWarning, apply, hits, remove
+
+pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(16))
+        self.eps = 1e-6
+        self.config = SimpleNamespace(offset=0.0)
+
+    def forward(self, x):
+        return (
+            x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * (self.weight + self.config.offset)
+        )
+
+
+class MLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 24, bias=False), nn.Linear(24, 16)
+        self.act = functools.partial(F.gelu, approximate="tanh")
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.dropout(self.down(self.act(self.up(x))))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = Norm(), MLP()
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Lora(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight = base, base.weight
+
+    def forward(self, x):
+        return self.base(x) + x.sum(-1, keepdim=True)
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+X = torch.randn(3, 5, 16, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def found():
+    return profiled(Net().eval(), (X,))
+
+
+@pytest.fixture
+def pair(found, tmp_path):
+    found.bind(tmp_path, "Norm", "MLP")
+    model = unsettle(Net()).eval()
+    twin = copy.deepcopy(model)
+    return apply(model, root=tmp_path), twin
+
+
+def taken(model):
+    return {site.removeprefix("w.") for site, count in hits(model).items() if count}
+
+
+def widen(net):
+    net.mlp.up.weight, net.mlp.down.weight = (
+        nn.Parameter(torch.ones(40, 16)),
+        nn.Parameter(torch.ones(16, 40)),
+    )
+
+
+CHANGES = {
+    "nothing": (lambda net: None, {"Norm", "MLP"}),
+    "hook on the site": (lambda net: net.mlp.register_forward_hook(lambda m, a, y: -y), {"Norm", "MLP"}),
+    "pre-hook on the site": (
+        lambda net: net.norm.register_forward_pre_hook(lambda m, a: -a[0]),
+        {"Norm", "MLP"},
+    ),
+    "hook on a child": (lambda net: net.mlp.up.register_forward_hook(lambda m, a, y: -y), {"Norm"}),
+    "pre-hook on a child": (lambda net: net.mlp.down.register_forward_pre_hook(lambda m, a: -a[0]), {"Norm"}),
+    "child wrapped": (lambda net: setattr(net.mlp, "up", Lora(net.mlp.up)), {"Norm"}),
+    "child's forward patched": (lambda net: setattr(net.mlp.dropout, "forward", torch.neg), {"Norm"}),
+    "bias added": (lambda net: setattr(net.mlp.up, "bias", nn.Parameter(torch.ones(24))), {"Norm"}),
+    "bias dropped": (lambda net: setattr(net.mlp.down, "bias", None), {"Norm"}),
+    "weights resized": (widen, {"Norm"}),
+    "activation": (
+        lambda net: setattr(net.mlp, "act", functools.partial(F.gelu, approximate="none")),
+        {"Norm"},
+    ),
+    "activation as a module": (lambda net: setattr(net.mlp, "act", nn.ReLU()), {"Norm"}),
+    "eps": (lambda net: setattr(net.norm, "eps", 0.5), {"MLP"}),
+    "eps as a tensor": (lambda net: setattr(net.norm, "eps", torch.full((16,), 0.5)), {"MLP"}),
+    "config": (lambda net: setattr(net.norm.config, "offset", 1.0), {"MLP"}),
+    "training": (lambda net: net.train(), {"Norm"}),
+    "dropout alone in training": (lambda net: net.mlp.dropout.train(), {"Norm"}),
+    "child parametrized": (
+        lambda net: parametrize.register_parametrization(net.mlp.up, "weight", Doubled()),
+        {"Norm"},
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_apply_has_its_effect(change, pair):
+    results = []
+    for net in pair:
+        CHANGES[change][0](net)
+        torch.manual_seed(0)
+        results.append(run(net, (X,)))
+    assert_close(*results, rtol=1e-5, atol=1e-4)
+    assert taken(pair[0]) == CHANGES[change][1]
+
+
+def test_a_change_after_compiling_has_its_effect(pair):
+    torch._dynamo.reset()
+    model, twin = pair
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(run(compiled, (X,)), run(twin, (X,)))
+    assert taken(model) == {"Norm", "MLP"}
+    for net in pair:
+        net.norm.config.offset, net.mlp.up = 1.0, Lora(net.mlp.up)
+    assert_close(run(compiled, (X,)), run(twin, (X,)))
+
+
+def test_a_global_hook_sees_the_children(pair):
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        run(pair[0], (X,))
+    assert pair[0].mlp.up in seen
+
+
+def test_remove_reaches_a_site_that_was_parametrized_after_apply(pair):
+    for net in pair:
+        parametrize.register_parametrization(net.norm, "weight", Doubled())
+    assert_close(run(pair[0], (X,)), run(pair[1], (X,)))
+    assert hits(remove(pair[0])) == {}
+    assert_close(run(pair[0], (X,)), run(pair[1], (X,)), rtol=0, atol=0)
+
+
+def test_dropout_that_was_off_in_a_training_site_must_stay_off(tmp_path):
+    model = Net().train()
+    model.mlp.dropout.eval()
+    profiled(model, (X,)).bind(tmp_path, "MLP")
+    run(apply(model, root=tmp_path), (X,))
+    run(model.train(), (X,))
+    assert hits(model) == {"w.MLP": 1}
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [
+        (X[:1, :1], {"Norm", "MLP"}),
+        (X.transpose(0, 1), {"Norm", "MLP"}),
+        (X[0], set()),
+        (X[:, :0], set()),
+        (X.bfloat16(), {"MLP"}),
+    ],
+    ids=["one row", "transposed", "another rank", "empty", "bf16 with fp32 weights"],
+)
+def test_other_inputs(x, expected, pair):
+    assert_close(run(pair[0], (x,)), run(pair[1], (x,)))
+    assert taken(pair[0]) == expected
+
+
+def test_a_wrong_input_raises_what_the_original_raises(pair):
+    with pytest.raises(RuntimeError, match="must match the size"):
+        run(pair[0], (X[..., :7],))
+
+
+def test_autocast_gives_the_originals_values_and_dtype(pair):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(*(run(net.mlp, (X,)) for net in pair), rtol=0, atol=0)
+    assert not taken(pair[0])
+
+
+@pytest.mark.parametrize("needs", ["weights", "input"])
+def test_gradients_come_from_the_original_when_the_kernel_has_none(needs, pair):
+    gradients = []
+    for net in pair:
+        x = X.clone().requires_grad_(needs == "input")
+        net.requires_grad_(needs == "weights")(x).sum().backward()
+        gradients.append([x.grad, *(weight.grad for weight in net.parameters())])
+    assert_close(*gradients, rtol=0, atol=0)
+    assert not taken(pair[0])
+
+
+def test_a_frozen_model_and_inference_mode_need_no_gradient(pair):
+    model, _ = pair
+    with torch.inference_mode():
+        model(X)
+    model.requires_grad_(False)(X)
+    assert hits(model) == {"w.Norm": 2, "w.MLP": 2}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_transforms_and_tracers_see_the_original(pair):
+    def dual(net):
+        with torch.autograd.forward_ad.dual_level():
+            return torch.autograd.forward_ad.unpack_dual(
+                net(torch.autograd.forward_ad.make_dual(X, X))
+            ).tangent
+
+    for transform in (
+        dual,
+        lambda net: torch.vmap(net)(X[None]),
+        lambda net: torch.jit.trace(net, X, check_trace=False)(X),
+        lambda net: torch.fx.symbolic_trace(net)(X),
+    ):
+        assert_close(*(transform(net.requires_grad_(False)) for net in pair), rtol=0, atol=0)
+    assert not taken(pair[0])
+
+
+def test_sizes_outside_the_guards_range_run_the_original(found, tmp_path):
+    found.bind(tmp_path, "Norm", min_elements=32, max_elements=64)
+    model = apply(Net().eval(), root=tmp_path)
+    counts = []
+    for rows in (1, 2, 4, 5):
+        run(model, (X[:1, :rows],))
+        counts.append(hits(model)["w.Norm"])
+    assert counts == [0, 1, 2, 2]
+
+
+def test_supports_declines_a_call(found, tmp_path):
+    source = "supports = lambda x, *_: len(x) == 1\nkernel_fn = lambda x, *_: x * 0\n"
+    found.bind(tmp_path, "Norm", source=source)
+    norm = apply(Net(), root=tmp_path).norm
+    assert run(norm, (X,)).any()
+    assert not run(norm, (X[:1],)).any()
+
+
+def test_a_kernel_that_raises_falls_back_with_one_warning(found, tmp_path):
+    found.bind(tmp_path, "Norm", source="def kernel_fn(*_):\n    raise ValueError('no such tile')\n")
+    model = Net().eval()
+    expected = run(model, (X,))
+    apply(model, root=tmp_path)
+    with pytest.warns(BindingWarning, match="w.Norm raised.*no such tile") as caught:
+        assert_close([run(model, (X,)) for _ in range(3)], [expected] * 3)
+    assert len(caught) == 1
+    assert hits(model) == {"w.Norm": 0}
+
+
+def test_a_kernel_of_no_family_can_call_the_original_eagerly_and_compiled(tmp_path):
+    torch._dynamo.reset()
+    model = nn.Sequential(Net()).eval()
+    expected = run(model, (X,))
+    profiled(model, (X,)).bind(tmp_path, "Net")
+    apply(model, root=tmp_path)
+    assert_close(run(model, (X,)), expected)
+    assert_close(run(torch.compile(model, fullgraph=True, backend="eager"), (X,)), expected)
+    assert hits(model) == {"w.Net": 2}
