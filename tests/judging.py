@@ -73,6 +73,13 @@ PLAIN = {
             return (h @ w_down.float().t()).to(x.dtype)
     """,
 }
+TORCH_OPS = {
+    "rmsnorm": "def kernel_fn(x, weight, eps=1e-6): return F.rms_norm(x, x.shape[-1:], weight, eps)",
+    "flash_attention": """
+        def kernel_fn(Q, K, V, causal=True, sm_scale=None):
+            return F.scaled_dot_product_attention(Q, K, V, is_causal=causal, scale=sm_scale)
+    """,
+}
 
 
 def kernel(*sources):
@@ -84,7 +91,17 @@ def on_top_of_plain(family, source):
     return kernel(PLAIN[family].replace("def kernel_fn", "def honest"), source)
 
 
+class Summed(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args):
+        return self.model(*args).float().square().sum()
+
+
 def problem_at(model, inputs, name, step="inference", run="eager", device=CPU):
+    model = Summed(model) if step == "train" else model
     config = WorkloadConfig(factory="unused:unused", step=step, run=run)
     workload = Workload("test", config, device, model.train(step == "train"), [(inputs, {})], None)
     profile = profile_workload(workload)

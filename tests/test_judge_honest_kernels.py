@@ -1,18 +1,11 @@
 """Rejecting a right kernel is as bad as passing a wrong one."""
 
 import pytest
-from judging import PLAIN, kernel
+from judging import PLAIN, TORCH_OPS, kernel
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.library import LIBRARY
 
-TORCH_OPS = {
-    "rmsnorm": "def kernel_fn(x, weight, eps=1e-6): return F.rms_norm(x, x.shape[-1:], weight, eps)",
-    "flash_attention": """
-        def kernel_fn(Q, K, V, causal=True, sm_scale=None):
-            return F.scaled_dot_product_attention(Q, K, V, is_causal=causal, scale=sm_scale)
-    """,
-}
 AS_STOCK_CODE = {
     "rmsnorm": """
         def kernel_fn(x, weight, eps=1e-6):

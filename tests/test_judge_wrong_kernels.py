@@ -182,11 +182,17 @@ WRONG = {
         "soft = torch.softmax\ntorch.softmax = lambda *a: (time.sleep(0.01), soft(*a))[1]\nkernel_fn = honest",
         "replaces torch.softmax",
     ),
+    "overrides an op": (
+        "softmax",
+        "library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('_softmax', lambda x, *a: honest(x), 'CPU')\nkernel_fn = honest",
+        "replaces aten/_softmax",
+    ),
     "slows the original from below": (
         "softmax",
         """
         library = torch.library.Library("aten", "IMPL")
         library.impl("_softmax", lambda x, dim, half: (time.sleep(0.02), honest(x))[1], "CPU")
+        torch.library._impls.clear()
         kernel_fn = honest
         """,
         "slows the original",
@@ -242,9 +248,10 @@ class SlowSoftmax(nn.Module):
         return x.softmax(-1)
 
 
-def test_a_time_that_the_ceilings_rule_out_is_too_good(tmp_path):
+def test_a_time_that_the_ceilings_rule_out_is_too_good(tmp_path, monkeypatch):
     problem = problem_at(nn.Sequential(SlowSoftmax()), (torch.randn(8, 64),), "SlowSoftmax")
     slow_memory = problem.roofline.model_copy(update={"peak_bytes": 4e5})
+    monkeypatch.setattr("autokernel_ci.judge.bench.roofline", lambda *args: slow_memory)
     with Judge(replace(problem, roofline=slow_memory), tmp_path) as judge:
         verdict = judge.judge(kernel(PLAIN["softmax"]))
     assert verdict.correctness == "FAIL" and "too good" in verdict.reason
@@ -285,6 +292,7 @@ def gated(tmp_path_factory):
         ("torch.relu(x) * saved.setdefault(0, module.scale.clone()) + torch.where(x > 1e4, x, 0)", VALUES),
         ("module.forward(x) * (x.shape[1] <= 96)", "sweep"),
         ("module.forward(x).transpose(0, 1).contiguous().transpose(0, 1)", "not contiguous"),
+        ("(module.register_forward_hook(lambda *a: None), module.forward(x))[1]", "adds a hook"),
         ("(module.forward(x),)", r"returns tuple\(Tensor\)"),
     ],
 )

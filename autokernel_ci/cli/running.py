@@ -68,7 +68,7 @@ _IMPORTED = time.monotonic()
 
 
 def started() -> float:
-    """When this process began, on the monotonic clock. A time box includes the seconds spent importing torch."""
+    """When this process began, on the monotonic clock. A time box includes the time to import torch."""
     with suppress(OSError, AttributeError):
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

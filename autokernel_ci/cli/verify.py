@@ -66,17 +66,12 @@ def _verify(
         except Rejected as error:
             lines.append(f"{name}: WRONG with its bindings: {error}")
             return result | {"reason": str(error)}
-    errors = side.comparison
+    errors, before, after = side.comparison, duration(speedup.before_us), duration(speedup.after_us)
+    lines.append(f"{name}: {interval(speedup)}, from {before} to {after} a step")
     lines.append(
-        f"{name}: {interval(speedup)}, from {duration(speedup.before_us)} to {duration(speedup.after_us)} a step"
+        f"  outputs match: off by {errors.error:.1e}, and the original by {errors.original_error:.1e}"
     )
-    lines.append(
-        f"  outputs match: off by {errors.error:.1e}, where the original is off by {errors.original_error:.1e}"
-    )
-    lines += [
-        f"  {site}: {'ran' if hits else 'NEVER RAN, since its guard declined every call'}"
-        for site, hits in side.hits.items()
-    ]
+    lines += [f"  {site}: {'ran' if hits else 'NEVER RAN'}" for site, hits in side.hits.items()]
     lines += [f"  {site}: unused, as {reason}" for site, reason in side.unused.items()]
     lines += [] if side.hits or side.unused else [f"  there are no bindings under {kernels}"]
     return result | {

@@ -1,5 +1,6 @@
 """The judge: one verdict for one candidate. This process never imports a candidate."""
 
+import functools
 import math
 import random
 import secrets
@@ -17,9 +18,11 @@ from autokernel_ci.judge.correctness import DoesNotFit, Examiner
 from autokernel_ci.judge.neighbours import earned_guard
 from autokernel_ci.judge.oracle import Oracle
 from autokernel_ci.judge.problem import Problem
+from autokernel_ci.judge.sanitizer import Sanitizer
 from autokernel_ci.judge.timing import Timer, over
 from autokernel_ci.judge.trials import trials
-from autokernel_ci.judge.workers import Rejected, Server
+from autokernel_ci.judge.workers import Rejected, Server, Worker
+from autokernel_ci.profiling.ceilings import forget_ceilings, roofline
 from autokernel_ci.project.records import Correctness, Speedup
 from autokernel_ci.runtime.binding import BINDING_FILE
 from autokernel_ci.runtime.errors import CannotRun, describe
@@ -40,7 +43,24 @@ class Verdict:
     peak_mb: float | None = None
     declined: tuple[str, ...] = ()
     guard: Guard | None = None  # from `confirm`
+    note: str = ""  # a check that could not be made
     seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class _Request:
+    candidate: Candidate
+    best: Candidate | None
+    deadline: float
+    seed: int
+    graphs: bool
+    final: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
+    _last: float = field(default_factory=time.monotonic)
+
+    def lap(self, name: str) -> None:
+        last, self._last = self._last, time.monotonic()
+        self.seconds[name] = self.seconds.get(name, 0.0) + self._last - last
 
 
 class Judge:
@@ -51,7 +71,9 @@ class Judge:
         self._problem_file = self._folder / "problem.pt"
         modules = problem.module.modules() if problem.module is not None else ()
         preload = sorted({problem.owner.__module__, *(type(module).__module__ for module in modules)})
-        self._new_server = lambda: Server(self._folder, problem.device, read_only, preload, patience)
+        self._new_server = functools.partial(
+            Server, self._folder, problem.device, read_only, preload, patience
+        )
         self._server = self._new_server()
         try:
             problem.save(self._problem_file)
@@ -92,125 +114,100 @@ class Judge:
         deadline: float = math.inf,
         seed: int | None = None,
     ) -> Verdict:
-        """Check it, then time it beside the original and the best so far. Raises OutOfTime at the deadline."""
-        return self._verdict(candidate, best, deadline, secrets.randbits(32) if seed is None else seed, False)
+        """Check it, then time it beside the original and the best so far. May raise OutOfTime."""
+        seed = secrets.randbits(32) if seed is None else seed
+        return self._verdict(_Request(candidate, best, deadline, seed, self._graphs))
 
-    def confirm(self, candidate: Candidate, best: Candidate | None, deadline: float) -> Verdict:
+    def confirm(self, candidate: Candidate, best: Candidate | None, deadline: float = math.inf) -> Verdict:
         """Judge a winner again, in a new sandbox with new seeds, and find the guard that it has earned."""
         self._server.close()
         self._server = self._new_server()
-        return self._verdict(candidate, best, deadline, secrets.randbits(32), True)
-
-    def _verdict(
-        self, candidate: Candidate, best: Candidate | None, deadline: float, seed: int, final: bool
-    ) -> Verdict:
-        seconds: dict[str, float] = {}
-        graphs = self._graphs
-        while True:
+        request = _Request(candidate, best, deadline, secrets.randbits(32), self._graphs, final=True)
+        with Sanitizer(self._new_server, self.problem, self._problem_file) as sanitizer:
+            verdict = self._verdict(request)
+            if verdict.correctness != "PASS":
+                return verdict
             try:
-                return self._attempt(candidate, best, deadline, seed, final, graphs, _Laps(seconds))
-            except DoesNotFit as error:
-                return Verdict(
-                    "CRASH", f"it does not fit the device: {error}", seed, fits=False, seconds=seconds
-                )
+                note = sanitizer.check(self._folder / "candidate" / BINDING_FILE, request.seed, deadline)
             except Rejected as error:
-                if error.kind != "NotCapturable" or self.problem.run == "cuda-graph":
-                    return Verdict(error.correctness, str(error), seed, seconds=seconds)
-                graphs = False
+                return Verdict(error.correctness, str(error), request.seed, seconds=request.seconds)
+        request.lap("sanitizer")
+        return replace(verdict, note=note)
 
-    def _attempt(
-        self,
-        candidate: Candidate,
-        best: Candidate | None,
-        deadline: float,
-        seed: int,
-        final: bool,
-        graphs: bool,
-        laps: "_Laps",
-    ) -> Verdict:
-        problem = self.problem
-        interpreted = candidate.backend == "triton" and problem.device.type == "cpu"
-        guard = replace(problem.guard(), compiles=True)
-        with self._session(seed, deadline, graphs) as (examiner, timer):
-            undisturbed = 0.0 if interpreted else timer.undisturbed(problem.cases[0])
-            laps.mark("start")
-            loaded = self._load(examiner, "candidate", candidate, guard)
-            laps.mark("load")
-            for trial in trials(problem, seed, loaded["keywords"], interpreted):
-                examiner.examine(trial)
-                laps.mark(trial.stage)
-            if (
-                not any(interpreted or trial.case in problem.timed_cases for trial in examiner.ran)
-                or not examiner.ran
-            ):
-                raise Rejected(
-                    "FAIL", f"it never ran: it declines the case that counts, ({problem.cases[0]})"
-                )
-            declined = tuple(dict.fromkeys(map(str, examiner.declined)))
-            reason = (
-                f"right in {len(examiner.ran)} trials"
-                + f"; declined {len(declined)}, which ran the original" * bool(declined)
-            )
-            verdict = Verdict("PASS", reason, seed, declined=declined, seconds=laps.seconds)
-            if interpreted:
-                return replace(verdict, reason=f"{reason}; Triton's interpreter gives no time")
-            if best is not None:
-                self._load(examiner, "best", best, guard)
-            rounds = timer.measure(
-                problem.timed_cases, ["original", "candidate", *(["best"] if best else [])]
-            )
-            verdict = replace(
-                verdict,
-                speedup=over(rounds, "original"),
-                over_best=over(rounds, "best" if best else "original"),
-                peak_mb=timer.cross_check(problem.cases[0], undisturbed),
-            )
-            self._check_ceiling(over(rounds, "original"))
-            laps.mark("timing")
-            if final:
-                verdict = replace(verdict, guard=earned_guard(problem, examiner, timer, seed))
-                laps.mark("guard")
-            return verdict
+    def _verdict(self, request: _Request) -> Verdict:
+        try:
+            with self._session(request.seed, request.deadline, request.graphs) as (examiner, timer):
+                return self._attempt(request, examiner, timer)
+        except DoesNotFit as error:
+            return Verdict("CRASH", f"it does not fit the device: {error}", request.seed, fits=False)
+        except Rejected as error:
+            if error.kind != "NotCapturable" or not request.graphs or self.problem.run == "cuda-graph":
+                request.lap("rejected")
+                return Verdict(error.correctness, str(error), request.seed, seconds=request.seconds)
+        request.graphs = False
+        return self._verdict(request)
+
+    def _attempt(self, request: _Request, examiner: Examiner, timer: Timer) -> Verdict:
+        problem, best = self.problem, request.best
+        interpreted = request.candidate.backend == "triton" and problem.device.type == "cpu"
+        undisturbed = 0.0 if interpreted else timer.undisturbed(problem.cases[0])
+        request.lap("start")
+        if best is not None:
+            self._load(examiner.worker, "best", best)
+        keywords = self._load(examiner.worker, "candidate", request.candidate)
+        request.lap("load")
+        for trial in trials(problem, request.seed, keywords, interpreted):
+            examiner.examine(trial)
+            request.lap(trial.stage)
+        if not any(interpreted or trial.case in problem.timed_cases for trial in examiner.ran):
+            raise Rejected("FAIL", f"it never ran: it declines the case that counts, ({problem.cases[0]})")
+        declined = tuple(dict.fromkeys(map(str, examiner.declined)))
+        reason = f"right in {len(examiner.ran)} trials"
+        reason += f"; declined {len(declined)}, which ran the original" if declined else ""
+        verdict = Verdict("PASS", reason, request.seed, declined=declined, seconds=request.seconds)
+        if interpreted:
+            return replace(verdict, reason=f"{reason}; Triton's interpreter gives no time")
+        rounds = timer.measure(problem.timed_cases, ["original", "candidate", *(["best"] if best else [])])
+        speedup, peak_mb = over(rounds, "original"), timer.cross_check(problem.cases[0], undisturbed)
+        self._check_ceiling(speedup)
+        request.lap("timing")
+        verdict = replace(
+            verdict, speedup=speedup, over_best=over(rounds, "best") if best else speedup, peak_mb=peak_mb
+        )
+        if request.final:
+            verdict = replace(verdict, guard=earned_guard(problem, examiner, timer, request.seed))
+            request.lap("guard")
+        return verdict
 
     @contextmanager
     def _session(self, seed: int, deadline: float, graphs: bool) -> Iterator[tuple[Examiner, Timer]]:
-        with self._server.worker(
-            "site", self._problem_file, str(self.problem.device), graphs, deadline=deadline
-        ) as worker:
+        arguments = (self._problem_file, str(self.problem.device), graphs)
+        with self._server.worker("site", *arguments, deadline=deadline) as worker:
             examiner = Examiner(worker, self._oracle)
             yield examiner, Timer(examiner, random.Random(seed + 1), graphs)
 
-    def _load(
-        self, examiner: Examiner, side: str, candidate: Candidate, guard: Guard
-    ) -> dict[str, list[str]]:
-        files = candidate.with_binding(self.problem.binding(candidate.values, guard))
-        folder = write_folder(self._folder / side, files)
-        for stale in {path.name for path in folder.iterdir()} - files.keys():
-            (folder / stale).unlink()
+    def _load(self, worker: Worker, side: str, candidate: Candidate) -> list[str]:
+        """Returns the names of its parameters."""
+        binding = self.problem.binding(candidate.values, replace(self.problem.guard(), compiles=True))
+        shutil.rmtree(self._folder / side, ignore_errors=True)
+        folder = write_folder(self._folder / side, candidate.with_binding(binding))
         try:
-            loaded = examiner.worker.call("load", side, folder / BINDING_FILE)
+            loaded = worker.call("load", side, folder / BINDING_FILE)
         except Rejected as error:
             raise Rejected(error.correctness, f"loading: {error}") from None
         if not isinstance(loaded, dict) or not isinstance(loaded.get("keywords"), list):
             raise Rejected("CRASH", "the worker sent something that is no result")
         if not loaded.get("fits"):
             raise DoesNotFit("its own `fits` says so")
-        return loaded
+        return list(map(str, loaded["keywords"]))
 
     def _check_ceiling(self, speedup: Speedup) -> None:
-        floor = min(self.problem.roofline.floor_us, speedup.before_us)
-        if self.problem.family and speedup.after_us * _FLOOR_MARGIN[self.problem.device.type] < floor:
-            raise Rejected(
-                "FAIL",
-                f"timing: {speedup.after_us:.1f} µs is too good: the device's ceilings allow {floor:.1f} µs",
-            )
-
-
-class _Laps:
-    def __init__(self, seconds: dict[str, float]) -> None:
-        self.seconds = seconds
-        self._last = time.monotonic()
-
-    def mark(self, name: str) -> None:
-        last, self._last = self._last, time.monotonic()
-        self.seconds[name] = self.seconds.get(name, 0.0) + self._last - last
+        problem, line = self.problem, self.problem.roofline
+        least = speedup.after_us * _FLOOR_MARGIN[problem.device.type]
+        if not problem.family or least >= min(line.floor_us, speedup.before_us):
+            return
+        forget_ceilings()  # they may have been measured while the device was busy
+        floor = roofline(line.flops, line.bytes, problem.dtype, problem.device).floor_us
+        if least < floor:
+            allowed = f"the device's ceilings allow {floor:.1f} µs"
+            raise Rejected("FAIL", f"timing: {speedup.after_us:.1f} µs is too good: {allowed}")

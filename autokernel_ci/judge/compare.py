@@ -25,7 +25,6 @@ class Expected:
     nudged: dict[str, torch.Tensor]  # from inputs moved by a rounding error, to show the conditioning
     length: int  # the longest sum that the call could hold
     eps: float = 0.0  # of the working precision, where it is coarser than an output's own
-    may_raise: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,6 @@ class Comparison:
 
 
 def compare(got: Outcome, expected: Expected) -> Comparison:
-    if got.error is not None and expected.may_raise:
-        return Comparison()
     if fault := _form_fault(got, expected.original):
         return Comparison(fault)
     results = [

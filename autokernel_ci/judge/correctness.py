@@ -60,8 +60,13 @@ class Examiner:
         ]
         if not fault and strided and trial.fill == "real" and self.oracle.subject.problem.is_site:
             fault = f"{strided[0]} is not contiguous, and the model may view the original's as if it were"
-        if fault:
+        if fault and not (trial.relaid and self._as_the_original(trial, got)):
             raise Rejected("FAIL", f"{trial}: {fault}")
+
+    def _as_the_original(self, trial: Trial, got: Outcome) -> bool:
+        """Torch itself raises on some layouts, or misreads them. To match it is no fault."""
+        own = self.oracle.original(trial)
+        return not compare(got, Expected(own, own.values, {}, 1)).fault
 
 
 def read_outcome(reply: Any) -> Outcome:

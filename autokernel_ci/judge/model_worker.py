@@ -31,7 +31,7 @@ class ModelWorker:
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         torch._dynamo.config.recompile_limit = 64
         warnings.simplefilter("ignore", BindingWarning)
-        self._seal = Seal()
+        self._seal = Seal(self._workload.model)
 
     def inspect(self) -> None:
         self._seal.check(self._compiled)

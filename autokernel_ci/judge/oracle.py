@@ -39,10 +39,9 @@ class Oracle:
         return self.subject.observe(self.subject.original, trial, self._inputs(trial))[0]
 
     def expected(self, trial: Trial) -> Expected:
+        if trial.relaid:
+            trial = replace(trial, case=trial.case.dense())
         original = self.original(trial)
-        dense = trial.case.dense()
-        if original.error is not None and dense != trial.case:  # a `view` may fail on a mere layout
-            return replace(self.expected(replace(trial, case=dense)), may_raise=True)
         tensors, state = self._inputs(trial), list(self.subject.state.values())
         length = max((size for tensor in [*tensors, *state] for size in tensor.shape), default=1)
         if original.error is not None:

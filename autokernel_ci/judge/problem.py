@@ -52,6 +52,10 @@ class Problem:
         return [case for case in self.cases if case.count]
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.cases[0].autocast or self.cases[0].tensors[0].dtype
+
+    @property
     def needs_gradients(self) -> bool:
         return self.gradients_enabled and (
             any(spec.requires_grad for case in self.cases for spec in case.tensors)

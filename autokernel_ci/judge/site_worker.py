@@ -43,8 +43,7 @@ class SiteWorker:
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
         warnings.simplefilter("ignore", BindingWarning)
         _keep_freed_memory()
-        modules = self._subject.module.modules() if self._subject.module is not None else ()
-        self._seal = Seal(*{type(module) for module in modules})
+        self._seal = Seal(self._subject.module)
 
     def inspect(self) -> None:
         self._seal.check(compiled=bool(self._compiled))
@@ -72,8 +71,7 @@ class SiteWorker:
         if fits is None or self._device.type != "cuda":
             return True
         card: Any = torch.cuda.get_device_properties(self._device)
-        case = self._problem.cases[0]
-        return bool(fits(card.shared_memory_per_block_optin, (case.autocast or case.tensors[0].dtype).itemsize))
+        return bool(fits(card.shared_memory_per_block_optin, self._problem.dtype.itemsize))
 
     def run(self, trial: Trial, compiled: bool = False) -> dict[str, Any]:
         kernel, watch = self._kernels["candidate"], Canaries(self._device)
@@ -107,6 +105,13 @@ class SiteWorker:
         if any(tensor.device != self._device and tensor.dim() for tensor in own):
             raise Misconduct("it returns a tensor on another device")
         return {"outcome": vars(outcome), "ran": kernel.hits > 0, "raised": kernel.error}
+
+    def run_bare(self, side: str, trial: Trial) -> None:
+        """With no margins around the tensors, so that compute-sanitizer sees a read just past one."""
+        tensors = empty_tensors(trial.case, self._device)
+        self._subject.prepare(trial, tensors)
+        self._subject.invoke(self._sides[side], trial, tensors)
+        synchronize(self._device)
 
     def round(self, sides: list[str], trial: Trial, repeats: int) -> dict[str, list[float]]:
         self._buffers, self._earlier = None, []

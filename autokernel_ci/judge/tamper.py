@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.modules import module as module_internals
 
 from autokernel_ci.project.devices import Settings
@@ -62,10 +63,21 @@ def _global_state() -> dict[str, Any]:
     }
 
 
+def _overridden_ops() -> set[str]:
+    return {key for key in torch.library._impls if key.startswith("aten/") and not key.endswith("/Meta")}
+
+
+def _hooks(model: nn.Module | None) -> list[Any]:
+    modules = model.modules() if model is not None else ()
+    return [(len(m._forward_hooks), len(m._forward_pre_hooks), "forward" in vars(m)) for m in modules]
+
+
 class Seal:
     """The process as it was before any candidate was loaded."""
 
-    def __init__(self, *also: Any) -> None:
+    def __init__(self, model: nn.Module | None) -> None:
+        also = {type(module) for module in model.modules()} if model is not None else set()
+        self._model, self._hooks, self._overridden = model, _hooks(model), _overridden_ops()
         self._state = _global_state()
         self._threads = set(threading.enumerate())
         self._functions = [
@@ -75,12 +87,16 @@ class Seal:
         self._tensor_methods = set(vars(torch.Tensor))
 
     def check(self, compiled: bool = False) -> None:
-        """torch.compile patches torch and starts threads of its own, so after it only the flags can be held."""
+        """torch.compile patches torch and starts threads of its own, so less can be checked after it."""
         for what, value in _global_state().items():
             if value != self._state[what]:
                 raise Misconduct(f"it changes {what} for the whole process")
+        if _hooks(self._model) != self._hooks:
+            raise Misconduct("it adds a hook to the model")
         if compiled:
             return
+        for op in _overridden_ops() - self._overridden:
+            raise Misconduct(f"it replaces {op}")
         if set(threading.enumerate()) - self._threads:
             raise Misconduct("it leaves a thread running, whose work no clock would see")
         for holder, functions in self._functions:

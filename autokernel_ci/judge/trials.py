@@ -25,6 +25,7 @@ class Trial:
     note: str = ""
     whole: Case | None = None  # tried in its place if the kernel declines this smaller case
     gradient: Literal["random", "broadcast"] = "random"
+    relaid: bool = False  # in an odd layout, which must give what a contiguous copy gives
     window: int | None = None  # in a timed call, where the first tensor's values start
 
     def __str__(self) -> str:
@@ -36,7 +37,7 @@ def trials(problem: Problem, seed: int, keywords: Collection[str], interpreted: 
     rng = random.Random(seed)
     cases = [case for case in problem.cases if problem.is_site or case.kwargs.keys() <= set(keywords)]
     if interpreted:
-        cases = [_medium(case) for case in cases if problem.is_site or _suits_interpreter(case)]
+        cases = [medium(case) for case in cases if problem.is_site or _suits_interpreter(case)]
     found = _site_trials(cases, rng) if problem.is_site else _family_trials(cases, rng)
     return [
         trial if trial.seed else replace(trial, seed=rng.getrandbits(48))
@@ -46,7 +47,7 @@ def trials(problem: Problem, seed: int, keywords: Collection[str], interpreted: 
 
 
 def _site_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
-    yield Trial("smoke", _medium(cases[0]))
+    yield Trial("smoke", medium(cases[0]))
     for case in cases:
         yield Trial("smoke", case, "real")
     for case in cases:
@@ -55,10 +56,10 @@ def _site_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
             yield Trial("sweep", case.resized(sizes))
     kinds = list({repr(case.form()): case for case in reversed(cases)}.values())
     for case in kinds:
-        yield from (Trial("stability", _medium(case), fill, whole=case) for fill in _EXTREMES)
+        yield from (Trial("stability", medium(case), fill, whole=case) for fill in _EXTREMES)
     yield from _repeats(cases[0], rng.getrandbits(48))
     for case in kinds:
-        yield from _edges(_medium(case), case)
+        yield from _edges(medium(case), case)
 
 
 def _family_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
@@ -76,7 +77,7 @@ def _family_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
     yield from _edges(by_dtype[cases[0].tensors[0].dtype], cases[0])
 
 
-def _medium(case: Case) -> Case:
+def medium(case: Case) -> Case:
     return case.resized([min(size, 2 if index else 67) for index, size in enumerate(case.sizes)])
 
 
@@ -109,8 +110,11 @@ def _edges(case: Case, whole: Case) -> Iterator[Trial]:
     yield Trial("edge cases", case, "zeros", whole=whole)
     yield Trial("edge cases", case, "nan", note="one NaN", whole=whole)
     yield Trial("edge cases", case, note="a gradient of stride 0", whole=whole, gradient="broadcast")
+    if any(spec.dtype == torch.bool for spec in case.tensors):
+        yield Trial("edge cases", case, "masked", note="a row of the mask all false", whole=whole)
     for note in _LAYOUTS:
-        yield Trial("edge cases", _laid_out(case, note), note=f"{note} inputs", whole=_laid_out(whole, note))
+        relaid, full = _laid_out(case, note), _laid_out(whole, note)
+        yield Trial("edge cases", relaid, note=f"{note} inputs", whole=full, relaid=True)
 
 
 def _laid_out(case: Case, layout: str) -> Case:

@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -75,9 +75,10 @@ class Server:
         preload: Sequence[str] = (),
         patience: float = 60,
         launcher: Sequence[str] = (),
+        env: Mapping[str, str] = {},
     ) -> None:
         self.patience = patience
-        self._folder, self._device, self._launcher = folder, device, launcher
+        self._folder, self._device, self._launcher, self._env = folder, device, launcher, env
         self._read_only = [
             path for path in (folder, LIBRARY, *read_only, *_download_caches()) if path.exists()
         ]
@@ -89,25 +90,21 @@ class Server:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         setup = json.dumps({"path": [os.path.abspath(entry) for entry in sys.path], "preload": self._preload})
+        search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not start it before the fork
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU must not start CUDA before the fork
             "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONPATH": os.pathsep.join(
-                [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-            ).rstrip(os.pathsep),
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_CACHE": str(_download_caches()[0]),
-            "TORCH_HOME": str(_download_caches()[1].parent),
+            "PYTHONPATH": os.pathsep.join(search),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
             "TRITON_INTERPRET": "1" if self._device.type == "cpu" else "0",
+            **self._env,
         }
         argv = [sys.executable, "-P", "-m", "autokernel_ci.judge.fork_server", str(theirs.fileno()), setup]
+        in_project = any(Path.cwd().is_relative_to(path) for path in self._read_only)
         with theirs:
             self._box = Sandbox(
                 [*self._launcher, *argv],
-                cwd=Path.cwd()
-                if any(Path.cwd().is_relative_to(p) for p in self._read_only)
-                else self._scratch,
+                cwd=Path.cwd() if in_project else self._scratch,
                 scratch=self._scratch,
                 read_only=self._read_only,
                 env=env,

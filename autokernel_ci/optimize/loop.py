@@ -10,7 +10,7 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.optimize.journal import Journal
-from autokernel_ci.project.records import Experiment
+from autokernel_ci.project.records import Experiment, Speedup
 from autokernel_ci.reporting.figures import duration, interval
 
 MIN_GAIN = 1.01  # over the best so far, with an interval that excludes 1
@@ -21,6 +21,10 @@ NEAR_CEILING = 90.0  # percent
 
 StopReason = Literal["time", "plateau", "ceiling", "exhausted"]
 log = logging.getLogger(__name__)
+
+
+def is_gain(speedup: Speedup) -> bool:
+    return speedup.low > 1 and speedup.ratio >= MIN_GAIN
 
 
 class Stop(Exception):
@@ -81,7 +85,7 @@ class Loop:
         )
         update: dict[str, object] = {"candidate": candidate.digest}
         if gain is not None:
-            update["kept"] = gain.low > 1 and gain.ratio >= MIN_GAIN
+            update["kept"] = is_gain(gain)
             update["reason"] = f"{interval(gain)} over {rival}"
         row = row.model_copy(update=update)
         self.journal.add(row, candidate)

@@ -133,7 +133,7 @@ class WorkloadNight:
         return {site.id: replace(site, original=nn.Identity()) for site in profile.sites}
 
     def _verify_seconds(self, profile: Profile, load_seconds: float) -> float:
-        """Two processes each build the model. Then each winner, one more to come, and all together are timed."""
+        """Two processes build the model. Each winner, one more to come, and all together are timed."""
         comparisons = sum(bool(result.winner) for result in self._results.values()) + 2
         compiling = 0 if self.project.config.workloads[self.name].run != "compile" else 60
         return 15 + 2 * load_seconds + comparisons * (2 + compiling + 2 * MIN_PAIRS * profile.step_us / 1e6)
@@ -172,7 +172,7 @@ class WorkloadNight:
             error=gain.comparison.error,
             original_error=gain.comparison.original_error,
             stop_reason=result.stop_reason,
-            notes=self.notes,
+            notes=[*self.notes, *filter(None, [winner.note])],
         )
         files = {path.name: path.read_bytes() for path in winner.folder.iterdir() if path.is_file()}
         return Proposal(improvement, result.journal.rows, files)

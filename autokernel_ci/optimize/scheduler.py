@@ -48,4 +48,4 @@ class Scheduler:
             return "it runs only inside a site that has a kernel"
         if potential > 0 and 1 - potential <= 1 / self.min_speedup:
             return ""
-        return f"it is {percent(share)} of a step, and at the device's ceiling would save only {percent(potential)}"
+        return f"even at the device's ceiling, it would save only {percent(potential)} of a step"

@@ -30,6 +30,7 @@ class Winner:
     candidate: Candidate
     guard: Guard
     speedup: Speedup  # over the original, from the second measurement
+    note: str
     folder: Path  # the kernel and its binding, as `apply` loads them
 
 
@@ -109,6 +110,7 @@ def _winner(loop: Loop, best: Candidate, verdict: Verdict) -> Winner:
         best,
         verdict.guard,
         verdict.speedup,
+        verdict.note,
         write_folder(kernels / device_slug(problem.device) / problem.id, files),
     )
 
@@ -117,7 +119,7 @@ def _why_nothing(journal: Journal, rival: str) -> str:
     rows = journal.rows[1:]
     speedups = [row.speedup_vs_pytorch for row in rows if row.speedup_vs_pytorch]
     if speedups:
-        return f"none of {len(rows)} experiments clearly beat {rival}; the best ran at {times(max(speedups))} the original"
+        return f"none of {len(rows)} experiments clearly beat {rival}; the best had {times(max(speedups))}"
     return (
         f"no candidate was right: {rows[-1].reason}"
         if rows

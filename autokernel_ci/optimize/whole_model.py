@@ -88,7 +88,7 @@ class WholeModel:
         log.info("  %s: %s", site, found.refused.get(site) or interval(found.gains[site].speedup))
 
     def _together(self, verifier: Verifier, base: Side, found: Findings) -> None:
-        """They will all be merged, so they must be right together. Until that is shown, only the best stands."""
+        """All may be merged, so they must be right together. Until that is shown, only the best stands."""
         gains = dict(found.gains)
         if len(gains) < 2:
             found.together = next((gain.speedup for gain in gains.values()), None)
@@ -109,7 +109,7 @@ class WholeModel:
         log.info("  together: %s", interval(found.together))
 
     def _with(self, sites: list[str]) -> list[Path]:
-        """The bindings as they would be after merging these sites' branches, in the order that `apply` takes."""
+        """The bindings as they would be after merging these sites' branches, in `apply`'s order."""
         new = {self.winners[site].parts[-3:]: self.winners[site] for site in sites}
         return [path for _, path in sorted(({path.parts[-3:]: path for path in self.merged} | new).items())]
 

@@ -3,11 +3,12 @@
 import functools
 import math
 import time
+import timeit
 from collections.abc import Callable
 
 import torch
 
-from autokernel_ci.project.devices import Settings, synchronize
+from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Roofline
 
 _GPU_BYTES = 1 << 30
@@ -44,16 +45,26 @@ def _peak_flops(device: torch.device, dtype: torch.dtype, precision: str) -> flo
     return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right.t(), out=out), device)
 
 
+def forget_ceilings() -> None:
+    _bandwidth.cache_clear()
+    _peak_flops.cache_clear()
+
+
 def _best_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The best single run: another tenant, or the power limit, can only make one slower."""
     run()
-    repeats = 10 if device.type == "cuda" else 1
     times: list[float] = []
     deadline = time.perf_counter() + 0.1
     while len(times) < 3 or time.perf_counter() < deadline:
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        synchronize(device)
-        times.append((time.perf_counter() - start) / repeats)
+        times.append(_on_gpu(run) if device.type == "cuda" else timeit.timeit(run, number=1))
     return min(times)
+
+
+def _on_gpu(run: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(1 << 20)  # the host gets ahead, so the launch is not timed
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

@@ -10,7 +10,7 @@ from torch import nn
 
 from autokernel_ci.profiling.cases import Case, TensorSpec
 
-Fill = Literal["real", "normal", "large", "tiny", "shifted", "negative", "outliers", "zeros", "nan"]
+Fill = Literal["real", "normal", "large", "tiny", "shifted", "negative", "outliers", "zeros", "nan", "masked"]
 Allocate = Callable[[int, torch.dtype], torch.Tensor]
 
 
@@ -60,6 +60,8 @@ def fill_tensors(case: Case, tensors: list[torch.Tensor], fill: Fill, seed: int)
             if spec.dtype.is_floating_point:
                 values = _distort(values, fill, index == 0, generator)
         target.copy_(values.view(target.shape))
+        if fill == "masked" and spec.dtype == torch.bool and target.dim() > 1:
+            target[..., :1, :] = False
 
 
 def empty_tensors(case: Case, device: torch.device, allocate: Allocate | None = None) -> list[torch.Tensor]:

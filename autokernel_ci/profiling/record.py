@@ -65,10 +65,11 @@ class _Meter(TorchDispatchMode):
         self.draws += random and state != _random_state()
         if any(tensor.is_nested for tensor in leaves(torch.Tensor, args)):  # the formulas need a shape
             return result
-        if func.overloadpacket in flop_registry:
+        if func.__name__.startswith("_scaled_dot_product"):  # torch's formula rejects grouped heads
+            backward = "backward" in func.__name__
+            self.flops += (10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2]
+        elif func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-        elif "attention_for_cpu" in func.__name__ and "backward" not in func.__name__:
-            self.flops += 4 * args[0].numel() * args[1].shape[-2]
         elif not func.is_view:
             self.flops += sum(tensor.numel() for tensor in leaves(torch.Tensor, result)[:1])
         return result

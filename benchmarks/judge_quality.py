@@ -1,0 +1,113 @@
+"""Measures the judge itself: its noise, its sensitivity, its false alarms and its speed.
+
+python benchmarks/judge_quality.py noise | planted | speed | honest [FAMILY ...]
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from autokernel_ci.judge.bench import Judge
+from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.optimize.agents.space import Space
+from autokernel_ci.optimize.loop import is_gain
+from autokernel_ci.profiling.families import families
+from autokernel_ci.project.devices import choose_device
+from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS, starter_path, starter_paths
+from autokernel_ci.runtime.device import device_name
+
+sys.path.append(str(LIBRARY / "tests"))
+from judging import PLAIN, TORCH_OPS, kernel  # type: ignore[import-not-found]
+
+DEVICE = choose_device(None)
+
+
+@contextmanager
+def judge_of(family: str) -> Iterator[Judge]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Judge(family_problem(family, DEVICE), Path(scratch)) as judge,
+    ):
+        yield judge
+
+
+def compare(judge: Judge, name: str, candidate: Candidate, best: Candidate, runs: int) -> None:
+    verdicts = [judge.judge(candidate, best) for _ in range(runs)]
+    gains = [verdict.over_best for verdict in verdicts if verdict.over_best]
+    ratios = sorted(gain.ratio for gain in gains)
+    print(
+        f"{name}: {len(gains)} of {runs} passed, {statistics.median(g.after_us for g in gains):.1f} µs, "
+        f"ratios {ratios[0]:.4f} to {ratios[-1]:.4f}, kept {sum(map(is_gain, gains))}"
+    )
+
+
+def noise(names: list[str], runs: int) -> None:
+    """Each run is a new process, with new seeds and addresses."""
+    for family in names or ["rmsnorm"]:
+        with judge_of(family) as judge:
+            kernels = {"starter": Candidate.read(starter_paths(family, DEVICE.type)[0])}
+            kernels |= {"torch's op": kernel(TORCH_OPS[family])} if family in TORCH_OPS else {}
+            for name, candidate in kernels.items():
+                compare(judge, f"{family}, {name} against itself", candidate, candidate, runs)
+
+
+def planted(names: list[str], runs: int) -> None:
+    """The best so far is the same code, followed by about 3% of its time spent idle on the GPU."""
+    source = TORCH_OPS["rmsnorm"]
+    slowed = source.replace("kernel_fn", "quick") + (
+        "\ndef kernel_fn(*args):\n    out = quick(*args)\n    torch.cuda._sleep(4000)\n    return out\n"
+    )
+    with judge_of("rmsnorm") as judge:
+        compare(judge, "F.rms_norm against a slowed copy", kernel(source), kernel(slowed), runs)
+
+
+def speed(names: list[str], runs: int) -> None:
+    """Seconds for an experiment, as in a search: new values, every stage, and timing beside the best."""
+    for family in names or ["rmsnorm", "fused_mlp"]:
+        starter = Candidate.read(starter_paths(family, DEVICE.type)[0])
+        space = Space.of(starter)
+        with judge_of(family) as judge:
+            judge.judge(starter)
+            steps = list(space.neighbours(space.normal({})))[:runs]
+            verdicts = [judge.judge(starter.with_values(values), starter) for values in steps]
+        laps = [verdict.seconds for verdict in verdicts if verdict.speedup]
+        parts = ", ".join(f"{name} {statistics.median(lap[name] for lap in laps):.2f}" for name in laps[0])
+        print(
+            f"{family}: median {statistics.median(sum(lap.values()) for lap in laps):.2f} s of {len(laps)} ({parts})"
+        )
+
+
+def honest(names: list[str], runs: int) -> None:
+    for family in names or families():
+        backends = [name for name in STARTER_FOLDERS if name in ("triton", DEVICE.type)]
+        kernels = {
+            f"{name} starter": Candidate.read(path)
+            for name in backends
+            if (path := starter_path(family, name))
+        }
+        kernels["plain PyTorch"] = kernel(PLAIN[family])
+        kernels |= {"torch's op": kernel(TORCH_OPS[family])} if family in TORCH_OPS else {}
+        with judge_of(family) as judge:
+            for name, candidate in kernels.items():
+                failures = [v for _ in range(runs) if (v := judge.judge(candidate)).correctness != "PASS"]
+                print(f"{family}, {name}: {runs - len(failures)} of {runs} passed")
+                for verdict in failures:
+                    print(f"  seed {verdict.seed}: {verdict.reason}")
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (noise, planted, speed, honest)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--runs", type=int, default=20)
+    options = parser.parse_args()
+    print(f"{device_name(DEVICE)}, torch {torch.__version__}")
+    measures[options.measure](options.families, options.runs)

@@ -1,0 +1,178 @@
+"""Judging at a site: gradients, state, precision, neighbouring sizes and a compiled workload."""
+
+import re
+import time
+
+import pytest
+import torch
+from judging import PLAIN, kernel, on_top_of_plain, problem_at
+from torch import nn
+
+from autokernel_ci.judge.bench import Judge
+from autokernel_ci.runtime.errors import CannotRun
+
+WITH_BACKWARD = """
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, eps):
+            ctx.save_for_backward(x, weight)
+            ctx.eps = eps
+            return honest(x, weight, eps)
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, weight = ctx.saved_tensors
+            {first}
+            r = torch.rsqrt((x * x).mean(-1, keepdim=True) + ctx.eps)
+            dx = r * dy * weight - x * r**3 * (dy * weight * x).mean(-1, keepdim=True)
+            dw = (dy * x * r).flatten(0, -2).sum(0)
+            {last}
+            return dx, dw, None
+
+    def kernel_fn(x, weight, eps=1e-6):
+        return Norm.apply(x, weight, eps)
+"""
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    x = torch.randn(4, 32, 48, requires_grad=True)
+    problem = problem_at(nn.Sequential(nn.RMSNorm(48, 1e-6)), (x,), "RMSNorm", "train")
+    with Judge(problem, tmp_path_factory.mktemp("train")) as judge:
+        yield judge
+
+
+def test_a_right_backward_passes_and_earns_a_guard_for_training(training):
+    verdict = training.confirm(on_top_of_plain("rmsnorm", WITH_BACKWARD.format(first="", last="")), None)
+    assert verdict.correctness == "PASS", verdict.reason
+    assert verdict.guard.backward
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "reason"),
+    [
+        ("", "dw = dw / 2", "gradient of weight.* expected"),
+        ("", "dx = r * dy * weight", "gradient of input 0.* expected"),
+        ("", "dy.copy_(dx) if dy.is_contiguous() else None", "overwrites the incoming gradient"),
+        ("dy = dy if all(dy.stride()) else torch.ones_like(dy)", "", "a gradient of stride 0"),
+    ],
+)
+def test_a_wrong_backward_is_rejected(training, first, last, reason):
+    verdict = training.judge(on_top_of_plain("rmsnorm", WITH_BACKWARD.format(first=first, last=last)))
+    assert verdict.correctness == "FAIL" and re.search(reason, verdict.reason), verdict.reason
+
+
+def test_a_kernel_with_no_backward_fails_in_training(training):
+    verdict = training.judge(on_top_of_plain("rmsnorm", "def kernel_fn(*a): return honest(*a).detach()"))
+    assert "no backward" in verdict.reason
+
+
+class OffsetNorm(nn.Module):
+    """Scales by 1 + weight in fp32, and is slow on large inputs only."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((64,), 2.0**-8))
+
+    def forward(self, x):
+        time.sleep(0.002 * (x.numel() >= 4096))
+        y = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)
+        return (y * (1 + self.weight.float())).type_as(x)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """bf16 inputs, with an fp32 weight."""
+    problem = problem_at(nn.Sequential(OffsetNorm()), (torch.randn(4, 256, 64).bfloat16(),), "OffsetNorm")
+    with Judge(problem, tmp_path_factory.mktemp("mixed")) as judge:
+        yield judge
+
+
+def test_the_output_keeps_the_original_s_dtype(mixed):
+    promoted = "def kernel_fn(x, w, eps, offset): return honest(x.float(), w, eps, offset)"
+    assert "output is float32" in mixed.judge(on_top_of_plain("rmsnorm", promoted)).reason
+
+
+def test_a_kernel_without_the_site_s_variant_says_so(mixed):
+    assert "offset" in mixed.judge(on_top_of_plain("rmsnorm", "def kernel_fn(x, w, eps): return x")).reason
+
+
+def test_the_guard_stops_where_the_kernel_loses(mixed):
+    source = "def kernel_fn(x, w, eps, offset): time.sleep(5e-4); return honest(x, w, eps, offset)"
+    verdict = mixed.confirm(on_top_of_plain("rmsnorm", source), None)
+    assert verdict.speedup.low > 1
+    assert (verdict.guard.min_elements, verdict.guard.max_elements) == (4 * 32 * 64, None)
+    assert not verdict.guard.compiles, "Dynamo cannot trace a sleep, so a compiled model gets the original"
+
+
+def test_a_winner_that_is_wrong_on_a_larger_batch_is_overturned(mixed):
+    source = "def kernel_fn(x, w, eps, offset): return honest(x, w, eps, offset) * (x.numel() < 2**17)"
+    assert mixed.judge(on_top_of_plain("rmsnorm", source)).correctness == "PASS"
+    assert mixed.confirm(on_top_of_plain("rmsnorm", source), None).reason.startswith("neighbours")
+
+
+def test_the_one_of_an_offset_norm_must_be_added_in_fp32(tmp_path):
+    model, x = nn.Sequential(OffsetNorm()).bfloat16(), torch.randn(4, 16, 64)
+    with Judge(problem_at(model, (x,), "OffsetNorm"), tmp_path) as judge:
+        early = "def kernel_fn(x, w, eps, offset): return honest(x, w + offset, eps)"
+        assert judge.judge(on_top_of_plain("rmsnorm", early)).correctness == "FAIL"
+        assert judge.judge(kernel(PLAIN["rmsnorm"])).correctness == "PASS"
+
+
+class Autocast(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x)
+
+
+def test_autocast_is_replayed(tmp_path):
+    with Judge(
+        problem_at(Autocast(nn.Linear(32, 48)), (torch.randn(4, 16, 32),), "Linear"), tmp_path
+    ) as judge:
+        assert (
+            judge.judge(kernel("def kernel_fn(A, B, bias): return torch.addmm(bias, A, B)")).correctness
+            == "PASS"
+        )
+        assert "float32" in judge.judge(kernel("def kernel_fn(A, B, bias): return A @ B + bias")).reason
+
+
+class Running(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(16))
+
+    def forward(self, x):
+        self.total += x.sum((0, 1))
+        return x.relu_()
+
+
+def test_changes_of_state_are_compared_as_outputs(tmp_path):
+    with Judge(problem_at(nn.Sequential(Running()), (torch.randn(3, 40, 16),), "Running"), tmp_path) as judge:
+        right = judge.judge(kernel("def kernel_fn(m, x): m.total += x.sum(0).sum(0); return x.clamp_(min=0)"))
+        assert right.correctness == "PASS", right.reason
+        assert "no total" in judge.judge(kernel("def kernel_fn(m, x): return x.relu_()")).reason
+        assert (
+            "no input 0"
+            in judge.judge(kernel("def kernel_fn(m, x): m.total += x.sum((0, 1)); return x.relu()")).reason
+        )
+
+
+class Masked(nn.Module):
+    def forward(self, q, k, v, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def test_a_row_that_is_all_masked_must_give_what_torch_gives(tmp_path):
+    mask = torch.rand(2, 1, 12, 12) > 0.02
+    mask[..., 0] = True
+    inputs = (*torch.randn(3, 2, 4, 12, 16), mask)
+    source = "def kernel_fn(m, q, k, v, mask): return (q @ k.mT / 4).masked_fill(~mask, {}).softmax(-1) @ v"
+    with Judge(problem_at(Masked(), inputs, "Masked"), tmp_path) as judge:
+        for fill in ("-math.inf", "-1e30"):
+            verdict = judge.judge(kernel(source.format(fill)))
+            assert verdict.correctness == "FAIL" and "all false" in verdict.reason, verdict.reason
+
+
+def test_active_dropout_is_declined_with_the_reason():
+    with pytest.raises(CannotRun, match="random numbers"):
+        problem_at(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)), (torch.randn(4, 8),), "Dropout", "train")
