@@ -2,17 +2,19 @@
 
 import copy
 import functools
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from binding_helpers import profiled, run, unsettle
+from binding_helpers import plain_llama, profiled, run, unsettle
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 from autokernel_ci import BindingWarning, apply, hits, remove
+from autokernel_ci.runtime.guard import Form, Guard, TensorSlot
 
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
 
@@ -270,3 +272,49 @@ def test_a_kernel_of_no_family_can_call_the_original_eagerly_and_compiled(tmp_pa
     assert_close(run(model, (X,)), expected)
     assert_close(run(torch.compile(model, fullgraph=True, backend="eager"), (X,)), expected)
     assert hits(model) == {"w.Net": 2}
+
+
+def test_a_kernel_that_raises_under_compile_falls_back_with_one_warning(found, tmp_path):
+    torch._dynamo.reset()
+    found.bind(tmp_path, "Norm", source="def kernel_fn(*_):\n    raise ValueError('no such tile')\n")
+    model = nn.Sequential(Net(), Net()).eval()
+    expected = run(model, (X,))
+    compiled = torch.compile(apply(model, root=tmp_path), fullgraph=True, backend="eager")
+    with pytest.warns(BindingWarning, match="w.Norm raised under torch.compile") as caught:
+        assert_close(run(compiled, (X,)), expected)
+    assert [warning.category for warning in caught].count(BindingWarning) == 1
+
+
+def test_a_call_that_the_original_rejects_too_does_not_retire_the_kernel(tmp_path):
+    model, inputs = plain_llama()
+    profiled(model, inputs).bind(tmp_path, "cross_entropy")
+    apply(model, root=tmp_path)
+    with pytest.raises(IndexError, match="out of bounds"):
+        run(model, inputs | {"targets": inputs["targets"] + 50})
+    run(model, inputs)
+    assert hits(model) == {"w.cross_entropy": 1}
+    remove(model)
+
+
+def test_sizes_that_were_varied_together_must_be_equal():
+    slot = TensorSlot(torch.float32, (None, 16))
+    guard = Guard("cpu", (Form((slot,), {"k": slot}, equal=(((0, 0), (1, 0)),)),), {})
+    assert Guard.from_json(json.loads(json.dumps(guard.to_json()))) == guard
+    assert guard.accepts((X[0],), {"k": X[1]}, [])
+    assert not guard.accepts((X[0, :1],), {"k": X[1]}, [])
+
+
+def test_a_constant_of_the_class_is_a_setting(tmp_path):
+    class Shared(nn.LayerNorm):
+        floor = 3e-4
+
+        def forward(self, x):
+            return F.layer_norm(x, (16,), self.weight, self.bias, self.floor)
+
+    model = nn.Sequential(Shared(16))
+    profiled(model, (X,)).bind(tmp_path, "Shared", source="kernel_fn = lambda x, *_: x * 0\n")
+    assert not run(apply(model, root=tmp_path), (X,)).any()
+    Shared.floor = 0.5
+    assert run(model, (X,)).any()
+    with pytest.warns(BindingWarning, match="settings or sizes of Shared differ"):
+        apply(model, root=tmp_path)

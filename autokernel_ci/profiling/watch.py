@@ -60,13 +60,17 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
     functions = {(place.original, place.owner): place for place in places if place.references}
 
     def watch_module(place: Place, module: nn.Module, undo: ExitStack) -> None:
+        entered: list[Place] = []  # empty after a call in which an earlier pre-hook raised
+
         def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             running.append(place.owner)
             listener.enter(place, args, kwargs)
+            entered.append(place)
 
         def after(_: nn.Module, args: Any, result: Any) -> None:
-            listener.leave(place, result)
-            running.pop()
+            if entered:
+                listener.leave(entered.pop(), result)
+                running.pop()
 
         undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         undo.enter_context(module.register_forward_hook(after, prepend=True, always_call=True))

@@ -36,8 +36,17 @@ def _count_traced_call(key: str) -> None:
     _live[key].hits += 1
 
 
+def _warn_of_traced_error(key: str) -> None:
+    kernel = _live[key]
+    if not kernel.warned:
+        kernel.warned = True
+        message = f"the kernel for {kernel.binding.site} raised under torch.compile, so the original runs"
+        warnings.warn(message, BindingWarning, stacklevel=2)
+
+
 # What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
 vars(_count_traced_call)["_dynamo_marked_constant"] = True
+vars(_warn_of_traced_error)["_dynamo_marked_constant"] = True
 
 
 class BoundKernel:
@@ -51,6 +60,7 @@ class BoundKernel:
         self.locations = [rebind.locate(reference, owner) for reference in self.binding.target.references]
         self.original = self.locations[0].function if self.locations else None
         self.hits = 0
+        self.warned = False
         self.key = str(id(self))
         _live[self.key] = self
         self.error: str | None = None  # once the kernel has raised, the original runs
@@ -66,20 +76,34 @@ class BoundKernel:
         if self.error is not None or not self.binding.guard.accepts(args, kwargs, weights or []):
             return DECLINED
         if torch.compiler.is_compiling():
-            result = self._run(module, args, kwargs)
-            if result is not DECLINED:
-                _count_traced_call(self.key)
-            return result
+            return self._trace(module, args, kwargs)
         try:
             result = self._run(module, args, kwargs)
         except (torch.OutOfMemoryError, _StopRecomputationError):  # the second ends a checkpoint's replay
             raise
         except Exception as error:
-            self.error = describe(error, 2000)
-            message = f"the kernel for {self.binding.site} raised, so the original runs: {self.error}"
-            warnings.warn(message, BindingWarning, stacklevel=2)
+            failure = describe(error, 2000)
+        else:
+            self.hits += result is not DECLINED
+            return result
+        # If the original raises too, the call was at fault, and the kernel stays for the next one.
+        if module is not None:
+            result = original_class(module).forward(module, *args, **kwargs)
+        else:
+            result = DECLINED if self.original is None else self.original(*args, **kwargs)
+        self.error = failure
+        message = f"the kernel for {self.binding.site} raised, so the original runs: {failure}"
+        warnings.warn(message, BindingWarning, stacklevel=2)
+        return result
+
+    def _trace(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            result = self._run(module, args, kwargs)
+        except Exception:
+            _warn_of_traced_error(self.key)
             return DECLINED
-        self.hits += result is not DECLINED
+        if result is not DECLINED:
+            _count_traced_call(self.key)
         return result
 
     def _run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -193,6 +217,8 @@ class ModuleKernel:
         return self
 
     def offer(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if torch.jit.is_tracing():  # it warns at each size that is compared
+            return DECLINED
         if len(self.parts) > 1 and (
             all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
         ):

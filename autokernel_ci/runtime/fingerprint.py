@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autokernel_ci.runtime.swap import original_class
+from autokernel_ci.runtime.swap import original_class, per_class
 
 SCALARS = (bool, int, float, str, type(None))
 _PLUMBING = {"training", "forward", "_compiled_call_impl", "_is_hf_initialized"}
@@ -62,8 +62,8 @@ def settings(module: nn.Module) -> dict[str, Any]:
     return {k: value for k, value in (shared | vars(module)).items() if k in names and _is_setting(value)}
 
 
-@functools.cache
-def _class_constants(kind: Any) -> list[str]:
+@per_class
+def _class_constants(kind: type[nn.Module]) -> list[str]:
     names = sorted(names_read(kind) - set(vars(nn.Module)))
     return [name for name in names if isinstance(inspect.getattr_static(kind, name, None), (int, float, str))]
 
@@ -96,8 +96,8 @@ def _setting_facts(value: Any) -> Any:
     return value.__name__ if inspect.isbuiltin(value) else value
 
 
-@functools.cache
-def names_read(kind: Any) -> frozenset[str]:
+@per_class
+def names_read(kind: type[nn.Module]) -> frozenset[str]:
     return frozenset(name for f in reachable(kind.forward, kind) for name in code_names(f.__code__))
 
 

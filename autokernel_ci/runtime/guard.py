@@ -38,6 +38,9 @@ class Form:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     autocast: torch.dtype | None = None
+    equal: tuple[
+        tuple[tuple[int, int], ...], ...
+    ] = ()  # groups of (tensor, dimension) that were varied together
 
     def collect(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor] | None:
         """The call's tensors if it has this form."""
@@ -50,6 +53,11 @@ class Form:
         for name, slot in self.kwargs.items():
             if name not in kwargs or not _matches(slot, kwargs[name], found):
                 return None
+        for group in self.equal:
+            size = found[group[0][0]].shape[group[0][1]]
+            for index, dim in group[1:]:
+                if found[index].shape[dim] != size:
+                    return None
         return found
 
 
@@ -125,6 +133,7 @@ class Guard:
                 "kwargs": {name: _slot_to_json(slot) for name, slot in form.kwargs.items()},
                 "autocast": dtype_name(form.autocast) if form.autocast else None,
             }
+            | ({"equal": form.equal} if form.equal else {})
             for form in self.forms
         ]
         parameters = {name: dtype_name(dtype) for name, dtype in self.parameters.items()}
@@ -137,6 +146,7 @@ class Guard:
                 _slot_from_json(form["args"]),
                 {name: _slot_from_json(slot) for name, slot in form["kwargs"].items()},
                 named_dtype(form["autocast"]) if form["autocast"] else None,
+                tuple(tuple((index, dim) for index, dim in group) for group in form.get("equal", ())),
             )
             for form in data["forms"]
         )

@@ -7,11 +7,13 @@ A subclass, unlike a closure or a bound method, survives deepcopy, pickle, DataP
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from torch import nn
 
+Result = TypeVar("Result")
 DECLINED: Final = object()
 swapped_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -31,6 +33,12 @@ class Attached:
 
     forwards: tuple[Any, ...] = ()  # stand in for its forward: `offer(module, args, kwargs)`
     functions: tuple[Any, ...] = ()  # stand in for functions that its forward calls
+
+
+def per_class(function: Callable[[type[nn.Module]], Result]) -> Callable[[type[nn.Module]], Result]:
+    """`functools.cache`, whose own signature does not take a module's class for hashable."""
+    cached: Callable[..., Result] = functools.cache(function)
+    return cached
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -62,7 +70,7 @@ def _new_instance(base: type[nn.Module]) -> nn.Module:
     return module
 
 
-@functools.cache
+@per_class
 def _subclass(base: type[nn.Module]) -> type[nn.Module]:
     original = base.forward
 
