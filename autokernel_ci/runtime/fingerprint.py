@@ -171,6 +171,8 @@ def _outline(node: Any) -> Any:
     """A syntax tree as plain data. `ast.dump` and `ast.unparse` differ between releases of Python."""
     if isinstance(node, list):
         return [_outline(item) for item in node]
+    if isinstance(node, ast.JoinedStr):  # some releases pad an f-string with empty pieces
+        return "f", _outline([piece for piece in node.values if getattr(piece, "value", None) != ""])
     if not isinstance(node, ast.AST):
         return node
     fields = [
