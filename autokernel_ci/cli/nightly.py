@@ -47,7 +47,7 @@ def nightly(
         names = project.workload_names(workload)
         repository = Repository.open(project.folder)
         repository.relative(project.root)  # fails now, not in the morning, if it is outside the repository
-        chosen_agent, base = make_agent(project.config, agent), repository.head()
+        chosen_agent, base = make_agent(project, agent), repository.head()
         report.data = {"improvements": [], "sites": [], "workloads": []}
         failures = []
         with held_device(device, deadline) as chosen:
@@ -58,6 +58,7 @@ def nightly(
                     night.run()
                     failures += _commit(night, repository, base, report)
                     night.end()
+                    failures += night.failures
                 except CannotRun as error:  # the other workloads still get their night
                     failures.append(str(error))
         branches = [improvement["branch"] for improvement in report.data["improvements"]]
@@ -117,12 +118,8 @@ def _commit(night: "WorkloadNight", repository: "Repository", base: str, report:
     report.table(["site", "share", "outcome"], shown, (1,))
     if len(night.proposals) > 1 and together:
         lines.append(f"Together: {interval(together)}")
-    report.lines += [
-        "",
-        *(lines or [f"{night.name}: nothing made the whole model faster."]),
-        *night.notes,
-        "",
-    ]
+    nothing = "an error cut the search short" if night.failures else "nothing made the whole model faster"
+    report.lines += ["", *(lines or [f"{night.name}: {nothing}."]), *night.notes, ""]
     return failures
 
 

@@ -30,7 +30,7 @@ def optimize(
 
         project = load_project(Path.cwd())
         deadline = deadline_after(project.config.site_minutes if minutes is None else minutes)
-        chosen_agent = make_agent(project.config, agent)
+        chosen_agent = make_agent(project, agent)
         with held_device(device, deadline) as chosen:
             problem = find_problem(project, site, chosen)
             if obstacle := chosen_agent.obstacle(problem.family, chosen.type, problem.needs_gradients):
@@ -43,6 +43,8 @@ def optimize(
             "site": problem.id,
             "experiments": len(journal.this_run),
             "stop_reason": result.stop_reason,
+            "stop_detail": result.stop_detail,
+            "cost": result.cost.model_dump(),
             "speedup": winner and winner.speedup.ratio,
             "summary": result.summary,
             "results": str(journal.results),
@@ -51,8 +53,10 @@ def optimize(
         }
         report.lines = [
             f"{problem.id}: {result.summary}",
-            f"{len(journal.this_run)} experiments, stopped by: {result.stop_reason}. See {journal.results}",
+            f"{len(journal.this_run)} experiments, stopped by {result.stop_detail}. See {journal.results}",
             *([f"Try it with autokernel_ci.apply(model, root={report.data['kernels']!r})"] if winner else []),
             *report.data["notes"],
         ]
-        journal.end_run()
+        result.end()
+        if result.stop_reason == "agent error":
+            raise CannotRun(result.stop_detail)

@@ -15,6 +15,7 @@ from typing import Self
 
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.correctness import DoesNotFit, Examiner
+from autokernel_ci.judge.inspection import Inspector
 from autokernel_ci.judge.neighbours import earned_guard
 from autokernel_ci.judge.oracle import Oracle
 from autokernel_ci.judge.problem import Problem
@@ -42,6 +43,7 @@ class Verdict:
     over_best: Speedup | None = None
     peak_mb: float | None = None
     declined: tuple[str, ...] = ()
+    resources: tuple[str, ...] = ()  # a line for each compiled kernel
     guard: Guard | None = None  # from `confirm`
     note: str = ""  # a check that could not be made
     seconds: dict[str, float] = field(default_factory=dict)
@@ -134,6 +136,12 @@ class Judge:
         request.lap("sanitizer")
         return replace(verdict, note=note)
 
+    def inspect(self, candidate: Candidate, what: str, deadline: float = math.inf) -> str:
+        """A closer look at a candidate, as text for its author. It is no verdict."""
+        binding_file = self._stage("candidate", candidate)
+        inspector = Inspector(self.problem, self._problem_file, self._server, self._new_server)
+        return inspector.report(binding_file, what, deadline)
+
     def _verdict(self, request: _Request) -> Verdict:
         try:
             with self._session(request.seed, request.deadline, request.graphs) as (examiner, timer):
@@ -170,6 +178,8 @@ class Judge:
         rounds = timer.measure(problem.timed_cases, ["original", "candidate", *(["best"] if best else [])])
         speedup, peak_mb = over(rounds, "original"), timer.cross_check(problem.cases[0], undisturbed)
         self._check_ceiling(speedup)
+        resources = examiner.worker.call("resources")
+        verdict = replace(verdict, resources=tuple(str(line)[:300] for line in list(resources)[:8]))
         request.lap("timing")
         verdict = replace(
             verdict, speedup=speedup, over_best=over(rounds, "best") if best else speedup, peak_mb=peak_mb
@@ -186,13 +196,15 @@ class Judge:
             examiner = Examiner(worker, self._oracle)
             yield examiner, Timer(examiner, random.Random(seed + 1), graphs)
 
-    def _load(self, worker: Worker, side: str, candidate: Candidate) -> list[str]:
-        """Returns the names of its parameters."""
+    def _stage(self, side: str, candidate: Candidate) -> Path:
         binding = self.problem.binding(candidate.values, replace(self.problem.guard(), compiles=True))
         shutil.rmtree(self._folder / side, ignore_errors=True)
-        folder = write_folder(self._folder / side, candidate.with_binding(binding))
+        return write_folder(self._folder / side, candidate.with_binding(binding)) / BINDING_FILE
+
+    def _load(self, worker: Worker, side: str, candidate: Candidate) -> list[str]:
+        """Returns the names of its parameters."""
         try:
-            loaded = worker.call("load", side, folder / BINDING_FILE)
+            loaded = worker.call("load", side, self._stage(side, candidate))
         except Rejected as error:
             raise Rejected(error.correctness, f"loading: {error}") from None
         if not isinstance(loaded, dict) or not isinstance(loaded.get("keywords"), list):

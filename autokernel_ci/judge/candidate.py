@@ -43,6 +43,21 @@ class Candidate:
     def with_values(self, values: Mapping[str, Scalar]) -> "Candidate":
         return replace(self, values=dict(values))
 
+    def inlined(self) -> "Candidate":
+        """The same candidate, with its values written into the file."""
+        if not self.values:
+            return self
+        lines = decode_source(self.files[KERNEL_FILE]).encode().split(b"\n")
+        nodes = [(node.value, name) for name, node in constants(self._tree()).items() if name in self.values]
+        for node, name in reversed(nodes):
+            assert node is not None and node.end_lineno is not None
+            start, end = (
+                lines[node.lineno - 1][: node.col_offset],
+                lines[node.end_lineno - 1][node.end_col_offset :],
+            )
+            lines[node.lineno - 1 : node.end_lineno] = [start + repr(self.values[name]).encode() + end]
+        return Candidate({**self.files, KERNEL_FILE: b"\n".join(lines)})
+
     @property
     def backend(self) -> str:
         native = [backend for suffix, backend in _NATIVE.items() if f"kernel{suffix}" in self.files]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from autokernel_ci.judge.canary import Canaries
 from autokernel_ci.judge.compare import FP32_EPS, Expected
 from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.judge.problem import Problem
@@ -60,7 +61,8 @@ class Oracle:
         return Expected(original, exact.values, nudged.values, length)
 
     def _inputs(self, trial: Trial) -> list[torch.Tensor]:
-        tensors = empty_tensors(trial.case, self.subject.problem.device)
+        device = self.subject.problem.device
+        tensors = empty_tensors(trial.case, device, Canaries(device).allocate)  # with the worker's gaps
         self.subject.prepare(trial, tensors)
         return tensors
 

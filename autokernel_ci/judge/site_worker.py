@@ -15,6 +15,7 @@ import torch
 from autokernel_ci.judge.canary import Canaries
 from autokernel_ci.judge.clock import Clock
 from autokernel_ci.judge.problem import Problem
+from autokernel_ci.judge.resources import compiled_resources
 from autokernel_ci.judge.subject import Subject, same_bits
 from autokernel_ci.judge.tamper import Misconduct, Seal
 from autokernel_ci.judge.trials import Trial
@@ -126,6 +127,9 @@ class SiteWorker:
     def count_host_time(self) -> None:
         """An eager model that is not launch-bound at its recorded size is at a smaller one."""
         self._clock.counts_host_time = self._problem.run == "eager"
+
+    def resources(self) -> list[str]:
+        return compiled_resources(self._kernels["candidate"].source, self._device)
 
     def timed_outcome(self) -> dict[str, Any]:
         """Of one of the candidate's calls in the last round."""

@@ -84,7 +84,7 @@ class Server:
         ]
         self._preload = ["triton", "triton.language", "torch._dynamo", "tvm_ffi", *preload]
         self._scratch = Path(tempfile.mkdtemp(prefix="box-", dir=folder))
-        self._busy = False
+        self._busy, self._output = False, ""
         self._start()
 
     def _start(self) -> None:
@@ -129,6 +129,7 @@ class Server:
             self._control.close()
             self._start()
         self._box.output()
+        self._output = ""
         self._channel, theirs = socket.socketpair()
         self._busy = True
         with theirs, contextlib.suppress(OSError):  # if the server is gone, the first call says why
@@ -164,19 +165,17 @@ class Server:
 
     def cause_of_death(self) -> str:
         status = self._end_worker()
-        how = (
-            f"was killed by {signal.Signals(-status).name}"
-            if status and status < 0
-            else f"exited with status {status}"
-        )
-        output = self.output()[-600:].strip()
-        return (
-            self._box.violation()
-            or f"the worker {'died' if status is None else how}" + f": {output}" * bool(output)
-        )
+        how = "died" if status is None else f"exited with status {status}"
+        if status is not None and status < 0:
+            how = f"was killed by {signal.Signals(-status).name}"
+        lines = [line for line in self.output().splitlines() if not line.startswith("frame #")]
+        last_words = "\n".join(lines)[-600:].strip()
+        return self._box.violation() or f"the worker {how}" + (f": {last_words}" if last_words else "")
 
     def output(self) -> str:
-        return self._box.output()
+        """The end of what the latest worker has printed."""
+        self._output += self._box.output()
+        return self._output
 
     def close(self) -> None:
         self._box.kill()

@@ -32,8 +32,9 @@ class Journal:
         try:
             state = json.loads((folder / "state.json").read_bytes())
             same, run_start = (state["version"], state["key"]) == (VERSION, self._key), state["run_start"]
+            self._stalls = int(state["stalls"]) if same else 0
         except (OSError, ValueError, KeyError, TypeError):
-            same, run_start = False, None
+            same, run_start, self._stalls = False, None, 0
         if not same and self.results.exists():  # its figures are for other code, cases or software
             self.results.replace(folder / "results.previous.tsv")
             shutil.rmtree(folder / "kept", ignore_errors=True)
@@ -75,7 +76,13 @@ class Journal:
         write_results(self.results, [*self.rows, row])
         self.rows.append(row)
 
-    def end_run(self) -> None:
+    @property
+    def time_share(self) -> float:
+        """Of its usual time. Each stalled run in a row halves it, until the site or software changes."""
+        return 0.5 ** min(self._stalls, 3)
+
+    def end_run(self, stalled: bool) -> None:
+        self._stalls = self._stalls + 1 if stalled else 0
         self._write_state(None)
 
     def _kept(self, digest: str) -> Path:
@@ -83,5 +90,6 @@ class Journal:
 
     def _write_state(self, run_start: int | None) -> None:
         draft = self.folder / "state.json.new"
-        draft.write_text(json.dumps({"version": VERSION, "key": self._key, "run_start": run_start}))
+        state = {"version": VERSION, "key": self._key, "run_start": run_start, "stalls": self._stalls}
+        draft.write_text(json.dumps(state))
         os.replace(draft, self.folder / "state.json")

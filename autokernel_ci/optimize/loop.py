@@ -1,6 +1,8 @@
 """The experiment loop at one site: judge, keep or revert, write the row, and know when to stop."""
 
+import itertools
 import logging
+import math
 import time
 from dataclasses import dataclass
 from typing import Literal
@@ -10,16 +12,20 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.optimize.journal import Journal
-from autokernel_ci.project.records import Experiment, Speedup
+from autokernel_ci.project.records import Cost, Experiment, Speedup
 from autokernel_ci.reporting.figures import duration, interval
 
 MIN_GAIN = 1.01  # over the best so far, with an interval that excludes 1
-PLATEAU = 8  # experiments in a row that keep nothing
+NEAR_CEILING = 90.0  # percent
+PLATEAU = 8  # tunings in a row that keep nothing
 HOPELESS = 3  # the same, when the best of them is far behind the original
 FAR_BEHIND = 0.85
-NEAR_CEILING = 90.0  # percent
+IDEAS_PLATEAU = 12  # new kernels in a row that keep nothing
+IDEA = "agent"  # the tag of a kernel that an agent wrote
 
-StopReason = Literal["time", "plateau", "ceiling", "exhausted"]
+StopReason = Literal[
+    "time", "plateau", "ceiling", "exhausted", "finished", "tokens", "money", "refusal", "agent error"
+]
 log = logging.getLogger(__name__)
 
 
@@ -28,10 +34,10 @@ def is_gain(speedup: Speedup) -> bool:
 
 
 class Stop(Exception):
-    """Raised through the agent when the harness ends its turn."""
+    """Ends an agent's turn. With "agent error", the run exits with status 2 once its work is saved."""
 
-    def __init__(self, reason: StopReason) -> None:
-        super().__init__(reason)
+    def __init__(self, reason: StopReason, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
         self.reason: StopReason = reason
 
 
@@ -41,6 +47,8 @@ class Loop:
     journal: Journal
     card: CardWatch
     deadline: float
+    cost: Cost  # the agent keeps this up to date
+    last_start: float = math.inf  # a softer deadline: an experiment under way may finish
 
     def begin(self) -> None:
         if not self.journal.rows:
@@ -55,11 +63,9 @@ class Loop:
     def experiment(self, candidate: Candidate, tag: str, description: str) -> Experiment | None:
         """Its row, or None if it cannot fit the device. What was judged before is not judged again."""
         best = self.journal.best
-        earlier = [row for row in self.journal.rows[1:] if row.correctness == "PASS"] if best else []
-        for row in reversed([*earlier, *self.journal.this_run]):
-            if row.candidate == candidate.digest:
-                return row
-        self._check_limits()
+        if row := self.earlier(candidate):
+            return row
+        self.check_limits(tag)
         try:
             verdict = self.judge.judge(candidate, best, self.deadline)
         except OutOfTime:
@@ -71,6 +77,17 @@ class Loop:
         return self.record(
             candidate, tag, description, verdict, "the best so far" if best else "the original"
         )
+
+    def earlier(self, candidate: Candidate) -> Experiment | None:
+        """Its last verdict, if that stands."""
+        digest = candidate.digest
+        row = next((row for row in reversed(self.journal.rows) if row.candidate == digest), None)
+        if row is None or row in self.journal.this_run:
+            return row
+        # On an earlier night, a starter may have lacked its compiler, or noise may have hidden a gain.
+        crashed = row.tag == "variant" and row.correctness in ("CRASH", "TIMEOUT")
+        unlucky = self.journal.best_row is None and (row.speedup_vs_pytorch or 0) >= MIN_GAIN
+        return None if crashed or unlucky else row
 
     def record(
         self, candidate: Candidate, tag: str, description: str, verdict: Verdict, rival: str
@@ -93,15 +110,21 @@ class Loop:
         log.info("  %2d %-8s %s: %s", row.experiment, outcome, description, row.reason)
         return row
 
-    def _check_limits(self) -> None:
+    def check_limits(self, tag: str) -> None:
+        """Tuning and new ideas each have a plateau of their own, and a new idea gives tuning a fresh start."""
         rows = self.journal.this_run
-        idle = next((count for count, row in enumerate(reversed(rows)) if row.kept), len(rows))
-        speedups = [row.speedup_vs_pytorch for row in rows if row.speedup_vs_pytorch]
-        if time.monotonic() >= self.deadline:
+        if time.monotonic() >= min(self.deadline, self.last_start):
             raise Stop("time")
         if rows and ((self.journal.best_row or self.journal.rows[0]).pct_peak or 0) >= NEAR_CEILING:
             raise Stop("ceiling")
-        if idle >= PLATEAU or (len(speedups) >= HOPELESS and max(speedups) < FAR_BEHIND):
+        idle = list(itertools.takewhile(lambda row: not row.kept, reversed(rows)))
+        if tag == IDEA:
+            stalled = sum(row.tag == IDEA for row in idle) >= IDEAS_PLATEAU
+        else:
+            tuned = list(itertools.takewhile(lambda row: row.tag != IDEA, idle))
+            speedups = [row.speedup_vs_pytorch for row in tuned if row.speedup_vs_pytorch]
+            stalled = len(tuned) >= PLATEAU or (len(speedups) >= HOPELESS and max(speedups) < FAR_BEHIND)
+        if stalled:
             raise Stop("plateau")
 
     def _row(
@@ -125,5 +148,6 @@ class Loop:
             description=description,
             reason=verdict.reason,
             seed=verdict.seed,
+            resources="; ".join(verdict.resources),
             seconds=rounded(sum(verdict.seconds.values()) or None),
         )

@@ -48,6 +48,7 @@ class WorkloadNight:
     proposals: list[Proposal] = field(default_factory=list)
     together: Speedup | None = None
     outcomes: dict[str, str] = field(default_factory=dict)  # for each site, in the profile's order
+    failures: list[str] = field(default_factory=list)  # why the night is not what it should have been
     shares: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -73,7 +74,7 @@ class WorkloadNight:
     def end(self) -> None:
         """Until this is called, the next night carries this one on."""
         for result in self._results.values():
-            result.journal.end_run()
+            result.end()
 
     def _optimise(self) -> dict[str, Site]:
         started = time.monotonic()
@@ -126,6 +127,10 @@ class WorkloadNight:
                 log.info("  %s", error)
                 continue
             self._results[site.id], self.outcomes[site.id] = result, result.summary
+            if result.stop_detail != result.stop_reason:
+                self.outcomes[site.id] += f" (stopped by {result.stop_detail})"
+            if result.stop_reason == "agent error" and result.stop_detail not in self.failures:
+                self.failures.append(result.stop_detail)
             if result.winner:
                 scheduler.replaced.add(site.id)
         self.outcomes |= scheduler.skipped
@@ -171,7 +176,8 @@ class WorkloadNight:
             compile_speedup=found.compile_alone,
             error=gain.comparison.error,
             original_error=gain.comparison.original_error,
-            stop_reason=result.stop_reason,
+            stop_reason=result.stop_detail,
+            cost=result.cost,
             notes=[*self.notes, *filter(None, [winner.note])],
         )
         files = {path.name: path.read_bytes() for path in winner.folder.iterdir() if path.is_file()}

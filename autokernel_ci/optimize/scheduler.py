@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from autokernel_ci.profiling.sites import Profile, Site
 from autokernel_ci.reporting.figures import percent
 
@@ -24,12 +26,17 @@ class Scheduler:
         )
         return self.profile.cost_of(site.id, outside=self.replaced) * (1 - at_ceiling)
 
+    def priority(self, site: Site) -> float:
+        """A parent's potential holds its children's, and is the harder to reach the deeper they go."""
+        below = (len(stack) - 1 - stack.index(site.id) for stack in self.profile.cost if site.id in stack)
+        return self.potential(site) / (1 if site.family else 1 + max(below, default=0))
+
     def turns(self, seconds_left: Callable[[], float], most_seconds: float) -> Iterator[tuple[Site, float]]:
         """Sites with their time boxes, best first. The order is worked out again after each."""
         waiting = list(self.profile.sites)
         while True:
             for site in waiting:
-                if reason := self.obstacle(site) or self._too_small(site):
+                if reason := self.obstacle(site) or _too_large(site) or self._too_small(site):
                     self.skipped[site.id] = reason
             waiting = [site for site in waiting if site.id not in self.skipped]
             if not waiting:
@@ -37,8 +44,8 @@ class Scheduler:
             if (left := seconds_left()) <= 0:
                 self.skipped |= dict.fromkeys((site.id for site in waiting), "time ran out before its turn")
                 return
-            site = max(waiting, key=self.potential)
-            fair = left * self.potential(site) / sum(map(self.potential, waiting))
+            site = max(waiting, key=self.priority)
+            fair = left * self.priority(site) / sum(map(self.priority, waiting))
             waiting = [other for other in waiting if other is not site]
             yield site, min(max(fair, MIN_SECONDS), most_seconds, left)
 
@@ -49,3 +56,11 @@ class Scheduler:
         if potential > 0 and 1 - potential <= 1 / self.min_speedup:
             return ""
         return f"even at the device's ceiling, it would save only {percent(potential)} of a step"
+
+
+def _too_large(site: Site) -> str:
+    for module in site.original.modules() if isinstance(site.original, nn.Module) else ():
+        blocks = [type(child) for child in module.children() if next(child.children(), None) is not None]
+        if isinstance(module, (nn.ModuleList, nn.Sequential)) and len(blocks) > len(set(blocks)):
+            return "it holds a stack of layers, which are sites of their own"
+    return ""

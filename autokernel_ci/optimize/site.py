@@ -15,13 +15,14 @@ from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.journal import Journal
 from autokernel_ci.optimize.loop import Loop, Stop, StopReason
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.records import Cost, Speedup
 from autokernel_ci.reporting.figures import times
 from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, read_binding
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.guard import Guard
 
 CONFIRM_SECONDS = 25.0  # kept back from the search for judging its winner again
+_NOTHING_LEFT = ("plateau", "ceiling", "exhausted", "finished")
 log = logging.getLogger(__name__)
 
 
@@ -38,8 +39,15 @@ class Winner:
 class SiteResult:
     journal: Journal
     stop_reason: StopReason
+    stop_detail: str  # the reason, with its cause
+    cost: Cost
     winner: Winner | None
     summary: str
+
+    def end(self) -> None:
+        """Until this is called, the next run carries this one on."""
+        gained = any(row.kept and row.tag not in ("confirm", "merged") for row in self.journal.this_run)
+        self.journal.end_run(stalled=not gained and self.stop_reason in _NOTHING_LEFT)
 
 
 def optimise_site(
@@ -48,21 +56,24 @@ def optimise_site(
     """The agent has until `search_deadline`. Confirming its best may take until `deadline`."""
     slug = device_slug(problem.device)
     journal = Journal(project.scratch("sites", slug, problem.id), problem)
+    started = time.monotonic()
+    search_deadline = started + (search_deadline - started) * journal.time_share
     merged = _merged(project.root / "kernels" / slug / problem.id, problem)
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
-        loop = Loop(judge, journal, card, search_deadline)
-        stop_reason: StopReason = "exhausted"
+        loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name))
+        stop = Stop("exhausted")
         try:
             loop.begin()
             if merged is not None:
                 row = loop.experiment(merged, "merged", "the kernel on this branch")
                 merged = merged if row and row.correctness == "PASS" else None
             agent.run(loop)
-        except Stop as stop:
-            stop_reason = stop.reason
-        log.info("  stopped: %s", stop_reason)
+        except Stop as raised:
+            stop = raised.with_traceback(None)
+        log.info("  stopped: %s", stop)
+        cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
         winner, summary = _confirmed(loop, merged, deadline)
-    return SiteResult(journal, stop_reason, winner, summary)
+    return SiteResult(journal, stop.reason, str(stop), cost, winner, summary)
 
 
 def _merged(folder: Path, problem: Problem) -> Candidate | None:

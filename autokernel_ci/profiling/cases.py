@@ -111,9 +111,8 @@ class Case:
             for index, spec in enumerate(self.tensors)
         ]
         case = self.with_tensors(slots)
-        return Form(
-            _tuples(case.args), {name: _tuples(slot) for name, slot in case.kwargs.items()}, self.autocast
-        )
+        kwargs = {name: _tuples(slot) for name, slot in case.kwargs.items()}
+        return Form(_tuples(case.args), kwargs, self.autocast, tuple(axis for axis in self.axes if axis[1:]))
 
     def __str__(self) -> str:
         words = [*map(_show, self.args), *(f"{name}={_show(value)}" for name, value in self.kwargs.items())]

@@ -39,7 +39,7 @@ def _bandwidth(device: torch.device, nbytes: int) -> float:
 @functools.cache
 def _peak_flops(device: torch.device, dtype: torch.dtype, precision: str) -> float:
     """Of a large matrix product on random data, in a burst, under the user's TF32 setting."""
-    size = 4096 if device.type == "cuda" else 768 if dtype.itemsize > 2 else 256
+    size = {"cuda": (4096, 8192), "cpu": (768, 256)}[device.type][dtype.itemsize == 2]
     left, right = torch.randn(2, size, size, device=device).to(dtype)
     out = torch.empty_like(left)
     return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right.t(), out=out), device)

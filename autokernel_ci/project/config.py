@@ -54,17 +54,39 @@ class WorkloadConfig(_Table):
         return self
 
 
+class Prices(_Table):
+    """Dollars for a million tokens."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cache_write: float | None = Field(None, ge=0)  # by default 1.25 times the input's
+    cache_read: float | None = Field(None, ge=0)  # by default a tenth of it
+
+
 class Config(_Table):
     version: Literal[1] = 1
     root: str = "."
     agent: Literal["search", "claude", "command"] | None = None
-    agent_command: list[str] | None = None
+    agent_command: list[str] | None = Field(None, min_length=1)
+    claude_model: str = "claude-opus-5-6"
+    claude_effort: Literal["low", "medium", "high", "max"] = "high"
     site_minutes: float = Field(10, gt=0)
+    site_tokens: int = Field(3_000_000, gt=0)
+    night_tokens: int = Field(15_000_000, gt=0)
+    site_dollars: float | None = Field(None, gt=0)
+    night_dollars: float | None = Field(None, gt=0)
+    prices: Prices | None = None
     min_speedup: float = Field(1.01, ge=1)
     compare_compile: bool = True
     read_only: list[str] = []
     require_isolation: bool = True
     workloads: dict[str, WorkloadConfig] = {}
+
+    @model_validator(mode="after")
+    def _priced(self) -> Self:
+        if (self.site_dollars or self.night_dollars) and self.prices is None:
+            raise ValueError("a budget in dollars needs `prices = { input = ..., output = ... }`")
+        return self
 
     @field_validator("workloads")
     @classmethod

@@ -43,6 +43,7 @@ class Experiment(Record):
     candidate: str = ""  # a digest of the source and its values
     seed: int | None = None
     seconds: float | None = None
+    resources: str = ""  # from the compiler: registers, spills, shared memory, occupancy
 
 
 class Roofline(Record):
@@ -56,6 +57,17 @@ class Roofline(Record):
     @property
     def floor_us(self) -> float:
         return 1e6 * max(self.flops / self.peak_flops, self.bytes / self.peak_bytes)
+
+
+class Cost(Record):
+    """What the agent's turn at one site took."""
+
+    agent: str
+    minutes: float = 0
+    model: str | None = None
+    input_tokens: int = 0  # cached ones included
+    output_tokens: int = 0
+    dollars: float | None = None  # None without prices
 
 
 class Improvement(Record):
@@ -84,4 +96,5 @@ class Improvement(Record):
     error: float  # of the model's outputs with the kernel, by norm, against higher precision
     original_error: float  # the same without it
     stop_reason: str
+    cost: Cost | None = None
     notes: list[str]  # caveats for the reviewer, such as another tenant on the card

@@ -5,15 +5,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
 from autokernel_ci.project.git import Repository
-from autokernel_ci.publish.api import GitHub
 from autokernel_ci.publish.branches import NAME, PREFIX, folder_of, read_report
 from autokernel_ci.publish.remote import Remote, find_address
 from autokernel_ci.reporting import pull_request_text
 from autokernel_ci.runtime.errors import CannotRun
+
+if TYPE_CHECKING:
+    from autokernel_ci.publish.api import GitHub
 
 Action = Literal[
     "opened",
@@ -60,6 +62,8 @@ def publish(repository: Repository, root: Path, branches: Sequence[str] | None =
         raise CannotRun("publishing needs a token; set GITHUB_TOKEN or GH_TOKEN")
     if not re.fullmatch(r"[!-~]+", token):
         raise CannotRun("the token in GITHUB_TOKEN or GH_TOKEN holds spaces or odd characters")
+    from autokernel_ci.publish.api import GitHub  # a night with no token needs no PyGithub
+
     address = find_address(repository)
     github = GitHub(address, token)
     remote = Remote(repository, address.server, token)
@@ -78,7 +82,7 @@ def publish(repository: Repository, root: Path, branches: Sequence[str] | None =
     return published
 
 
-def _publish_branch(github: GitHub, remote: Remote, root: Path, branch: str, default: str) -> Published:
+def _publish_branch(github: "GitHub", remote: Remote, root: Path, branch: str, default: str) -> Published:
     repository = remote.repository
     folder = folder_of(repository, root, "reports", branch)
     commit = repository.resolve(f"refs/heads/{branch}")

@@ -1,23 +1,46 @@
 """Agents propose candidates. They decide nothing."""
 
+import os
 from typing import Protocol
 
+from autokernel_ci.judge.policy import check_may_run
 from autokernel_ci.optimize.agents.search import SearchAgent
 from autokernel_ci.optimize.loop import Loop
-from autokernel_ci.project.config import Config
+from autokernel_ci.project.config import Project
 from autokernel_ci.runtime.errors import CannotRun
+
+CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 
 
 class Agent(Protocol):
+    """One object serves a whole night, site after site."""
+
+    name: str
+
     def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
         """Why it can do nothing at such a site; empty if it can."""
 
     def run(self, loop: Loop) -> None:
-        """Call `loop.experiment` until that raises Stop, or until there is nothing left to try."""
+        """Run experiments until that raises Stop, or until there is nothing left to try."""
 
 
-def make_agent(config: Config, name: str | None = None) -> Agent:
-    name = name or config.agent or "search"
-    if name != "search":
-        raise CannotRun(f"the agent {name!r} is not in this release, which has `search`")
-    return SearchAgent()
+def has_credentials() -> bool:
+    return any(os.environ.get(name, "").strip() for name in CREDENTIALS)
+
+
+def make_agent(project: Project, name: str | None = None) -> Agent:
+    name = name or project.config.agent or ("claude" if has_credentials() else "search")
+    if name == "search":
+        return SearchAgent()
+    if name not in ("claude", "command"):
+        raise CannotRun(f"--agent takes search, claude or command, not {name!r}")
+    check_may_run(project.config)
+    if name == "command":
+        from autokernel_ci.optimize.agents.command import CommandAgent
+
+        return CommandAgent(project)
+    if not has_credentials():
+        raise CannotRun("the claude agent needs ANTHROPIC_API_KEY. The search agent needs no key")
+    from autokernel_ci.optimize.agents.claude import ClaudeAgent
+
+    return ClaudeAgent(project)

@@ -104,6 +104,8 @@ def tune(kernels: Sequence[tuple[Candidate, str]], loop: Loop) -> None:
 
 
 class SearchAgent:
+    name = "search"
+
     def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
         if family is None:
             return "it is of no family, and the search agent only tunes starters"
@@ -112,6 +114,10 @@ class SearchAgent:
         return "it needs a backward, and the starters have none" if needs_gradients else ""
 
     def run(self, loop: Loop) -> None:
-        problem = loop.judge.problem
-        starters = map(Candidate.read, starter_paths(problem.family, problem.device.type))
-        tune([(starter, f"{starter.backend} starter") for starter in starters], loop)
+        tune(starters(loop), loop)
+
+
+def starters(loop: Loop) -> list[tuple[Candidate, str]]:
+    problem = loop.judge.problem
+    paths = [] if problem.needs_gradients else starter_paths(problem.family, problem.device.type)
+    return [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
