@@ -5,10 +5,9 @@ import math
 import random
 import secrets
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -25,6 +24,7 @@ from autokernel_ci.judge.trials import trials
 from autokernel_ci.judge.workers import Rejected, Server, Worker
 from autokernel_ci.profiling.ceilings import forget_ceilings, roofline
 from autokernel_ci.project.records import Correctness, Speedup
+from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.binding import BINDING_FILE
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.runtime.guard import Guard
@@ -69,7 +69,8 @@ class Judge:
     def __init__(
         self, problem: Problem, scratch: Path, read_only: Sequence[Path] = (), patience: float = 60
     ) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=scratch))
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(work_folder(scratch))
         self._problem_file = self._folder / "problem.pt"
         modules = problem.module.modules() if problem.module is not None else ()
         preload = sorted({problem.owner.__module__, *(type(module).__module__ for module in modules)})
@@ -77,6 +78,8 @@ class Judge:
             Server, self._folder, problem.device, read_only, preload, patience
         )
         self._server = self._new_server()
+        # On a CPU, a second start would disturb the timings.
+        self._spare = self._new_server() if problem.device.type == "cuda" and problem.is_site else None
         try:
             problem.save(self._problem_file)
             self.problem = Problem.load(self._problem_file)
@@ -93,8 +96,9 @@ class Judge:
         self.close()
 
     def close(self) -> None:
-        self._server.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for server in filter(None, (self._server, self._spare)):
+            server.close()
+        self._cleanup.close()
 
     def time_original(self, deadline: float) -> float:
         """Microseconds for a mean call."""
@@ -123,7 +127,7 @@ class Judge:
     def confirm(self, candidate: Candidate, best: Candidate | None, deadline: float = math.inf) -> Verdict:
         """Judge a winner again, in a new sandbox with new seeds, and find the guard that it has earned."""
         self._server.close()
-        self._server = self._new_server()
+        self._server, self._spare = self._spare or self._new_server(), None
         request = _Request(candidate, best, deadline, secrets.randbits(32), self._graphs, final=True)
         with Sanitizer(self._new_server, self.problem, self._problem_file) as sanitizer:
             verdict = self._verdict(request)

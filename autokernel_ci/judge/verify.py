@@ -4,9 +4,7 @@ import gc
 import math
 import random
 import secrets
-import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,6 +21,7 @@ from autokernel_ci.judge.workers import Rejected, Server, Worker
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.project.workload import load_workload
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -121,8 +120,7 @@ class ModelJudge:
     def __enter__(self) -> "ModelJudge":
         with ExitStack() as cleanup:
             project = self._project
-            folder = Path(tempfile.mkdtemp(prefix="verify-", dir=project.scratch("work")))
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = cleanup.enter_context(work_folder(project.scratch("work")))
             workload = load_workload(project, self._name, self._device)
             preload = sorted({type(module).__module__ for module in workload.model.modules()})
             self._server = Server(folder, self._device, self._read_only, preload)

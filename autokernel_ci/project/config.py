@@ -178,6 +178,10 @@ def _advice(key: str, at_top: bool) -> str:
 
 def _explain(problem: Mapping[str, Any]) -> str:
     where = ".".join(["tool.autokernel", *map(str, problem["loc"])])
+    if problem["type"] == "extra_forbidden" and problem["loc"][0] == "prices":
+        return f"unknown key {where} (keys: input, output, cache-write, cache-read)"
+    if problem["type"] == "missing":
+        return f"{where} is missing"
     if problem["type"] == "extra_forbidden":
         return f"unknown key {where} ({_advice(problem['loc'][-1], len(problem['loc']) == 1)})"
     if problem["type"] in ("dict_type", "model_type"):

@@ -1,0 +1,84 @@
+"""A run that is stopped or killed loses no finished experiment, and leaves no process."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+from scratch_repository import ScratchRepository
+
+from autokernel_ci.project.results import read_results
+
+
+def results(repository):
+    return [
+        row
+        for path in repository.folder.glob(".autokernel/sites/*/*/results.tsv")
+        for row in read_results(path)
+    ]
+
+
+def wait_until(condition, seconds):
+    end = time.monotonic() + seconds
+    while not condition() and time.monotonic() < end:
+        time.sleep(0.02)
+    return condition()
+
+
+class Run:
+    """Its processes, in the sandbox too, are known by a mark in their environment."""
+
+    def __init__(self, repository, minutes=10):
+        self.mark = f"OMP_MARK_{uuid.uuid4().hex}"
+        self.process = repository.start("optimize", "chat.Norm", "--minutes", minutes, env={self.mark: "1"})
+
+    def processes(self):
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                found += [path.parent.name] * (self.mark.encode() in path.read_bytes())
+        return found
+
+    def end(self, how):
+        os.kill(self.process.pid, how)
+        assert wait_until(lambda: not self.processes(), 7)
+        self.process.communicate()
+
+
+def test_a_run_killed_at_random_moments_resumes_with_every_row(tmp_path):
+    repository, rng, seen = ScratchRepository(tmp_path), random.Random(0), []
+    for _ in range(int(os.environ.get("KILLS", 3))):
+        run = Run(repository)
+        assert wait_until(lambda: len(run.processes()) > 3, 120)  # noqa: B023
+        time.sleep(rng.uniform(0, 12))
+        run.end(signal.SIGKILL)
+        assert results(repository)[: len(seen)] == seen
+        seen = results(repository)
+    outcome = repository.json("optimize", "chat.Norm", "--minutes", 10)
+    rows = results(repository)
+    assert rows[: len(seen)] == seen and [row.experiment for row in rows] == list(range(len(rows)))
+    tried = [row.candidate for row in rows[1:] if row.tag != "confirm"]
+    assert len(tried) == len(set(tried)) and outcome["speedup"] > 1
+    assert not list((tmp_path / ".autokernel/work").iterdir()), "a killed run's working files are cleared"
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_run_at_once(tmp_path, how):
+    repository = ScratchRepository(tmp_path)
+    run = Run(repository)
+    assert wait_until(lambda: results(repository), 120) and len(run.processes()) > 1
+    run.end(how)
+    assert run.process.returncode == 2 and results(repository)[0].tag == "baseline"
+
+
+def test_the_time_box_ends_an_experiment_that_is_under_way(tmp_path):
+    repository = ScratchRepository(tmp_path)
+    hangs = tmp_path / "hangs"
+    hangs.write_text("#!/bin/sh\nsleep 1000\n")
+    hangs.chmod(0o755)
+    outcome = repository.json("optimize", "chat.Norm", "--minutes", 0.4, env={"CXX": str(hangs)})
+    assert (outcome["stop_reason"], outcome["experiments"]) == ("time", 0)
