@@ -12,17 +12,19 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 Number = bool | int | float
+_PTXAS_REPORT = re.compile(r"^(ptxas info|\s+\d+ bytes stack frame).*\n", re.MULTILINE)
 
 
 class BuildError(RuntimeError):
@@ -53,6 +55,12 @@ def load_native(launcher_file: str, **defines: Number | str) -> Library:
     return Library(build(sources[0], defines))
 
 
+def compiler_output(library: Library, suffix: Literal[".ptx", ".ptxas"]) -> str:
+    """The PTX of a CUDA library, or ptxas's report on it. Empty for C++."""
+    path = Path(library._path).with_suffix(suffix)
+    return path.read_text(errors="replace") if path.exists() else ""
+
+
 def build(source: Path, defines: dict[str, Number | str], cuda_arch: str | None = None) -> Path:
     """The shared library for `source`, compiled unless it is cached. `cuda_arch` is such as "90a"."""
     import tvm_ffi
@@ -77,8 +85,14 @@ def build(source: Path, defines: dict[str, Number | str], cuda_arch: str | None 
         link = [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
         command = [*compiler, *flags, f"./{source.name}", *link, "-o", library.name]
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        output = done.stdout + done.stderr
         if done.returncode:
-            raise BuildError(f"{source.name} did not compile:\n{done.stdout}{done.stderr}")
+            raise BuildError(f"{source.name} did not compile:\n{_PTXAS_REPORT.sub('', output)}")
+        for ptx in list(Path(scratch).glob("*.ptx"))[:1]:
+            report = ptx.with_suffix(".ptxas")
+            report.write_text(output)
+            for path in ptx, report:
+                path.replace(library.with_suffix(path.suffix))
         Path(scratch, library.name).replace(library)
     return library
 
@@ -99,7 +113,7 @@ def _nvcc(arch: str) -> list[str]:
     nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
     if not nvcc:
         raise BuildError("no nvcc: install the CUDA toolkit, or set CUDA_HOME")
-    return [nvcc, "-Xcompiler=-fPIC", f"-gencode=arch=compute_{arch},code=sm_{arch}"]
+    return [nvcc, "-Xcompiler=-fPIC", f"-gencode=arch=compute_{arch},code=sm_{arch}", "-Xptxas=-v", "--keep"]
 
 
 def _cuda_arch() -> str:
