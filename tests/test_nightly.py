@@ -81,7 +81,7 @@ def test_branches_merge_in_any_order_and_the_model_is_then_faster(night):
     assert verdict["correct"] and verdict["interval"][0] > 1
 
     (kernel,) = repository.folder.glob("kernels/*/chat.Norm/kernel.py")
-    kernel.write_text("def kernel_fn(x, weight, eps): return x * weight")
+    kernel.write_text(kernel.read_text() + "\ndef kernel_fn(x, weight, eps): return x * weight")
     verdict = repository.json("verify", status=1)
     assert not verdict["correct"] and "expected" in verdict["reason"]
 

@@ -47,7 +47,7 @@ class ModelWorker:
             self.step()
         return {
             "hits": {kernel.binding.site: kernel.hits for kernel in plan.kernels},
-            "raised": {kernel.binding.site: kernel.error for kernel in plan.kernels if kernel.error},
+            "broken": plan.broken | {k.binding.site: f"it raises {k.error}" for k in plan.kernels if k.error},
             "unused": plan.unused,
         }
 

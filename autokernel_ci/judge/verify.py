@@ -51,8 +51,8 @@ class Verifier:
         """Raises Rejected if the bindings take the worker down, after which it is of no use."""
         reply = self._worker.call("add", name, list(files), run or self._run, seconds=_WARM_UP_SECONDS)
         comparison = self._check()
-        for site, error in reply["raised"].items():
-            comparison = Comparison(f"the kernel for {site} raises {error}")
+        for site, error in reply["broken"].items():
+            comparison = Comparison(f"the kernel for {site}: {error}")
         if comparison.fault and not files and run is None:
             raise CannotRun(
                 f"with no kernel in it, the model differs between two processes: {comparison.fault}. "

@@ -102,6 +102,7 @@ class Plan:
     modules: dict[nn.Module, swap.Attached] = field(default_factory=dict)
     kernels: list[BoundKernel] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)
+    broken: dict[str, str] = field(default_factory=dict)  # those of the unused that do match the model
 
     def add(self, kernel: BoundKernel, modules: Iterable[nn.Module]) -> None:
         self.kernels.append(kernel)
@@ -144,7 +145,7 @@ def match(model: nn.Module, files: Sequence[Path]) -> Plan:
         except _NoMatch as error:
             plan.unused[binding.site] = str(error)
         except Exception as error:
-            plan.unused[binding.site] = f"it did not load: {describe(error)}"
+            plan.unused[binding.site] = plan.broken[binding.site] = f"it did not load: {describe(error)}"
     return plan
 
 
