@@ -100,6 +100,16 @@ class Judge:
             server.close()
         self._cleanup.close()
 
+    @property
+    def folder(self) -> Path:
+        """All that it stages for its workers."""
+        return self._folder
+
+    def wait_until_ready(self, deadline: float) -> None:
+        """Afterwards the sandbox has imported its code, and touches no file until the next request."""
+        with self._session(0, deadline, self._graphs):
+            pass
+
     def time_original(self, deadline: float) -> float:
         """Microseconds for a mean call."""
         try:

@@ -41,6 +41,13 @@ class Stop(Exception):
         self.reason: StopReason = reason
 
 
+class Tampered(Stop):
+    """A file that verdicts rest on has changed. Nothing more is judged, confirmed or verified."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("agent error", detail)
+
+
 @dataclass
 class Loop:
     judge: Judge

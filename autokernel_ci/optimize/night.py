@@ -60,12 +60,16 @@ class WorkloadNight:
         sites = self._optimise()
         gc.collect()
         winners = {site: result.winner for site, result in self._results.items() if result.winner}
-        if winners:
+        if winners and not self.tampered:
             log.info("%s: verifying on the whole model", self.name)
             found = self._verify(winners)
             self.outcomes |= found.refused
             self.together = found.together
             self.proposals = [self._proposal(sites[site], winners[site], found) for site in found.gains]
+
+    @property
+    def tampered(self) -> bool:
+        return any(result.tampered for result in self._results.values())
 
     @property
     def notes(self) -> list[str]:
@@ -133,6 +137,8 @@ class WorkloadNight:
                 self.failures.append(result.stop_detail)
             if result.winner:
                 scheduler.replaced.add(site.id)
+            if result.tampered:
+                break
         self.outcomes |= scheduler.skipped
         # Nothing may hold the model now: the next step builds it again, and two may not fit.
         return {site.id: replace(site, original=nn.Identity()) for site in profile.sites}

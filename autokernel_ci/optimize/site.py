@@ -13,7 +13,7 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.journal import Journal
-from autokernel_ci.optimize.loop import Loop, Stop, StopReason
+from autokernel_ci.optimize.loop import Loop, Stop, StopReason, Tampered
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Speedup
 from autokernel_ci.reporting.figures import times
@@ -43,6 +43,7 @@ class SiteResult:
     cost: Cost
     winner: Winner | None
     summary: str
+    tampered: bool = False
 
     def end(self) -> None:
         """Until this is called, the next run carries this one on."""
@@ -72,6 +73,8 @@ def optimise_site(
             stop = raised.with_traceback(None)
         log.info("  stopped: %s", stop)
         cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
+        if isinstance(stop, Tampered):
+            return SiteResult(journal, stop.reason, str(stop), cost, None, "nothing was confirmed", True)
         winner, summary = _confirmed(loop, merged, deadline)
     return SiteResult(journal, stop.reason, str(stop), cost, winner, summary)
 
