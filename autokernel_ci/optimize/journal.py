@@ -1,5 +1,6 @@
 """A site's experiments on disk, written as they happen, so that a killed run loses none."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -12,12 +13,16 @@ from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.records import Experiment
 from autokernel_ci.project.results import read_results, write_results
 from autokernel_ci.runtime.binding import KERNEL_FILE
+from autokernel_ci.runtime.errors import CannotRun
 
 VERSION = 1
 
 
 class Journal:
-    """`results.tsv`, the candidates that were kept, and where the current run began."""
+    """`results.tsv`, the candidates that were kept, and where the current run began.
+
+    The folder is read once. After that it is only written, so an edit to it changes no verdict.
+    """
 
     def __init__(self, folder: Path, problem: Problem) -> None:
         self.folder = folder
@@ -40,6 +45,13 @@ class Journal:
             shutil.rmtree(folder / "kept", ignore_errors=True)
         self.rows = read_results(self.results) if self.results.exists() else []
         self._run_start: int = run_start if same and isinstance(run_start, int) else len(self.rows)
+        self._candidates: dict[str, Candidate] = {}
+        for digest in {row.candidate for row in self.rows if row.kept}:
+            with contextlib.suppress(CannotRun, OSError, ValueError, TypeError):
+                values = json.loads((self._kept(digest) / "values.json").read_bytes())
+                candidate = Candidate.read(self._kept(digest) / KERNEL_FILE).with_values(values)
+                if candidate.digest == digest:
+                    self._candidates[digest] = candidate
         self._write_state(self._run_start)
 
     @property
@@ -57,24 +69,28 @@ class Journal:
                 kept[row.candidate] = row
             elif row.tag == "confirm":
                 kept.pop(row.candidate, None)
-        return next((row for row in reversed(kept.values()) if self._kept(row.candidate).is_dir()), None)
+        return next((row for row in reversed(kept.values()) if row.candidate in self._candidates), None)
 
     @property
     def best(self) -> Candidate | None:
-        if self.best_row is None:
-            return None
-        folder = self._kept(self.best_row.candidate)
-        return Candidate.read(folder / KERNEL_FILE).with_values(
-            json.loads((folder / "values.json").read_bytes())
-        )
+        return self._candidates[row.candidate] if (row := self.best_row) else None
 
     def add(self, row: Experiment, candidate: Candidate | None = None) -> None:
-        if row.kept and candidate is not None and not self._kept(row.candidate).is_dir():
-            files = {**candidate.files, "values.json": json.dumps(candidate.values).encode()}
-            shutil.rmtree(self._kept("new"), ignore_errors=True)
-            write_folder(self._kept("new"), files).rename(self._kept(row.candidate))
+        if row.kept and candidate is not None and row.candidate not in self._candidates:
+            self._write_kept(row.candidate, candidate)
+            self._candidates[row.candidate] = candidate
         write_results(self.results, [*self.rows, row])
         self.rows.append(row)
+
+    def rewrite(self) -> None:
+        """Replace whatever the folder holds now with what is in memory."""
+        if self.folder.is_symlink() or not self.folder.is_dir():
+            self.folder.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        write_results(self.results, self.rows)
+        self._write_state(self._run_start)
+        for digest, candidate in self._candidates.items():
+            self._write_kept(digest, candidate)
 
     @property
     def time_share(self) -> float:
@@ -87,6 +103,12 @@ class Journal:
 
     def _kept(self, digest: str) -> Path:
         return self.folder / "kept" / digest
+
+    def _write_kept(self, digest: str, candidate: Candidate) -> None:
+        files = {**candidate.files, "values.json": json.dumps(candidate.values).encode()}
+        for stale in ("new", digest):
+            shutil.rmtree(self._kept(stale), ignore_errors=True)
+        write_folder(self._kept("new"), files).rename(self._kept(digest))
 
     def _write_state(self, run_start: int | None) -> None:
         draft = self.folder / "state.json.new"
