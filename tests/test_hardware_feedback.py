@@ -94,6 +94,24 @@ def test_triton_s_ptx_is_summarised_and_cut(monkeypatch):
     assert ".loc\t" in ptx and not re.search(r"\.loc\b|\.file|debug|//", report)
 
 
+def test_counters_name_each_planted_fault():
+    report = counters.counters_report((FIXTURES / "ncu.csv").read_text())
+    assert re.findall(r"(.*): .* µs.*Bottleneck: (.*)\.", report) == [
+        ("copy<1>", "DRAM bandwidth"),
+        ("copy<8>", "uncoalesced loads and stores, which waste DRAM bandwidth"),
+        ("conflicted", "bank conflicts in shared memory"),
+        ("spilling", "too few blocks to fill the device"),
+    ]
+    assert "217.6 µs" in report and "loads 32.0 sectors a request, 12% of their bytes used" in report
+    assert "warps wait for: global memory 88%" in report and "bank conflicts in 97%" in report
+
+
+def test_counters_that_a_card_lacks_are_marked():
+    output = re.sub(r'"[\d.,]+"$', '"n/a"', (FIXTURES / "ncu.csv").read_text(), flags=re.MULTILINE)
+    report = counters.counters_report(output)
+    assert "DRAM n/a" in report and "Bottleneck: unknown" in report and "nan" not in report
+
+
 def test_a_missing_or_refused_ncu_gets_one_line_with_the_fix(monkeypatch):
     refused = counters.counters_report("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission")
     assert "NVreg_RestrictProfilingToAdminUsers=0" in refused
@@ -132,9 +150,7 @@ def test_the_deadline_ends_an_inspection(judges):
 
 
 def inspected(judges, folder, what):
-    report = judges["rmsnorm"].inspect(Candidate.read(LIBRARY / folder / "rmsnorm.py"), what)
-    print(report[:2500])
-    return report
+    return judges["rmsnorm"].inspect(Candidate.read(LIBRARY / folder / "rmsnorm.py"), what)
 
 
 @pytest.mark.gpu
@@ -143,7 +159,6 @@ def inspected(judges, folder, what):
 )
 def test_a_verdict_has_one_line_for_one_kernel(gpu_judges, folder, figures):
     verdict = gpu_judges["rmsnorm"].judge(Candidate.read(LIBRARY / folder / "rmsnorm.py"))
-    print(verdict)
     (line,) = verdict.resources
     assert line.startswith("rmsnorm_kernel") and re.search(figures, line)
 

@@ -124,6 +124,8 @@ def _describe(launch: Launch) -> str:
 
 def _bottleneck(v: Mapping[str, float]) -> str:
     unit = max(_UNITS, key=lambda unit: v[unit] if v[unit] > 0 else 0)
+    if math.isnan(v[unit]):
+        return "unknown"
     wasteful = [kind for kind in ("load", "store") if 0 < v[f"{kind} use"] <= 50]
     if wasteful and unit != "compute" and v[unit] >= 30:
         return f"uncoalesced {' and '.join(f'{kind}s' for kind in wasteful)}, which waste {unit} bandwidth"

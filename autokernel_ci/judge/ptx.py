@@ -16,6 +16,7 @@ _FEATURES = {
     "tcgen05 mma": r"tcgen05\.mma",
     "TMA copies": r"cp\.(reduce\.)?async\.bulk\.(?!commit|wait)",
     "cp.async": r"cp\.async\.c[ag]",
+    "ldmatrix or stmatrix": r"(ld|st)matrix\.",
     "barriers": r"(bar|barrier)\.",
     "shuffles": r"shfl\.",
     "atomics": r"(atom|red)\.",
