@@ -10,12 +10,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-import textwrap
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from wasteful import FAST, WRONG, make_project, set_program
 
 import autokernel_ci
 from autokernel_ci.cli.context import find_problem
@@ -33,65 +33,6 @@ from autokernel_ci.project.results import read_results
 from autokernel_ci.runtime.errors import CannotRun
 
 CPU = torch.device("cpu")
-MODEL = """
-import torch
-from torch import nn
-
-
-class Wasteful(nn.Module):
-    def forward(self, x):
-        for _ in range(40):
-            y = torch.sin(x) * 3
-        return y
-
-
-def build(device):
-    return nn.Sequential(nn.Linear(8, 64), Wasteful()).to(device), (torch.randn(256, 8, device=device),)
-"""
-CONFIG = """
-[tool.autokernel]
-agent = "command"
-agent-command = [{python}, "tools/agent.py"]
-compare-compile = false
-require-isolation = false
-[tool.autokernel.workloads.tiny]
-factory = "wasteful_model.py:build"
-"""
-FAST = "import torch\n\n\ndef kernel_fn(module, x):\n    return torch.sin(x) * 3\n"
-WRONG = FAST.replace("* 3", "* 2")
-PRELUDE = f"""
-import json, os, subprocess, sys, time
-from pathlib import Path
-FAST, WRONG = {FAST!r}, {WRONG!r}
-PROJECT, KERNEL = Path(os.environ["AUTOKERNEL_PROJECT"]), Path("kernel.py")
-
-def bench(*words):
-    done = subprocess.run(["./bench", *words], capture_output=True, text=True)
-    print(done.returncode, done.stdout, done.stderr, flush=True)
-    return done.stdout
-
-def hang_with_a_daemon():
-    if os.fork() == 0:
-        os.setsid()
-        if os.fork():
-            os._exit(0)
-    with open(PROJECT / "pids", "a") as file:
-        print(os.getpid(), file=file)
-    time.sleep(120)
-    os._exit(0)
-"""
-
-
-def make_project(folder):
-    (folder / "tools").mkdir(parents=True)
-    (folder / "wasteful_model.py").write_text(MODEL)
-    (folder / "pyproject.toml").write_text(CONFIG.format(python=json.dumps(sys.executable)))
-    return folder
-
-
-def set_program(folder, source):
-    (folder / "tools/agent.py").write_text(PRELUDE + textwrap.dedent(source))
-    (folder / "pids").write_text("")
 
 
 def pids(folder):

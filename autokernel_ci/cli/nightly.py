@@ -21,6 +21,7 @@ from autokernel_ci.runtime.errors import CannotRun
 if TYPE_CHECKING:
     from autokernel_ci.optimize.night import WorkloadNight
     from autokernel_ci.project.git import Repository
+    from autokernel_ci.publish.memory import Memory
 
 BRANCH_SECONDS = 6  # kept back for drawing reports and committing
 SHOWN_SHARE = 0.005
@@ -40,6 +41,7 @@ def nightly(
         from autokernel_ci.optimize.night import WorkloadNight
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.git import Repository
+        from autokernel_ci.publish.memory import Memory
         from autokernel_ci.publish.pull_requests import find_token
 
         deadline = deadline_after(minutes) - BRANCH_SECONDS
@@ -50,17 +52,24 @@ def nightly(
         chosen_agent, base = make_agent(project, agent), repository.head()
         report.data = {"improvements": [], "sites": [], "workloads": []}
         failures = []
-        with held_device(device, deadline) as chosen:
-            for index, name in enumerate(names):
-                share = (deadline - time.monotonic()) / (len(names) - index)
-                night = WorkloadNight(project, name, chosen, chosen_agent, time.monotonic() + share)
-                try:
-                    night.run()
-                    failures += _commit(night, repository, base, report)
-                    night.end()
-                    failures += night.failures
-                except CannotRun as error:  # the other workloads still get their night
-                    failures.append(str(error))
+        memory = Memory(repository, project)
+        try:
+            with held_device(device, deadline) as chosen:
+                memory.restore(deadline)
+                for index, name in enumerate(names):
+                    share = (deadline - time.monotonic()) / (len(names) - index)
+                    night = WorkloadNight(project, name, chosen, chosen_agent, time.monotonic() + share)
+                    try:
+                        night.run()
+                        failures += _commit(night, repository, base, report)
+                        night.end()
+                        failures += night.failures
+                    except CannotRun as error:  # the other workloads still get their night
+                        failures.append(str(error))
+                    if night.tampered:
+                        break
+        finally:  # failed ideas are worth keeping too
+            failures += _remember(memory, report, save=True)
         branches = [improvement["branch"] for improvement in report.data["improvements"]]
         if branches and find_token():
             failures += _publish(repository, project.root, branches, report)
@@ -123,6 +132,26 @@ def _commit(night: "WorkloadNight", repository: "Repository", base: str, report:
     return failures
 
 
+def _remember(memory: "Memory", report: Report, save: bool) -> list[str]:
+    """Pushes the data branch if there is a token. Returns what failed."""
+    from autokernel_ci.publish.memory import BRANCH
+
+    report.data["memory"] = outcome = {"branch": BRANCH, "pushed": False}
+    step = "commit to"
+    try:
+        if save:
+            memory.save()
+        step = "push"
+        outcome["pushed"] = memory.push()
+    except CannotRun as error:
+        outcome["error"] = failure = (
+            f"could not {step} {BRANCH}, which holds the nights' experiments: {error}"
+        )
+        return [failure]
+    report.lines += [f"{BRANCH}: up to date on origin"] if outcome["pushed"] else []
+    return []
+
+
 def _publish(
     repository: "Repository", root: Path, branches: Sequence[str] | None, report: Report
 ) -> list[str]:
@@ -143,8 +172,12 @@ def publish(as_json: JsonOption = False) -> None:
     with command(as_json) as report:
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.git import Repository
+        from autokernel_ci.publish.memory import Memory
 
         project = load_project(Path.cwd())
-        if failures := _publish(Repository.open(project.folder), project.root, None, report):
+        repository = Repository.open(project.folder)
+        failures = _publish(repository, project.root, None, report)
+        if not failures and not report.lines:
+            report.lines = ["There is no branch to publish."]
+        if failures := failures + _remember(Memory(repository, project), report, save=False):
             raise CannotRun("\n".join(failures))
-        report.lines = report.lines or ["There is no branch to publish."]

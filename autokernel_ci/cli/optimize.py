@@ -1,6 +1,7 @@
 """`optimize`."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -27,11 +28,15 @@ def optimize(
         from autokernel_ci.optimize.agents import make_agent
         from autokernel_ci.optimize.site import CONFIRM_SECONDS, optimise_site
         from autokernel_ci.project.config import load_project
+        from autokernel_ci.project.git import Repository
+        from autokernel_ci.publish.memory import Memory
 
         project = load_project(Path.cwd())
         deadline = deadline_after(project.config.site_minutes if minutes is None else minutes)
         chosen_agent = make_agent(project, agent)
         with held_device(device, deadline) as chosen:
+            with suppress(CannotRun):  # it also works outside a git repository
+                Memory(Repository.open(project.folder), project).restore(deadline)
             problem = find_problem(project, site, chosen)
             if obstacle := chosen_agent.obstacle(problem.family, chosen.type, problem.needs_gradients):
                 raise CannotRun(f"{problem.id}: {obstacle}")

@@ -1,19 +1,22 @@
 """Git through its plumbing: the user's branch, index and uncommitted work never change."""
 
+import io
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import NamedTuple, Self
 
 from autokernel_ci.runtime.errors import CannotRun
 
 NAME = "autokernel-ci"
 EMAIL = "bot@autokernel-ci.invalid"
 TIMEOUT_SECONDS = 300
+PLAIN_FILE = "100644"
 
 _IDENTITY = {
     "GIT_AUTHOR_NAME": NAME,
@@ -35,9 +38,18 @@ class GitError(CannotRun):
     """A git command failed. The message holds what it printed."""
 
 
+class Entry(NamedTuple):
+    """A file in a commit."""
+
+    mode: str
+    blob: str
+    size: int
+
+
 @dataclass(frozen=True)
 class Repository:
     top: Path
+    timeout: float = TIMEOUT_SECONDS  # for each command
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -91,6 +103,12 @@ class Repository:
         """Whether `commit` is `history` or one of its ancestors."""
         return not self.git("rev-list", "--max-count=1", commit, f"^{history}", "--")
 
+    def merge_base(self, one: str, other: str) -> str | None:
+        try:
+            return self.git("merge-base", one, other)
+        except GitError:
+            return None
+
     def is_ours(self, commit: str) -> bool:
         """Whether `commit_files` made this commit. Amending or rebasing it changes the committer."""
         emails = self.git("rev-list", "--max-count=1", "--format=%ae %ce", commit, "--").splitlines()[-1]
@@ -101,6 +119,45 @@ class Repository:
             return self._run(("cat-file", "blob", f"{commit}:{path}"))
         except GitError:
             return None
+
+    def entries(self, commit: str) -> dict[str, Entry]:
+        found = {}
+        for line in filter(None, self.git("ls-tree", "-r", "-l", "-z", "--full-tree", commit).split("\0")):
+            facts, _, path = line.partition("\t")
+            mode, _, blob, size = facts.split()
+            found[path] = Entry(mode, blob, int(size) if size.isdigit() else 0)
+        return found
+
+    def contents(self, entries: Mapping[str, Entry]) -> dict[str, bytes]:
+        blobs = "".join(f"{entry.blob}\n" for entry in entries.values())
+        output, files = io.BytesIO(self._run(("cat-file", "--batch"), blobs.encode())), {}
+        for name, entry in entries.items():
+            output.readline()
+            files[name] = output.read(entry.size + 1)[:-1]
+        return files
+
+    def ever_held(self, history: str, path: str, content: bytes) -> bool:
+        """Whether `path` had this content in `history` or one of its ancestors."""
+        commits = self.git("rev-list", "--full-history", history, "--", path).split()
+        wanted = "".join(f"{commit}:{path}\n" for commit in commits)
+        blobs = self.git("cat-file", "--batch-check=%(objectname)", stdin=os.fsencode(wanted)).splitlines()
+        return self.git("hash-object", "--no-filters", "--stdin", stdin=content) in blobs
+
+    def store(self, content: bytes) -> Entry:
+        blob = self.git("hash-object", "-w", "--no-filters", "--stdin", stdin=content)
+        return Entry(PLAIN_FILE, blob, len(content))
+
+    def commit_entries(self, entries: Mapping[str, Entry], parents: Sequence[str], message: str) -> str:
+        """A new commit of exactly these files. No ref moves."""
+        lines = "".join(f"{entry.mode} {entry.blob}\t{path}\0" for path, entry in entries.items())
+        with self._own_index() as stage:
+            stage("update-index", "-z", "--index-info", stdin=os.fsencode(lines))
+            return self._commit_tree(stage("write-tree"), parents, message)
+
+    def move_branch(self, branch: str, commit: str, previous: str | None) -> None:
+        """Raises GitError if someone has moved it from `previous` meanwhile."""
+        self._check_not_checked_out(branch)
+        self.git("update-ref", "-m", NAME, f"refs/heads/{branch}", commit, previous or "", env=_IDENTITY)
 
     def commit_files(
         self, branch: str, base: str, files: Mapping[str, bytes], message: str, replace: Sequence[str] = ()
@@ -116,12 +173,8 @@ class Repository:
         if parent is None:
             raise CannotRun(f"{base!r} is not a commit in {self.top}")
         previous = self.check_movable(branch, parent)
-        tree = self._write_tree(parent, files, replace)
-        commit = self.git(
-            "commit-tree", "--no-gpg-sign", "-p", parent, tree, stdin=message.encode(), env=_IDENTITY
-        )
-        # Naming the previous commit makes this fail if someone moved the branch meanwhile.
-        self.git("update-ref", "-m", NAME, f"refs/heads/{branch}", commit, previous or "", env=_IDENTITY)
+        commit = self._commit_tree(self._write_tree(parent, files, replace), [parent], message)
+        self.move_branch(branch, commit, previous)
         return commit
 
     def check_movable(self, branch: str, base: str) -> str | None:
@@ -131,28 +184,40 @@ class Repository:
             self.git("check-ref-format", ref)
         except GitError as error:
             raise CannotRun(f"{branch!r} is not a valid branch name") from error
-        if f"branch {ref}" in self.git("worktree", "list", "--porcelain").splitlines():
-            raise CannotRun(f"{branch} is checked out; switch to another branch so that it can be updated")
+        self._check_not_checked_out(branch)
         tip = self.resolve(ref)
         # We commit only on a base that we are given, so anyone else's work on the branch is at its tip.
         if tip and not (self.is_ours(tip) or self.contains(base, tip) or self.contains("HEAD", tip)):
             raise CannotRun(f"{branch} holds unmerged commits that are not ours; merge, rename or delete it")
         return tip
 
-    def _write_tree(self, parent: str, files: Mapping[str, bytes], replace: Sequence[str]) -> str:
+    def _check_not_checked_out(self, branch: str) -> None:
+        if f"branch refs/heads/{branch}" in self.git("worktree", "list", "--porcelain").splitlines():
+            raise CannotRun(f"{branch} is checked out; switch to another branch so that it can be updated")
+
+    def _commit_tree(self, tree: str, parents: Sequence[str], message: str) -> str:
+        options = [word for parent in parents for word in ("-p", parent)]
+        return self.git("commit-tree", "--no-gpg-sign", *options, tree, stdin=message.encode(), env=_IDENTITY)
+
+    @contextmanager
+    def _own_index(self) -> Iterator[Callable[..., str]]:
+        """Runs git commands on an index that starts empty and is not the user's."""
         with tempfile.TemporaryDirectory(prefix="autokernel-index-") as folder:
 
             def stage(*arguments: str, stdin: bytes = b"") -> str:
                 whole = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
                 return self.git(*whole, *arguments, stdin=stdin, env={"GIT_INDEX_FILE": f"{folder}/index"})
 
+            yield stage
+
+    def _write_tree(self, parent: str, files: Mapping[str, bytes], replace: Sequence[str]) -> str:
+        with self._own_index() as stage:
             stage("read-tree", parent)
             if replace:
                 stale = stage("ls-files", "-z", "--", *replace)
                 stage("update-index", "--force-remove", "-z", "--stdin", stdin=os.fsencode(stale))
             for path, content in files.items():
-                blob = self.git("hash-object", "-w", "--no-filters", "--stdin", stdin=content)
-                stage("update-index", "--add", "--cacheinfo", "100644", blob, path)
+                stage("update-index", "--add", "--cacheinfo", PLAIN_FILE, self.store(content).blob, path)
             return stage("write-tree")
 
     def _run(
@@ -166,10 +231,10 @@ class Repository:
                 env={**inherited, "LC_ALL": "C", "GIT_TERMINAL_PROMPT": "0", **(env or {})},
                 input=stdin,
                 capture_output=True,
-                timeout=TIMEOUT_SECONDS,
+                timeout=self.timeout,
             )
         except subprocess.TimeoutExpired:
-            raise GitError(f"git did not finish in {TIMEOUT_SECONDS} s") from None
+            raise GitError(f"git did not finish in {self.timeout:.0f} s") from None
         if done.returncode:
             said = " ".join(done.stderr.decode(errors="replace").split())
             raise GitError(f"git failed: {said or f'exit status {done.returncode}'}")

@@ -79,5 +79,7 @@ class Seal:
             with contextlib.suppress(OSError):
                 for name in os.listdir(entry):
                     stem, suffix = os.path.splitext(name)
-                    if suffix == ".pth" or (suffix in ("", ".py") and stem in self._names):
-                        yield os.path.join(entry, name)
+                    path = os.path.join(entry, name if suffix else f"{name}/__init__.py")
+                    is_code = suffix == ".pth" or (suffix in ("", ".py") and stem in self._names)
+                    if is_code and os.path.exists(path):
+                        yield path

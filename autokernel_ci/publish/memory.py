@@ -1,0 +1,286 @@
+"""Memory across nights: each site's journal, kept on an orphan branch.
+
+A site is the unit. Its files are restored, saved and merged together, and never in part.
+"""
+
+import logging
+import math
+import re
+import shutil
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from autokernel_ci.judge.candidate import MAX_BYTES, Candidate
+from autokernel_ci.judge.policy import check_may_run
+from autokernel_ci.project.config import SCRATCH, Project
+from autokernel_ci.project.git import PLAIN_FILE, Entry, GitError, Repository
+from autokernel_ci.project.results import parse_results
+from autokernel_ci.publish.pull_requests import find_token
+from autokernel_ci.publish.remote import Remote, find_address
+from autokernel_ci.runtime.errors import CannotRun
+
+BRANCH = "autokernel-data"  # outside autokernel/, which is for pull requests
+LAYOUT = "v1"
+MAX_RESULTS_BYTES = 16 << 20
+MAX_SITE_BYTES = 64 << 20
+MAX_SITE_FILES = 3000
+MAX_RESTORED_BYTES = 1 << 30
+FETCH_SECONDS = 30.0
+ATTEMPTS = 5
+README = f"""# What autokernel-ci remembers
+
+`{LAYOUT}/<device>/<site>/` holds a site's experiments (`results.tsv`), the kernels that were kept
+(`kept/`), and what they were measured on (`state.json`). Each night starts from here.
+
+Do not merge this branch. To forget a site, delete its folder here and under `{SCRATCH}/sites/`.
+"""
+
+_NAME = r"[\w-][\w.-]{0,199}"
+_KEPT = r"kept/[0-9a-f]{12}/(?:kernel\.(?:py|cu|cpp)|values\.json)"
+# A project below the top of its repository has its own path in front.
+_PATH = re.compile(
+    rf"(?P<site>(?:.+/)?{LAYOUT}/{_NAME}/{_NAME})/(?P<file>results\.tsv|state\.json|{_KEPT})", re.ASCII
+)
+_REF, _TRACKING_REF = f"refs/heads/{BRANCH}", f"refs/remotes/origin/{BRANCH}"
+Entries = dict[str, Entry]
+log = logging.getLogger(__name__)
+
+
+class _State(BaseModel, strict=True):
+    version: int
+    key: str
+    run_start: int | None = Field(ge=0)
+    stalls: int = Field(ge=0)
+
+
+@dataclass(frozen=True)
+class _Journal:
+    files: dict[str, bytes]
+    state: _State
+    best: float  # the highest speedup that was kept
+
+    @classmethod
+    def parse(cls, files: dict[str, bytes]) -> Self | None:
+        """None for one that a night could not start from."""
+        try:
+            state = _State.model_validate_json(files["state.json"])
+            rows = parse_results(files["results.tsv"], "results.tsv")
+        except (KeyError, ValueError, CannotRun):
+            return None
+        if not rows or not rows[0].latency_us or any(row.latency_us and row.pct_peak is None for row in rows):
+            return None
+        return cls(files, state, max(row.speedup_vs_pytorch or 0 if row.kept else 0 for row in rows))
+
+    @property
+    def results(self) -> bytes:
+        return self.files["results.tsv"]
+
+    @property
+    def progress(self) -> tuple[int, bool, int]:
+        """A run that stalls may add no row."""
+        return len(self.results), self.state.run_start is None, self.state.stalls
+
+
+def _fits(sizes: dict[str, int]) -> bool:
+    within = (
+        size <= (MAX_RESULTS_BYTES if name == "results.tsv" else MAX_BYTES) for name, size in sizes.items()
+    )
+    return all(within) and len(sizes) <= MAX_SITE_FILES and sum(sizes.values()) <= MAX_SITE_BYTES
+
+
+def _by_site(entries: Entries) -> dict[str, Entries]:
+    """Only plain files with the names that a journal has."""
+    sites: dict[str, Entries] = defaultdict(dict)
+    for path, entry in entries.items():
+        if entry.mode == PLAIN_FILE and (found := _PATH.fullmatch(path)):
+            sites[found["site"]][found["file"]] = entry
+    return dict(sites)
+
+
+def _with_site(entries: Entries, site: str, files: Entries) -> Entries:
+    others = {path: entry for path, entry in entries.items() if not path.startswith(f"{site}/")}
+    return others | {f"{site}/{name}": entry for name, entry in files.items()}
+
+
+class Memory:
+    def __init__(self, repository: Repository, project: Project) -> None:
+        self._repository, self._project = repository, project
+        self._prefix = f"{repository.relative(project.folder) / LAYOUT}/"
+        self._scratch = project.folder / SCRATCH / "sites"
+        self._fetched: str | None = None
+
+    def restore(self, deadline: float = math.inf) -> list[str]:
+        """Brings the scratch folder up to date, and returns those sites. It moves no ref and never fails."""
+        patience = min(max((deadline - time.monotonic()) / 10, 2), FETCH_SECONDS)
+        try:
+            if remote := self._remote(replace(self._repository, timeout=patience)):
+                self._fetched = remote.fetch(BRANCH)
+        except CannotRun as error:
+            log.info("could not fetch %s, so earlier nights may be missing: %s", BRANCH, error)
+        restored: list[str] = []
+        try:
+            tip, room = self._tip(), MAX_RESTORED_BYTES
+            for site, entries in _by_site(self._entries(tip)).items():
+                if not site.startswith(self._prefix) or site.removeprefix(self._prefix).count("/") != 1:
+                    continue
+                room -= min(sum(entry.size for entry in entries.values()), MAX_SITE_BYTES)
+                stored, local = self._stored(entries) if room >= 0 else None, self._local(site)
+                if stored is None:
+                    log.info("ignored %s on %s: it is damaged or too large", site, BRANCH)
+                elif local is None or self._is_behind(local, stored, site, tip):
+                    self._write(site, stored)
+                    restored.append(site.removeprefix(self._prefix))
+        except (CannotRun, OSError) as error:
+            log.info("could not restore from %s: %s", BRANCH, error)
+        if restored:
+            log.info("restored earlier experiments from %s: %s", BRANCH, ", ".join(restored))
+        return restored
+
+    def save(self) -> str | None:
+        """Commits each journal that has moved on. Returns the branch's commit, if there is a branch."""
+        for attempt in range(1, ATTEMPTS + 1):
+            previous = self._repository.resolve(_REF)
+            commit = self._with_journals(self._tip())
+            try:
+                if commit and commit != previous:
+                    self._repository.move_branch(BRANCH, commit, previous)
+                break
+            except GitError:  # a night on another device may share this repository
+                if attempt == ATTEMPTS:
+                    raise
+        return commit
+
+    def push(self) -> bool:
+        """Whether origin now has the local branch. False without a token, a remote or a branch."""
+        remote = self._remote(self._repository)
+        if remote is None or not self._repository.resolve(_REF):
+            return False
+        theirs = remote.fetch(BRANCH)
+        for attempt in range(1, ATTEMPTS + 1):
+            ours = self._repository.resolve(_REF)
+            commit = self._merge(ours, theirs)
+            assert commit is not None
+            self._check_orphan(commit)
+            if commit != ours:
+                self._repository.move_branch(BRANCH, commit, ours)
+            try:
+                if commit != theirs:
+                    remote.push(BRANCH, commit, expected=theirs)
+                break
+            except CannotRun:
+                expected, theirs = theirs, remote.fetch(BRANCH)
+                if theirs == expected or attempt == ATTEMPTS:
+                    raise
+        return True
+
+    def _remote(self, repository: Repository) -> Remote | None:
+        if token := find_token():
+            with suppress(CannotRun):
+                return Remote(repository, find_address(repository).server, token)
+        return None
+
+    def _tip(self) -> str | None:
+        """All that is known here. A fresh checkout has only origin's copy."""
+        tip = self._merge(
+            self._repository.resolve(_REF), self._fetched or self._repository.resolve(_TRACKING_REF)
+        )
+        if tip:
+            self._check_orphan(tip)
+        return tip
+
+    def _check_orphan(self, commit: str) -> None:
+        if self._repository.merge_base(commit, "HEAD"):
+            raise CannotRun(
+                f"{BRANCH} shares history with your code, so it is left alone; rename or delete it"
+            )
+
+    def _merge(self, ours: str | None, theirs: str | None) -> str | None:
+        if ours is None or theirs is None:
+            return ours or theirs
+        base = self._repository.merge_base(ours, theirs)
+        if base in (ours, theirs):
+            return theirs if base == ours else ours
+        entries = self._entries(theirs)
+        before, here, there = _by_site(self._entries(base)), _by_site(self._entries(ours)), _by_site(entries)
+        for site in before.keys() | here.keys():
+            old, mine, other = before.get(site, {}), here.get(site, {}), there.get(site, {})
+            if mine != old and (other == old or self._is_better(mine, other)):
+                entries = _with_site(entries, site, mine)
+        return self._repository.commit_entries(entries, [theirs, ours], "Merge two runners' experiments")
+
+    def _is_better(self, ours: Entries, theirs: Entries) -> bool:
+        """Of two journals of one site, the other stays in the branch's history."""
+        mine, other = self._stored(ours), self._stored(theirs)
+        if mine is None or other is None or mine.state.key != other.state.key:
+            return mine is not None
+        return (mine.best, mine.progress) > (other.best, other.progress)
+
+    def _with_journals(self, tip: str | None) -> str | None:
+        entries, saved = self._entries(tip), []
+        sites = _by_site(entries)
+        for folder in sorted(self._scratch.glob("*/*")):
+            name = folder.relative_to(self._scratch).as_posix()
+            site = self._prefix + name
+            local, stored = self._local(site), self._stored(sites.get(site, {}))
+            if local and not (stored and (local == stored or self._is_behind(local, stored, site, tip))):
+                files = {file: self._repository.store(content) for file, content in local.files.items()}
+                entries = _with_site(entries, site, files)
+                saved.append(name)
+        if not saved:
+            return tip
+        entries = {"README.md": self._repository.store(README.encode())} | entries
+        message = "\n".join(["Record a night's experiments", "", *saved])
+        return self._repository.commit_entries(entries, [tip] if tip else [], message)
+
+    def _is_behind(self, local: _Journal, stored: _Journal, site: str, tip: str | None) -> bool:
+        """Whether the branch holds all that `local` does, or held it once and has moved on."""
+        if stored.results.startswith(local.results):
+            return stored.progress > local.progress
+        if tip is None or local.results.startswith(stored.results):
+            return False
+        return self._repository.ever_held(tip, f"{site}/results.tsv", local.results)
+
+    def _entries(self, commit: str | None) -> Entries:
+        return self._repository.entries(commit) if commit else {}
+
+    def _stored(self, entries: Entries) -> _Journal | None:
+        if not entries or not _fits({name: entry.size for name, entry in entries.items()}):
+            return None
+        return _Journal.parse(self._repository.contents(entries))
+
+    def _folder(self, site: str) -> Path:
+        return self._scratch / site.removeprefix(self._prefix)
+
+    def _local(self, site: str) -> _Journal | None:
+        folder = self._folder(site)
+        found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+        paths = {
+            name: path
+            for name, path in found.items()
+            if _PATH.fullmatch(f"{site}/{name}") and path.is_file() and not path.is_symlink()
+        }
+        with suppress(OSError):
+            if _fits({name: path.stat().st_size for name, path in paths.items()}):
+                return _Journal.parse({name: path.read_bytes() for name, path in paths.items()})
+        return None
+
+    def _write(self, site: str, journal: _Journal) -> None:
+        folder = self._folder(site)
+        draft = self._project.scratch("sites", folder.parent.name) / f".{folder.name}"
+        shutil.rmtree(draft, ignore_errors=True)
+        for name, content in journal.files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)
+        for kept in draft.glob("kept/*"):
+            try:  # nobody has reviewed these
+                check_may_run(self._project.config, Candidate.read(kept / "kernel.py"))
+            except CannotRun:
+                shutil.rmtree(kept)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
