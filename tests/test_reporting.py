@@ -5,7 +5,7 @@ import matplotlib
 import pytest
 from markdown_it import MarkdownIt
 
-from autokernel_ci.project.records import Experiment, Improvement, Roofline, Speedup
+from autokernel_ci.project.records import Cost, Experiment, Improvement, Roofline, Speedup
 from autokernel_ci.project.results import parse_results
 from autokernel_ci.reporting import pull_request_text, report_files
 from autokernel_ci.reporting.figures import duration, times
@@ -74,7 +74,8 @@ def with_text(text, copies=1):
     names = ("site", "target", "family", "backend", "workload", "run", "device", "device_name", "stop_reason")
     lists = {name: [text] * copies for name in ("cases", "guard", "notes")}
     tables = {name: {f"{n}{text}": text for n in range(copies)} for name in ("values", "versions")}
-    return improvement(**dict.fromkeys(names, text), **lists, **tables)
+    cost = Cost(agent=text, model=text)
+    return improvement(**dict.fromkeys(names, text), **lists, **tables, cost=cost)
 
 
 def tags(markdown):
@@ -101,6 +102,22 @@ def test_torch_compile_is_reported_frankly():
     assert "not measured" in body(None)
     assert "gains more" in body(speedup(51_200, 30_000))
     assert "gains more" not in body(speedup(51_200, 43_400))
+
+
+def test_the_pull_request_and_the_report_state_the_cost():
+    def line(cost):
+        first = pull_request_text(improvement(cost=cost), experiments(), None)[1].split("<details>")[0]
+        return next((line for line in first.splitlines() if line.startswith("**Cost**")), None)
+
+    paid = Cost(agent="claude", minutes=7.26, model="opus", input_tokens=1_204_000, output_tokens=31_500)
+    assert line(None) is None
+    assert line(Cost(agent="search", minutes=2)).endswith("2.0 minutes of the `search` agent.")
+    assert line(paid).endswith(
+        "1,204,000 input tokens (cached ones included) and 31,500 output tokens of `opus`."
+    )
+    assert "$3.46 at the configured prices" in line(paid.model_copy(update={"dollars": 3.456}))
+    assert "under" in line(paid.model_copy(update={"dollars": 0.001}))
+    assert line(paid) in report_files(improvement(cost=paid), experiments())["report.md"].decode()
 
 
 def test_hostile_text_changes_no_structure_and_refers_to_nothing():

@@ -28,6 +28,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters.update(
     code=code,
     prose=prose,
+    dollars=figures.dollars,
     duration=figures.duration,
     number=figures.number,
     percent=figures.percent,

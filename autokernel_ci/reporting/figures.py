@@ -38,6 +38,10 @@ def times(ratio: float | None) -> str:
     return f"{ratio:.3f}×" if 0 < abs(ratio - 1) < 0.05 else f"{ratio:.2f}×"
 
 
+def dollars(amount: float) -> str:
+    return "under $0.01" if 0 < amount < 0.005 else f"${amount:,.2f}"
+
+
 def percent(fraction: float) -> str:
     return f"{fraction:.1%}" if fraction < 0.1 else f"{fraction:.0%}"
 
