@@ -103,6 +103,7 @@ def test_a_night_that_finds_nothing_says_why_for_each_site(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", ["eager", "cuda-graph"])
 def test_a_night_on_a_gpu(tmp_path, run):
-    config = CONFIG.replace("false", "false\nsite-minutes = 0.5") + f'run = "{run}"\n'
-    result = ScratchRepository(tmp_path, config=config, device="cuda").json("nightly", "--minutes", 5)
+    config = CONFIG.replace("false", "false\nsite-minutes = 0.6") + f'run = "{run}"\n'
+    repository = ScratchRepository(tmp_path / "work", config=config, device="cuda")
+    result = repository.json("nightly", "--minutes", 5, env={"AUTOKERNEL_LOCK_DIR": str(tmp_path)})
     assert "chat.Norm" in {improvement["site"] for improvement in result["improvements"]}, result

@@ -153,7 +153,7 @@ class Judge:
     def inspect(self, candidate: Candidate, what: str, deadline: float = math.inf) -> str:
         """A closer look at a candidate, as text for its author. It is no verdict."""
         binding_file = self._stage("candidate", candidate)
-        inspector = Inspector(self.problem, self._problem_file, self._server, self._new_server)
+        inspector = Inspector(self.problem, self._problem_file, self._server)
         return inspector.report(binding_file, what, deadline)
 
     def _verdict(self, request: _Request) -> Verdict:

@@ -16,13 +16,14 @@ from typing import Any, NoReturn
 import torch
 
 from autokernel_ci.judge import wire
-from autokernel_ci.judge.inspection_worker import InspectionWorker, ReportingWorker
+from autokernel_ci.judge.inspection_worker import InspectionWorker
 from autokernel_ci.judge.model_worker import ModelWorker
+from autokernel_ci.judge.site_worker import SiteWorker
 from autokernel_ci.judge.tamper import Misconduct
 from autokernel_ci.runtime.errors import describe
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
-_WORKERS = {"site": ReportingWorker, "inspection": InspectionWorker, "model": ModelWorker}
+_WORKERS = {"site": SiteWorker, "inspection": InspectionWorker, "model": ModelWorker}
 
 
 def main(control: socket.socket, setup: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A closer look at a candidate."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,6 @@ class Inspector:
     problem: Problem
     problem_file: Path
     server: Server
-    new_server: Callable[..., Server]
 
     def report(self, binding_file: Path, what: str, deadline: float) -> str:
         """One view of the costliest case, or the reason that there is none. Raises only OutOfTime."""

@@ -13,43 +13,19 @@ from torch.profiler import ProfilerActivity, profile
 from autokernel_ci.judge import counters
 from autokernel_ci.judge.ptx import kernels_in, ptx_report
 from autokernel_ci.judge.resources import (
-    compiled_resources,
     demangled,
     libraries,
     short_name,
     triton_launches,
 )
 from autokernel_ci.judge.site_worker import SiteWorker
-from autokernel_ci.judge.trials import Trial
-from autokernel_ci.profiling.inputs import empty_tensors
-from autokernel_ci.project.devices import synchronize
 from autokernel_ci.runtime.native import compiler_output
 
 _CALLS = 5
 _ROWS = 11
 
 
-class ReportingWorker(SiteWorker):
-    """Makes the costliest call once more, to learn which specialisations it launches."""
-
-    def resources(self) -> list[str]:
-        source = self._kernels["candidate"].source
-        return compiled_resources(source, self._device, lambda: self.costliest_call("candidate")())
-
-    def costliest_call(self, side: str, compiled: bool = False) -> Callable[[], None]:
-        trial = Trial("inspection", self._problem.cases[0], "real")
-        tensors = empty_tensors(trial.case, self._device)
-        self._subject.prepare(trial, tensors)
-        function = self._side(side, compiled)
-
-        def call() -> None:
-            self._subject.invoke(function, trial, tensors)
-            synchronize(self._device)
-
-        return call
-
-
-class InspectionWorker(ReportingWorker):
+class InspectionWorker(SiteWorker):
     def __init__(self, problem_file: Path, device: str) -> None:
         super().__init__(problem_file, device, graphs=False)
         self._problem_file = problem_file

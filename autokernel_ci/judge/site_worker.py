@@ -129,7 +129,21 @@ class SiteWorker:
         self._clock.counts_host_time = self._problem.run == "eager"
 
     def resources(self) -> list[str]:
-        return compiled_resources(self._kernels["candidate"].source, self._device)
+        """Makes the costliest call once more, to learn which specialisations it launches."""
+        source = self._kernels["candidate"].source
+        return compiled_resources(source, self._device, lambda: self.costliest_call("candidate")())
+
+    def costliest_call(self, side: str, compiled: bool = False) -> Callable[[], None]:
+        trial = Trial("inspection", self._problem.cases[0], "real")
+        tensors = empty_tensors(trial.case, self._device)
+        self._subject.prepare(trial, tensors)
+        function = self._side(side, compiled)
+
+        def call() -> None:
+            self._subject.invoke(function, trial, tensors)
+            synchronize(self._device)
+
+        return call
 
     def timed_outcome(self) -> dict[str, Any]:
         """Of one of the candidate's calls in the last round."""
