@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pty
 import re
 import shutil
 import signal
@@ -11,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -195,13 +195,34 @@ def test_a_change_to_what_the_judge_reads_ends_the_turn(turn, site, name):
     assert isinstance(stop, Tampered) and str(path) in str(stop) and not verdicts(journal)
 
 
+def test_a_person_at_a_terminal_drives_the_same_loop(site, tmp_path, monkeypatch):
+    project, judge = site
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    agent = CommandAgent(Project(project.folder, project.config.model_copy(update={"agent_command": None})))
+    journal = Journal(project.scratch("sites", tmp_path.name), judge.problem)
+    loop = Loop(judge, journal, CardWatch(CPU), time.monotonic() + 90, Cost(agent="command"))
+    loop.begin()
+
+    def person():
+        wait_for(lambda: list(tmp_path.glob("*/site.md")), 30)
+        work = next(tmp_path.glob("*/site.md")).parent
+        (work / "kernel.py").write_text(WRONG)
+        assert b"#1 FAIL" in subprocess.check_output([work / "bench", "twice"])
+        subprocess.check_output([work / "bench", "--done"])
+        return work
+
+    with ThreadPoolExecutor() as pool, pytest.raises(Stop, match="finished"):
+        working = pool.submit(person)
+        agent.run(loop)
+    assert subprocess.run([working.result() / "bench"], capture_output=True, timeout=10).returncode == 2
+
+
 @contextlib.contextmanager
-def optimize(folder, env=None, **streams):
+def optimize(folder, env=None):
     argv = [sys.executable, "-m", "autokernel_ci", "optimize", "Wasteful", "--device=cpu", "--minutes=3"]
     env = os.environ | {"TMPDIR": str(folder.parent)} | (env or {})
-    with subprocess.Popen(
-        [*argv, "--json"], cwd=folder, env=env, stdout=subprocess.PIPE, **streams
-    ) as process:
+    with subprocess.Popen([*argv, "--json"], cwd=folder, env=env, stdout=subprocess.PIPE) as process:
         try:
             yield process
         finally:
@@ -237,19 +258,3 @@ def test_no_process_outlives_the_harness(tmp_path, number):
         wait_for(lambda: len(pids(folder)) == 2, 120)
         process.send_signal(number)
         wait_for(lambda: not survivors(folder), 5)
-
-
-def test_a_person_at_a_terminal_drives_the_same_loop(tmp_path):
-    folder = make_project(tmp_path / "project")
-    config = folder / "pyproject.toml"
-    config.write_text(re.sub(r"agent-command.*\n", "", config.read_text()))
-    screen, terminal = pty.openpty()
-    with optimize(folder, stdin=terminal, stderr=terminal) as process, open(screen) as lines:
-        os.close(terminal)
-        work = Path(next(found[1] for line in lines if (found := re.search(r"kernel.py in (.+?), ", line))))
-        (work / "kernel.py").write_text(WRONG)
-        assert b"#1 FAIL" in subprocess.check_output([work / "bench", "twice"])
-        subprocess.check_output([work / "bench", "--done"])
-        report = json.load(process.stdout)
-    assert (report["stop_reason"], report["experiments"]) == ("finished", 1)
-    assert subprocess.run([work / "bench"], capture_output=True, timeout=10).returncode == 2

@@ -139,7 +139,7 @@ def test_a_second_night_in_a_fresh_clone_carries_on_from_the_first(server):
     assert not report["memory"]["pushed"] and git(second.folder, "rev-parse", f"{BRANCH}^") == server.tip(
         BRANCH
     )
-    assert second.command("publish", env=server.env)["memory"]["pushed"]
+    assert second.memory.push()
     (path,) = (p for p in server.git("ls-tree", "-r", "--name-only", BRANCH).split() if p.endswith(".tsv"))
     rows = parse_results(server.git("show", f"{BRANCH}:{path}").encode(), path)
     assert [row.tag for row in rows] == ["baseline", "agent", "agent", "confirm", "confirm"]
