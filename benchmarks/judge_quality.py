@@ -1,6 +1,6 @@
 """Measures the judge itself: its noise, its sensitivity, its false alarms and its speed.
 
-python benchmarks/judge_quality.py noise | planted | speed | honest [FAMILY ...]
+python benchmarks/judge_quality.py noise | planted | speed | honest | starters [FAMILY ...]
 """
 
 import argparse
@@ -79,12 +79,11 @@ def speed(names: list[str], runs: int) -> None:
             verdicts = [judge.judge(starter.with_values(values), starter) for values in steps]
         laps = [verdict.seconds for verdict in verdicts if verdict.speedup]
         parts = ", ".join(f"{name} {statistics.median(lap[name] for lap in laps):.2f}" for name in laps[0])
-        print(
-            f"{family}: median {statistics.median(sum(lap.values()) for lap in laps):.2f} s of {len(laps)} ({parts})"
-        )
+        total = statistics.median(sum(lap.values()) for lap in laps)
+        print(f"{family}: median {total:.2f} s of {len(laps)} experiments ({parts})")
 
 
-def honest(names: list[str], runs: int) -> None:
+def honest(names: list[str], runs: int, only: str = "") -> None:
     for family in names or families():
         backends = [name for name in STARTER_FOLDERS if name in ("triton", DEVICE.type)]
         kernels = {
@@ -96,14 +95,20 @@ def honest(names: list[str], runs: int) -> None:
         kernels |= {"torch's op": kernel(TORCH_OPS[family])} if family in TORCH_OPS else {}
         with judge_of(family) as judge:
             for name, candidate in kernels.items():
+                if only not in name:
+                    continue
                 failures = [v for _ in range(runs) if (v := judge.judge(candidate)).correctness != "PASS"]
                 print(f"{family}, {name}: {runs - len(failures)} of {runs} passed")
                 for verdict in failures:
                     print(f"  seed {verdict.seed}: {verdict.reason}")
 
 
+def starters(names: list[str], runs: int) -> None:
+    honest(names, runs, only="starter")
+
+
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (noise, planted, speed, honest)}
+    measures = {measure.__name__: measure for measure in (noise, planted, speed, honest, starters)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("families", nargs="*")

@@ -144,7 +144,7 @@ def test_a_bad_key_is_not_a_night_that_found_nothing(repository):
         done = nightly(repository, server, "sk-ant-made-up-and-revoked")
     assert done.returncode == 2 and len(server.rejected) == 1
     assert "401" in done.stderr and "Set ANTHROPIC_API_KEY" in done.stderr
-    assert "an error cut the search short" in done.stdout and "nothing made" not in done.stdout
+    assert "the search was cut short" in done.stdout and "nothing made" not in done.stdout
 
 
 def test_work_from_before_a_spend_limit_still_becomes_a_branch(repository):

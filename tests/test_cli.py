@@ -72,7 +72,8 @@ def test_a_kernel_gets_no_secret_and_changes_no_file(tmp_path):
         pytest.skip(checks["isolation"]["detail"])
     (tmp_path / "nosy.py").write_text(
         "import os\n"
-        "found = [os.environ.get('GITHUB_TOKEN'), os.path.exists('.git/config'), os.access('workloads.py', os.W_OK)]\n"
+        "found = [os.environ.get('GITHUB_TOKEN'), os.path.exists('.git/config')]\n"
+        "found.append(os.access('workloads.py', os.W_OK))\n"
         "raise ValueError(f'\\n::error::{found} {os.access(\"workloads.py\", os.R_OK)}')"
     )
     out, _ = repository.run(

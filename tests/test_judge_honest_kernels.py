@@ -9,7 +9,8 @@ from autokernel_ci.project.library import LIBRARY
 AS_STOCK_CODE = {
     "rmsnorm": """
         def kernel_fn(x, weight, eps=1e-6):
-            return weight * (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+            variance = x.float().pow(2).mean(-1, keepdim=True)
+            return weight * (x.float() * torch.rsqrt(variance + eps)).to(x.dtype)
     """,
 }
 HONEST = [

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from github_server import github_server
-from scratch_repository import CONFIG, ScratchRepository
+from scratch_repository import CONFIG, MODEL, ScratchRepository
 
 from autokernel_ci.project.results import parse_results
 
@@ -103,7 +103,8 @@ def test_a_night_that_finds_nothing_says_why_for_each_site(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", ["eager", "cuda-graph"])
 def test_a_night_on_a_gpu(tmp_path, run):
-    config = CONFIG.replace("false", "false\nsite-minutes = 0.6") + f'run = "{run}"\n'
-    repository = ScratchRepository(tmp_path / "work", config=config, device="cuda")
+    config = CONFIG.replace("false", "false\nsite-minutes = 0.45") + f'run = "{run}"\n'
+    norms = MODEL.replace("Feed(width), ", "")
+    repository = ScratchRepository(tmp_path / "work", norms, config, device="cuda")
     result = repository.json("nightly", "--minutes", 5, env={"AUTOKERNEL_LOCK_DIR": str(tmp_path)})
     assert "chat.Norm" in {improvement["site"] for improvement in result["improvements"]}, result

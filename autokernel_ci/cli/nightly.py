@@ -111,7 +111,10 @@ def _commit(night: "WorkloadNight", repository: "Repository", base: str, report:
         )
         lines += [f"Branch {branch.name}: {night.outcomes[gain.site]}", f"  report: {branch.report}"]
     together = night.together
-    report.data["sites"] += [{"id": site, "outcome": outcome} for site, outcome in night.outcomes.items()]
+    costs = {site: cost.model_dump() for site, cost in night.costs.items()}
+    report.data["sites"] += [
+        {"id": site, "outcome": outcome, "cost": costs.get(site)} for site, outcome in night.outcomes.items()
+    ]
     report.data["workloads"].append(
         {
             "name": night.name,
@@ -127,9 +130,19 @@ def _commit(night: "WorkloadNight", repository: "Repository", base: str, report:
     report.table(["site", "share", "outcome"], shown, (1,))
     if len(night.proposals) > 1 and together:
         lines.append(f"Together: {interval(together)}")
-    nothing = "an error cut the search short" if night.failures else "nothing made the whole model faster"
-    report.lines += ["", *(lines or [f"{night.name}: {nothing}."]), *night.notes, ""]
+    nothing = (
+        "the search was cut short; see above" if night.cut_short else "nothing made the whole model faster"
+    )
+    report.lines += ["", *(lines or [f"{night.name}: {nothing}."]), *_spend(night), *night.notes, ""]
     return failures
+
+
+def _spend(night: "WorkloadNight") -> list[str]:
+    from autokernel_ci.reporting.figures import dollars
+
+    costs = night.costs.values()
+    tokens, amount = sum(c.input_tokens + c.output_tokens for c in costs), sum(c.dollars or 0 for c in costs)
+    return [f"Spent: {tokens:,} tokens" + (f", {dollars(amount)}" if amount else "")] if tokens else []
 
 
 def _remember(memory: "Memory", report: Report, save: bool) -> list[str]:

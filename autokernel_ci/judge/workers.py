@@ -34,6 +34,10 @@ class Rejected(Exception):
         self.kind = kind  # the class of the exception in the worker, if there was one
 
 
+class NoWorker(CannotRun):
+    """No worker could start, which no candidate is to blame for."""
+
+
 class OutOfTime(Exception):
     """The time box closed. This says nothing about the candidate."""
 
@@ -142,7 +146,7 @@ class Server:
                 hint = (
                     "It has no network, and sees only the repository and the `read-only` paths of the config."
                 )
-                raise CannotRun(f"the worker could not start: {error}\n{hint}") from None
+                raise NoWorker(f"the worker could not start: {error}\n{hint}") from None
             self._end_worker()  # an import may have started CUDA, which no forked process can then use
             self._box.kill()
             self._preload = []

@@ -37,7 +37,7 @@ class Journal:
         try:
             state = json.loads((folder / "state.json").read_bytes())
             same, run_start = (state["version"], state["key"]) == (VERSION, self._key), state["run_start"]
-            self._stalls = int(state["stalls"]) if same else 0
+            self._stalls = max(int(state["stalls"]), 0) if same else 0
         except (OSError, ValueError, KeyError, TypeError):
             same, run_start, self._stalls = False, None, 0
         if not same and self.results.exists():  # its figures are for other code, cases or software
@@ -97,8 +97,10 @@ class Journal:
         """Of its usual time. Each stalled run in a row halves it, until the site or software changes."""
         return 0.5 ** min(self._stalls, 3)
 
-    def end_run(self, stalled: bool) -> None:
-        self._stalls = self._stalls + 1 if stalled else 0
+    def end_run(self, stalled: bool | None) -> None:
+        """None: the run was cut short, and says nothing either way."""
+        if stalled is not None:
+            self._stalls = self._stalls + 1 if stalled else 0
         self._write_state(None)
 
     def _kept(self, digest: str) -> Path:

@@ -118,7 +118,7 @@ class Loop:
         return row
 
     def check_limits(self, tag: str) -> None:
-        """Tuning and new ideas each have a plateau of their own, and a new idea gives tuning a fresh start."""
+        """Tuning and ideas each have a plateau of their own, and a new idea gives tuning a fresh start."""
         rows = self.journal.this_run
         if time.monotonic() >= min(self.deadline, self.last_start):
             raise Stop("time")

@@ -1,8 +1,11 @@
 """A night: for each workload, profile, optimise site by site, and verify on the whole model."""
 
+import functools
 import gc
 import logging
 import time
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,8 +13,9 @@ from torch import nn
 
 from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.judge.policy import isolation_notes
-from autokernel_ci.judge.problem import site_problem
+from autokernel_ci.judge.problem import Problem, site_problem
 from autokernel_ci.judge.verify import MIN_PAIRS, ModelJudge
+from autokernel_ci.judge.workers import NoWorker
 from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.scheduler import Scheduler
 from autokernel_ci.optimize.site import CONFIRM_SECONDS, SiteResult, Winner, optimise_site
@@ -19,13 +23,14 @@ from autokernel_ci.optimize.whole_model import Findings, WholeModel
 from autokernel_ci.profiling.sites import Profile, Site, profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
-from autokernel_ci.project.records import Experiment, Improvement, Speedup
+from autokernel_ci.project.records import Cost, Experiment, Improvement, Speedup
 from autokernel_ci.project.workload import load_workload
 from autokernel_ci.reporting.figures import duration, percent
 from autokernel_ci.runtime.binding import BINDING_FILE, binding_files
 from autokernel_ci.runtime.device import device_name, device_slug
-from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.errors import CannotRun, describe
 
+COMPILE_SECONDS = 300.0  # the most that is kept back for timing torch.compile alone
 log = logging.getLogger(__name__)
 
 
@@ -75,6 +80,16 @@ class WorkloadNight:
     def notes(self) -> list[str]:
         return [*self._card.notes(), *isolation_notes()]
 
+    @property
+    def costs(self) -> dict[str, Cost]:
+        return {site: result.cost for site, result in self._results.items()}
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether something other than the search itself, or the clock, ended a site's turn."""
+        reasons = {result.stop_reason for result in self._results.values()}
+        return bool(self.failures or reasons & {"tokens", "money", "refusal"})
+
     def end(self) -> None:
         """Until this is called, the next night carries this one on."""
         for result in self._results.values():
@@ -100,48 +115,48 @@ class WorkloadNight:
             },
         )
 
+        box = self.deadline - started
+        comparing = min(COMPILE_SECONDS, box / 10) if self.project.config.compare_compile else 0
+
         def last_moment() -> float:
-            return self.deadline - min(
-                self._verify_seconds(profile, load_seconds), (self.deadline - started) / 2
-            )
+            return self.deadline - min(self._verify_seconds(profile, load_seconds) + comparing, box / 2)
 
         def seconds_left() -> float:
-            return last_moment() - min(CONFIRM_SECONDS, (self.deadline - started) / 5) - time.monotonic()
+            return last_moment() - min(CONFIRM_SECONDS, box / 5) - time.monotonic()
 
         for site, seconds in scheduler.turns(seconds_left, 60 * self.project.config.site_minutes):
+            kind = site.family or "no family"
             log.info(
-                "%s: %s, %s of a step, for up to %.0f s",
-                site.id,
-                site.family or "no family",
-                percent(site.total_share),
-                seconds,
+                "%s: %s, %s of a step, for up to %.0f s", site.id, kind, percent(site.total_share), seconds
             )
-            try:
-                problem = site_problem(site, profile, workload)
-                result = optimise_site(
-                    self.project,
-                    problem,
-                    self.agent,
-                    self._card,
-                    time.monotonic() + seconds,
-                    last_moment() + 10,
-                )
-            except CannotRun as error:  # one site's trouble does not end the night
-                self.outcomes[site.id] = str(error)
-                log.info("  %s", error)
-                continue
-            self._results[site.id], self.outcomes[site.id] = result, result.summary
-            if result.stop_detail != result.stop_reason:
-                self.outcomes[site.id] += f" (stopped by {result.stop_detail})"
-            if result.stop_reason == "agent error" and result.stop_detail not in self.failures:
-                self.failures.append(result.stop_detail)
-            if result.winner:
+            problem = functools.partial(site_problem, site, profile, workload)
+            if self._take_turn(site.id, problem, time.monotonic() + seconds, last_moment() + 10):
                 scheduler.replaced.add(site.id)
-            if result.tampered:
+            if self.tampered:
                 break
         self.outcomes |= scheduler.skipped
         # Nothing may hold the model now: the next step builds it again, and two may not fit.
         return {site.id: replace(site, original=nn.Identity()) for site in profile.sites}
+
+    def _take_turn(
+        self, site: str, problem: Callable[[], Problem], search_deadline: float, deadline: float
+    ) -> bool:
+        """Whether the site has a winner. One site's trouble does not end the night."""
+        try:
+            result = optimise_site(self.project, problem(), self.agent, self._card, search_deadline, deadline)
+        except Exception as error:
+            expected = isinstance(error, CannotRun)
+            self.outcomes[site] = str(error) if expected else describe(error)
+            log.info("  %s", error if expected else traceback.format_exc())
+            if not expected or isinstance(error, NoWorker):
+                self.failures.append(f"{site}: {self.outcomes[site]}")
+            return False
+        self._results[site], self.outcomes[site] = result, result.summary
+        if result.stop_reason not in ("exhausted", "plateau", "ceiling", "finished"):
+            self.outcomes[site] += f" (stopped by {result.stop_detail})"
+        if result.stop_reason == "agent error" and result.stop_detail not in self.failures:
+            self.failures.append(result.stop_detail)
+        return result.winner is not None
 
     def _verify_seconds(self, profile: Profile, load_seconds: float) -> float:
         """Two processes build the model. Each winner, one more to come, and all together are timed."""

@@ -13,12 +13,13 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.journal import Journal
-from autokernel_ci.optimize.loop import Loop, Stop, StopReason, Tampered
+from autokernel_ci.optimize.loop import PLATEAU, Loop, Stop, StopReason, Tampered
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Speedup
 from autokernel_ci.reporting.figures import times
 from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, read_binding
 from autokernel_ci.runtime.device import device_slug
+from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.guard import Guard
 
 CONFIRM_SECONDS = 25.0  # kept back from the search for judging its winner again
@@ -48,7 +49,8 @@ class SiteResult:
     def end(self) -> None:
         """Until this is called, the next run carries this one on."""
         gained = any(row.kept and row.tag not in ("confirm", "merged") for row in self.journal.this_run)
-        self.journal.end_run(stalled=not gained and self.stop_reason in _NOTHING_LEFT)
+        had_its_turn = self.stop_reason in _NOTHING_LEFT or len(self.journal.this_run) >= PLATEAU
+        self.journal.end_run(stalled=not gained if gained or had_its_turn else None)
 
 
 def optimise_site(
@@ -71,6 +73,10 @@ def optimise_site(
             agent.run(loop)
         except Stop as raised:
             stop = raised.with_traceback(None)
+        except CannotRun as error:
+            if not journal.best_row:
+                raise
+            stop = Stop("agent error", str(error))  # what was kept so far still counts
         log.info("  stopped: %s", stop)
         cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
         if isinstance(stop, Tampered):
@@ -134,8 +140,4 @@ def _why_nothing(journal: Journal, rival: str) -> str:
     speedups = [row.speedup_vs_pytorch for row in rows if row.speedup_vs_pytorch]
     if speedups:
         return f"none of {len(rows)} experiments clearly beat {rival}; the best had {times(max(speedups))}"
-    return (
-        f"no candidate was right: {rows[-1].reason}"
-        if rows
-        else "time ran out before an experiment could end"
-    )
+    return f"no candidate was right: {rows[-1].reason}" if rows else "no experiment was finished"

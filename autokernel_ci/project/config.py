@@ -69,7 +69,7 @@ class Config(_Table):
     agent: Literal["search", "claude", "command"] | None = None
     agent_command: list[str] | None = Field(None, min_length=1)
     claude_model: str = "claude-opus-5-6"
-    claude_effort: Literal["low", "medium", "high", "max"] = "high"
+    claude_effort: Literal["low", "medium", "high", "xhigh", "max"] = "high"
     site_minutes: float = Field(10, gt=0)
     site_tokens: int = Field(3_000_000, gt=0)
     night_tokens: int = Field(15_000_000, gt=0)
