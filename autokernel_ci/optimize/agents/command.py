@@ -37,7 +37,8 @@ work in this folder. `reference.py`, `cases.json` and `results.tsv` are copies f
 {usage}
 ```
 
-You have about {seconds:.0f} s. A call of `./bench` can take two minutes, and you are paused during it.
+You have about {seconds:.0f} s, `./bench` included. It takes seconds, or up to two minutes when tuning,
+and you are paused meanwhile.
 When you exit or are stopped, `kernel.py` is judged once more if it is new. The best kernel is kept
 whatever you leave there. A change to the model's code or to the judge ends the run with an error.
 """
