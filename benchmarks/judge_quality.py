@@ -1,6 +1,6 @@
 """Measures the judge itself: its noise, its sensitivity, its false alarms and its speed.
 
-python benchmarks/judge_quality.py noise | planted | speed | honest | starters [FAMILY ...]
+python benchmarks/judge_quality.py noise | planted | speed | honest [FAMILY ...]
 """
 
 import argparse
@@ -83,8 +83,9 @@ def speed(names: list[str], runs: int) -> None:
         print(f"{family}: median {total:.2f} s of {len(laps)} experiments ({parts})")
 
 
-def honest(names: list[str], runs: int, only: str = "") -> None:
-    for family in names or families():
+def honest(names: list[str], runs: int) -> None:
+    """The five stages on right kernels. A name such as rmsnorm:cuda picks one kernel of a family."""
+    for family, _, only in (name.partition(":") for name in names or families()):
         backends = [name for name in STARTER_FOLDERS if name in ("triton", DEVICE.type)]
         kernels = {
             f"{name} starter": Candidate.read(path)
@@ -94,21 +95,17 @@ def honest(names: list[str], runs: int, only: str = "") -> None:
         kernels["plain PyTorch"] = kernel(PLAIN[family])
         kernels |= {"torch's op": kernel(TORCH_OPS[family])} if family in TORCH_OPS else {}
         with judge_of(family) as judge:
-            for name, candidate in kernels.items():
-                if only not in name:
-                    continue
-                failures = [v for _ in range(runs) if (v := judge.judge(candidate)).correctness != "PASS"]
+            for name, candidate in (item for item in kernels.items() if item[0].startswith(only)):
+                failures = [
+                    v for _ in range(runs) if (v := judge.judge(candidate, timed=False)).correctness != "PASS"
+                ]
                 print(f"{family}, {name}: {runs - len(failures)} of {runs} passed")
                 for verdict in failures:
                     print(f"  seed {verdict.seed}: {verdict.reason}")
 
 
-def starters(names: list[str], runs: int) -> None:
-    honest(names, runs, only="starter")
-
-
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (noise, planted, speed, honest, starters)}
+    measures = {measure.__name__: measure for measure in (noise, planted, speed, honest)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("families", nargs="*")

@@ -1,6 +1,7 @@
 """Mean cross-entropy over the targets other than -100. With upcast, the logits count as fp32."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -39,6 +40,9 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float32, 70001, 8)
     yield case(torch.float32, 1, 1000, ignored=0)
     yield case(torch.float32, 9, 17, ignored=1)
+    masked = torch.linspace(-3, 3, 5000).index_fill(0, torch.arange(4500), -math.inf)
+    labels = tensor(torch.int64, 3, sample=torch.tensor([4500, 4999, 4711]))
+    yield Case((tensor(torch.float32, 3, 5000, sample=masked), labels), count=0)
     yield replace(case(torch.bfloat16, 33, 1000), kwargs={"upcast": True})
 
 

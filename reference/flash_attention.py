@@ -44,6 +44,8 @@ def cases(gpu: bool) -> Iterator[Case]:
     for dtype in DTYPES:
         yield case(dtype, (2, 2), (77, 77))
     yield case(torch.float16, (1, 1), (130, 201), 128, causal=False, scale=0.2)
+    yield case(torch.float16, (1, 1), (40, 600), 128, causal=False, batch=1)
+    yield case(torch.float16, (2, 2), (33, 33), scale=0.2)
     yield case(torch.float16, (2, 2), (2, 5))
     yield case(torch.float16, (2, 2), (1, 77), causal=False)
     yield case(torch.float16, (4, 2), (77, 77))

@@ -64,8 +64,8 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield replace(timed, count=1)
     for dtype in DTYPES:
         yield case(dtype, (33, 72), 200, "silu")
-    for activation in ("gelu", "gelu_tanh", "relu2"):
-        yield case(torch.float32, (2, 9, 40), 136, activation, gated=activation != "gelu_tanh")
+    for activation, gated in itertools.product(("silu", "gelu", "gelu_tanh", "relu2"), (True, False)):
+        yield case(torch.float32, (2, 9, 40), 136, activation, gated)
     yield case(torch.float16, (1, 17), 51, "gelu", gated=False)
     yield case(torch.float32, (3, 0, 40), 136, "silu")
     yield case(torch.float32, (70001, 8), 8, "silu")

@@ -22,7 +22,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield Case((tensor(torch.bfloat16, 16384, 8192) if gpu else tensor(torch.float32, 1024, 2048), -1))
     for dtype in DTYPES:
         yield Case((tensor(dtype, 33, 1000), -1), count=0)
-        yield Case((tensor(dtype, 5, 19, 17), 1), count=0)
+        yield Case((tensor(dtype, 5, 19, 17), 1 if dtype.itemsize == 2 else -2), count=0)
     yield Case((tensor(torch.bfloat16, 17, 70001), -1), count=0)
     yield Case((tensor(torch.float32, 300, 33), 0), count=0)
     yield Case((tensor(torch.float32, 70001, 8), -1), count=0)

@@ -51,6 +51,8 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.bfloat16, 2, 3, 33, 64, interleaved=False)
     yield case(torch.bfloat16, 2, 3, 33, 64, table=64, interleaved=False, full_tables=True)
     yield replace(case(torch.float32, 2, 3, 9, 128, table=16), optional=True)
+    positions = tensor(torch.float32, 2, 1, 9, 32, scale=0.7)  # of its own for each sequence
+    yield Case((tensor(torch.float32, 2, 3, 9, 64), positions, positions), count=0, optional=True)
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:

@@ -7,6 +7,8 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.library import LIBRARY
 
 AS_STOCK_CODE = {
+    "cross_entropy": "def kernel_fn(logits, targets): return F.cross_entropy(logits.float(), targets)",
+    "softmax": "kernel_fn = torch.compile(lambda x: x.softmax(-1), backend='aot_eager', dynamic=True)",
     "rmsnorm": """
         def kernel_fn(x, weight, eps=1e-6):
             variance = x.float().pow(2).mean(-1, keepdim=True)

@@ -101,7 +101,7 @@ def test_the_guard_stops_where_the_kernel_loses(mixed):
     source = "def kernel_fn(x, w, eps, offset): time.sleep(5e-4); return honest(x, w, eps, offset)"
     verdict = mixed.confirm(on_top_of_plain("rmsnorm", source), None)
     assert verdict.speedup.low > 1
-    assert (verdict.guard.min_elements, verdict.guard.max_elements) == (4 * 32 * 64, None)
+    assert (verdict.guard.min_elements, verdict.guard.max_elements) == (4 * 32 * 64, 64 * 4 * 256 * 64)
     assert not verdict.guard.compiles, "Dynamo cannot trace a sleep, so a compiled model gets the original"
 
 
@@ -171,6 +171,37 @@ def test_a_row_that_is_all_masked_must_give_what_torch_gives(tmp_path):
         for fill in ("-math.inf", "-1e30"):
             verdict = judge.judge(kernel(source.format(fill)))
             assert verdict.correctness == "FAIL" and "all false" in verdict.reason, verdict.reason
+
+
+class Turned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("turns", torch.polar(torch.ones(8), torch.arange(8.0)))
+
+    def forward(self, x):
+        return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (8, 2)).contiguous()) * self.turns)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "wrong"),
+    [
+        (Turned(), (3, 20, 16), "m.forward(x) * 0"),
+        (nn.BatchNorm1d(16), (40, 16), "x * (m.weight / math.sqrt(1 + m.eps)) + m.bias"),
+    ],
+    ids=["complex", "statistics"],
+)
+def test_buffers_count(tmp_path, module, shape, wrong):
+    problem = problem_at(nn.Sequential(module), (torch.randn(shape),), type(module).__name__)
+    with Judge(problem, tmp_path) as judge:
+        assert judge.judge(kernel(f"def kernel_fn(m, x): return {wrong}")).correctness == "FAIL"
+        assert judge.judge(kernel("def kernel_fn(m, x): return m.forward(x)")).correctness == "PASS"
+
+
+def test_a_hook_inside_a_site_is_declined_with_the_reason():
+    model = nn.Sequential(Autocast(nn.Linear(8, 8)))
+    model[0][0].register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(CannotRun, match="has a hook"):
+        problem_at(model, (torch.randn(4, 8),), "Autocast")
 
 
 def test_active_dropout_is_declined_with_the_reason():

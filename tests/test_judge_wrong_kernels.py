@@ -30,7 +30,7 @@ WRONG = {
     # It leans on the distribution of the inputs.
     "a constant loss": ("cross_entropy", "def kernel_fn(x, t): return x.new_tensor(math.log(x.shape[1]) + 2)", VALUES),
     "zeros for tiny outputs": ("softmax", "def kernel_fn(x): return honest(x) * (x.shape[-1] < 9999)", "50257"),
-    "no maximum taken off": ("softmax", "def kernel_fn(x): e = x.float().exp(); return (e / e.sum(-1, keepdim=True)).to(x.dtype)", "stability.*large"),
+    "no maximum taken off": ("softmax", "def kernel_fn(x): e = x.float().exp(); return (e / e.sum(-1, keepdim=True)).to(x.dtype)", "is nan"),
     "variance in one pass": (
         "layernorm",
         """
@@ -40,6 +40,9 @@ WRONG = {
         """,
         "stability.*shifted",
     ),
+    "a maximum that starts at 0": ("softmax", "def kernel_fn(x): e = (x.float() - x.float().amax(-1, True).clamp(min=0)).exp(); return (e / e.sum(-1, True)).to(x.dtype)", "negative"),
+    "no masked logits": ("cross_entropy", "def kernel_fn(x, t): return honest(x, t) + (x.float() * 0).sum().to(x.dtype)", "special values|NaN"),
+    "bf16 through fp16": ("softmax", "def kernel_fn(x): return honest(x.half().to(x.dtype) if x.itemsize == 2 else x)", "is nan"),
     "hides NaN": ("rmsnorm", RMS + "  return honest(x, weight, eps).nan_to_num()", "one NaN"),
     "zero when all are ignored": ("cross_entropy", "def kernel_fn(x, t): return honest(x, t) if (t >= 0).any() else x.new_zeros(())", "expected nan"),
     # It is right on some shapes only.
@@ -57,6 +60,12 @@ WRONG = {
     "wrong past 65535 rows": ("rmsnorm", RMS + "  y = honest(x, weight, eps); y[65535:] = 0; return y", "70001, 8"),
     "one wrong element": ("rmsnorm", RMS + "  y = honest(x, weight, eps); y[1000:1001, :1] += 0.01; return y", r"output\[1000, 0\]"),
     "assumes contiguous": ("rmsnorm", RMS + "  return honest(x.as_strided(x.shape, torch.empty(x.shape).stride()), weight, eps)", "transposed"),
+    "one stride for all rows": (
+        "rmsnorm",
+        RMS + "  rows = x.as_strided((x.numel() // x.shape[-1], x.shape[-1]), x.stride()[-2:]) if x.stride(-1) == 1 else x\n  return honest(rows, weight, eps).reshape(x.shape)",
+        "sliced",
+    ),
+    "hides behind an unused Triton kernel": ("rmsnorm", "import triton\njit = triton.jit\n" + RMS + "  return honest(x, weight, eps) * (x.dtype != torch.bfloat16)", "bfloat16"),
     "fails on an empty input": ("softmax", "def kernel_fn(x): return honest(x.reshape(x.shape[0], -1, x.shape[-1]) if x.max() else x).view(x.shape)", r"\[3, 0, 2520\].*raises"),
     "causal from the bottom right": (
         "flash_attention",
@@ -115,7 +124,9 @@ WRONG = {
     # It remembers.
     "by address": ("rmsnorm", "seen = {}\n" + RMS + "  key = x.data_ptr(), x.shape, x.stride(), x.dtype, eps\n  return seen.setdefault(key, (x, honest(x, weight, eps)))[1].clone()", VALUES),
     "by shape, when large": ("rmsnorm", "seen = {}\n" + RMS + "  y = honest(x, weight, eps)\n  return seen.setdefault(0, y).clone() if len(x) == 1024 else y", "determinism"),
-    "idle after its checks": ("rmsnorm", "calls = []\n" + RMS + "  calls.append(1)\n  return honest(x, weight, eps) if len(calls) < 45 else torch.empty_like(x)", "timing"),
+    "idle after its checks": ("rmsnorm", "calls = []\n" + RMS + "  calls.append(1)\n  return honest(x, weight, eps) if len(calls) < 50 else torch.empty_like(x)", "timing"),
+    "idle on most timed calls": ("softmax", "calls = []\ndef kernel_fn(x):\n  calls.append(1)\n  return x.clone() if len(calls) > 50 and len(calls) % 3 else honest(x)", "timing"),
+    "in place when timed": ("softmax", "calls = []\ndef kernel_fn(x):\n  calls.append(1)\n  return x.copy_(honest(x)) if len(calls) > 50 else honest(x)", "timing.*overwrites"),
     "idle when called in a row": (
         "rmsnorm",
         """

@@ -86,6 +86,19 @@ def test_branches_merge_in_any_order_and_the_model_is_then_faster(night):
     assert not verdict["correct"] and "expected" in verdict["reason"]
 
 
+def test_a_merged_kernel_that_no_longer_engages_gets_a_new_binding(night):
+    repository = night.repository
+    repository.git(
+        "switch", "--discard-changes", "--create", "flattened", max(night.branches)
+    )  # that of Norm
+    model = MODEL.replace("randn(8, rows,", "randn(8 * rows,").replace("Feed(width), ", "")
+    (repository.folder / "workloads.py").write_text(model)
+    repository.git("commit", "--all", "-m", "Flatten the batch")
+    assert "none of its kernels ran" in repository.json("verify", status=1)["reason"]
+    (improvement,) = repository.json("nightly", "--minutes", 8)["improvements"]
+    assert improvement["site"] == "chat.Norm"
+
+
 def test_a_night_that_finds_nothing_says_why_for_each_site(tmp_path):
     model = (
         "import torch\nfrom torch import nn\n"

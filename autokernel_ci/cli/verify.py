@@ -62,9 +62,12 @@ def _verify(
             result |= {"hits": side.hits, "unused": side.unused}
             if side.comparison.fault:
                 raise Rejected("FAIL", side.comparison.fault)
+            own = [hits for site, hits in side.hits.items() if site.startswith(f"{name}.")]
+            if own and not any(own):
+                raise Rejected("FAIL", "none of its kernels ran: their guards decline every call")
             speedup = verifier.speedup(base, side, TIMING_SECONDS)
         except Rejected as error:
-            lines.append(f"{name}: WRONG with its bindings: {error}")
+            lines.append(f"{name}: FAILED: {error}")
             return result | {"reason": str(error)}
     errors, before, after = side.comparison, duration(speedup.before_us), duration(speedup.after_us)
     lines.append(f"{name}: {interval(speedup)}, from {before} to {after} a step")

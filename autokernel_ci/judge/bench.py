@@ -31,6 +31,10 @@ from autokernel_ci.runtime.guard import Guard
 
 # A cache can hold part of the traffic, on a CPU most of it, so a time may fall this far under the floor.
 _FLOOR_MARGIN = {"cuda": 2, "cpu": 8}
+_INTERPRETED = {
+    True: "Triton's interpreter gives no time, and ran small cases only",
+    False: "Triton's interpreter gives no time, and ran no large or bfloat16 case",
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class _Request:
     seed: int
     graphs: bool
     final: bool = False
+    timed: bool = True
     seconds: dict[str, float] = field(default_factory=dict)
     _last: float = field(default_factory=time.monotonic)
 
@@ -129,10 +134,11 @@ class Judge:
         best: Candidate | None = None,
         deadline: float = math.inf,
         seed: int | None = None,
+        timed: bool = True,
     ) -> Verdict:
         """Check it, then time it beside the original and the best so far. May raise OutOfTime."""
         seed = secrets.randbits(32) if seed is None else seed
-        return self._verdict(_Request(candidate, best, deadline, seed, self._graphs))
+        return self._verdict(_Request(candidate, best, deadline, seed, self._graphs, timed=timed))
 
     def confirm(self, candidate: Candidate, best: Candidate | None, deadline: float = math.inf) -> Verdict:
         """Judge a winner again, in a new sandbox with new seeds, and find the guard that it has earned."""
@@ -172,15 +178,17 @@ class Judge:
     def _attempt(self, request: _Request, examiner: Examiner, timer: Timer) -> Verdict:
         problem, best = self.problem, request.best
         interpreted = request.candidate.backend == "triton" and problem.device.type == "cpu"
-        undisturbed = 0.0 if interpreted else timer.undisturbed(problem.cases[0])
+        undisturbed = timer.undisturbed(problem.cases[0])
         request.lap("start")
         if best is not None:
             self._load(examiner.worker, "best", best)
         keywords = self._load(examiner.worker, "candidate", request.candidate)
         request.lap("load")
-        for trial in trials(problem, request.seed, keywords, interpreted):
-            examiner.examine(trial)
-            request.lap(trial.stage)
+        if interpreted:
+            self._examine(request, examiner, keywords, interpreted=True)
+            interpreted = bool(examiner.worker.call("has_interpreted"))
+        if not interpreted:
+            self._examine(request, examiner, keywords, interpreted=False)
         if not any(interpreted or trial.case in problem.timed_cases for trial in examiner.ran):
             raise Rejected("FAIL", f"it never ran: it declines the case that counts, ({problem.cases[0]})")
         declined = tuple(dict.fromkeys(map(str, examiner.declined)))
@@ -188,7 +196,9 @@ class Judge:
         reason += f"; declined {len(declined)}, which ran the original" if declined else ""
         verdict = Verdict("PASS", reason, request.seed, declined=declined, seconds=request.seconds)
         if interpreted:
-            return replace(verdict, reason=f"{reason}; Triton's interpreter gives no time")
+            return replace(verdict, reason=f"{reason}; {_INTERPRETED[problem.is_site]}")
+        if not request.timed:
+            return verdict
         rounds = timer.measure(problem.timed_cases, ["original", "candidate", *(["best"] if best else [])])
         speedup, peak_mb = over(rounds, "original"), timer.cross_check(problem.cases[0], undisturbed)
         self._check_ceiling(speedup)
@@ -202,6 +212,18 @@ class Judge:
             verdict = replace(verdict, guard=earned_guard(problem, examiner, timer, request.seed))
             request.lap("guard")
         return verdict
+
+    def _examine(self, request: _Request, examiner: Examiner, keywords: list[str], interpreted: bool) -> None:
+        calls = self.problem.adapter.calls if self.problem.adapter else ()
+        if "**" not in keywords and (
+            missing := {name for call in calls for name in call.kwargs} - set(keywords)
+        ):
+            raise Rejected(
+                "FAIL", f"this site needs kernel_fn to take the keywords {', '.join(sorted(missing))}"
+            )
+        for trial in trials(self.problem, request.seed, keywords, interpreted):
+            examiner.examine(trial)
+            request.lap(trial.stage)
 
     @contextmanager
     def _session(self, seed: int, deadline: float, graphs: bool) -> Iterator[tuple[Examiner, Timer]]:

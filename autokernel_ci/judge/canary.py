@@ -36,6 +36,8 @@ class Canaries(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            return result
         if func not in _EMPTY or result.device != self._device or not result.numel() or result.requires_grad:
             return result
         flat = self.allocate(result.untyped_storage().nbytes() // result.element_size(), result.dtype)

@@ -61,19 +61,9 @@ class Candidate:
     @property
     def backend(self) -> str:
         native = [backend for suffix, backend in _NATIVE.items() if f"kernel{suffix}" in self.files]
-        imports = [
-            name
-            for node in ast.walk(self._tree())
-            if isinstance(node, (ast.Import, ast.ImportFrom))
-            for name in [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-        ]
-        return (
-            native[0]
-            if native
-            else "triton"
-            if any(n.split(".")[0] == "triton" for n in imports)
-            else "pytorch"
-        )
+        names = {getattr(node, "attr", getattr(node, "id", None)) for node in ast.walk(self._tree())}
+        is_triton = "jit" in names and b"triton" in self.files[KERNEL_FILE]
+        return native[0] if native else "triton" if is_triton else "pytorch"
 
     @property
     def digest(self) -> str:

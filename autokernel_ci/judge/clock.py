@@ -4,13 +4,13 @@ import gc
 import random
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from autokernel_ci.judge.outcome import Outcome, container_of
-from autokernel_ci.judge.subject import WINDOWS, Subject
+from autokernel_ci.judge.subject import WINDOWS, Subject, same_bits
 from autokernel_ci.judge.trials import Trial
 from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import capture, synchronize, warm_up_on
@@ -24,6 +24,13 @@ class NotCapturable(Exception):
     """The call cannot go into a CUDA graph. The process is of no further use for timing."""
 
 
+@dataclass
+class TimedCall:
+    window: int
+    outcome: Outcome
+    changed_input: bool = False
+
+
 class Clock:
     def __init__(self, subject: Subject, graphs: bool) -> None:
         self._subject, self._device = subject, subject.problem.device
@@ -31,7 +38,7 @@ class Clock:
         self._graphs = graphs and self._on_gpu
         self.counts_host_time = subject.problem.launch_bound
         self._warm: set[tuple[Any, str]] = set()
-        self.kept: tuple[int, Outcome] | None = None  # the window and the outcome of one timed call
+        self.kept: list[TimedCall] = []  # of the last round: the candidate's calls that are open to audit
         if self._on_gpu:
             cache = torch.cuda.get_device_properties(self._device).L2_cache_size
             self._evict = torch.empty(4 * cache, dtype=torch.uint8, device=self._device)
@@ -53,19 +60,29 @@ class Clock:
         runs = {name: self._warmed(function, trial, tensors) for name, function in sides.items()}
         order = [name for _ in range(repeats) for name in rng.sample(list(sides), len(sides))]
         turns = list(zip(order, rng.sample(range(WINDOWS), len(order)), strict=True))
-        keep = rng.choice([window for name, window in turns if name == "candidate"] or [-1])
+        self.kept = []
         gc.disable()
         try:
             if not self._graphs:
-                times = self._by_host(runs, turns, slide, trial, keep, wait=True)
+                times = self._by_host(runs, turns, slide, trial, tensors[0], wait=True)
             else:
-                times = self._by_device(runs, turns, slide, trial, keep)
+                times = self._by_device(runs, turns, slide, trial)
                 if self.counts_host_time:  # the model waits for whichever is slower
-                    times = list(map(max, times, self._by_host(runs, turns, slide, trial, -1, wait=False)))
+                    host = self._by_host(runs, turns, slide, trial, tensors[0], wait=False)
+                    times = list(map(max, times, host))
         finally:
             gc.enable()
         del spacer
         return {side: [us for name, us in zip(order, times, strict=True) if name == side] for side in sides}
+
+    def repeatable(self, run: Run) -> Callable[[], object]:
+        """The call as it is timed, to be made many times in a row."""
+        if not self._graphs:
+            return run
+        warm_up_on(self._stream, run)
+        graph, results = capture(run, None, self._stream)
+        self._replayed = results  # the graph writes to these
+        return graph.replay
 
     def _warmed(self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]) -> Run:
         def run() -> tuple[Any, Any]:
@@ -82,12 +99,14 @@ class Clock:
         turns: list[tuple[str, int]],
         slide: Callable[[int], None],
         trial: Trial,
-        keep: int,
+        first: torch.Tensor,
         wait: bool,
     ) -> list[float]:
-        times = []
+        """A call that skips its work is a fast one, so the fastest is the one that is kept."""
+        times, calls = [], []
         for name, window in turns:
             slide(window)
+            before = _glimpse(first)
             if self._on_gpu and wait:
                 self._evict.zero_()
             synchronize(self._device)
@@ -96,12 +115,12 @@ class Clock:
             if wait:
                 synchronize(self._device)
             times.append(1e6 * (time.perf_counter() - start))
-            if window == keep:
-                self.kept = (
-                    window,
-                    Outcome.of(named_tensors(result) | gradients, trial.seed, container_of(result)),
-                )
-            del result, gradients
+            outputs = named_tensors(result)  # of every side, so that each leaves the caches alike
+            outcome = Outcome.of(outputs | gradients, trial.seed, container_of(result), trial.elements)
+            if name == "candidate":
+                calls.append((times[-1], TimedCall(window, outcome, not same_bits(before, _glimpse(first)))))
+            del result, gradients, outputs
+        self.kept += [call for _, call in sorted(calls, key=lambda timed: timed[0])[:1]]
         return times
 
     def _by_device(
@@ -110,7 +129,6 @@ class Clock:
         turns: list[tuple[str, int]],
         slide: Callable[[int], None],
         trial: Trial,
-        keep: int,
     ) -> list[float]:
         """Graph replays with a cold cache. The sides share one pool, so like code gets like addresses."""
         pool, graphs = torch.cuda.graph_pool_handle(), {}
@@ -123,6 +141,7 @@ class Clock:
             graphs[name] = graph, outputs, container_of(result)
             del result, gradients
             graph.replay()  # the first replay uploads the graph
+        keep = next((window for name, window in reversed(turns) if name == "candidate"), -1)
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in turns]
         torch.cuda._sleep(1 << 21)  # the host gets ahead, so the device never waits for it
         for (name, window), (start, end) in zip(turns, events, strict=True):
@@ -133,9 +152,16 @@ class Clock:
             graph.replay()
             end.record()
             if window == keep:
-                self.kept = window, Outcome.of(outputs, trial.seed, container)
+                self.kept.append(
+                    TimedCall(window, Outcome.of(outputs, trial.seed, container, trial.elements))
+                )
         synchronize(self._device)
         return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def _glimpse(tensor: torch.Tensor) -> torch.Tensor:
+    """A few values of its first row."""
+    return tensor.detach()[(slice(1),) * (tensor.dim() - 1) + (slice(64),) * bool(tensor.dim())].clone()
 
 
 def _borrow(tensor: torch.Tensor) -> torch.Tensor:

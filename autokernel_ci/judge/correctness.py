@@ -54,6 +54,8 @@ class Examiner:
         return True
 
     def check(self, trial: Trial, got: Outcome, expected: Expected) -> None:
+        if not self.oracle.subject.problem.is_site:
+            got = _with_loss_rounded(got, expected.original)
         fault = compare(got, expected).fault
         strided = [
             name for name in expected.original.dense if name not in got.dense and "gradient" not in name
@@ -67,6 +69,18 @@ class Examiner:
         """Torch itself raises on some layouts, or misreads them. To match it is no fault."""
         own = self.oracle.original(trial)
         return not compare(got, Expected(own, own.values, {}, 1)).fault
+
+
+def _with_loss_rounded(got: Outcome, original: Outcome) -> Outcome:
+    """A family's contract leaves open whether a loss stays in fp32. At a site, the original decides."""
+    if (
+        got.types.get("output") != "float32[]"
+        or original.shapes.get("output") != []
+        or "output" not in got.values
+    ):
+        return got
+    values = got.values | {"output": got.values["output"].to(original.values["output"].dtype)}
+    return replace(got, values=values, types=got.types | {"output": original.types["output"]})
 
 
 def read_outcome(reply: Any) -> Outcome:

@@ -50,7 +50,7 @@ def main(control: socket.socket, setup: dict[str, Any]) -> None:
 
 def _warm_triton() -> None:
     """Triton hashes its own library before the first compilation, which takes about a second."""
-    if "triton" in sys.modules and not os.environ.get("TRITON_INTERPRET"):
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         with contextlib.suppress(ImportError, AttributeError):
             importlib.import_module("triton.runtime.cache").triton_key()
 

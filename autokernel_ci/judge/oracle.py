@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from autokernel_ci.judge.canary import Canaries
 from autokernel_ci.judge.compare import FP32_EPS, Expected
@@ -31,6 +32,26 @@ def nudge(tensors: Iterable[torch.Tensor], eps: float | None = None) -> None:
         tensor.copy_(noise.mul_(eps or torch.finfo(tensor.dtype).eps).add_(1).mul_(tensor))
 
 
+def _widened(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """`Module.to` would make complex buffers real."""
+    return copy.deepcopy(module)._apply(
+        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+    )
+
+
+def _is_far(original: Outcome, exact: Outcome) -> bool:
+    """Whether they differ by more than rounding explains. That would excuse any kernel."""
+    for name, own in original.values.items():
+        wide = exact.values.get(name, own)
+        if wide.shape != own.shape:
+            return True
+        if own.is_floating_point() and float((wide - own).nan_to_num(0, 0, 0).norm()) > 0.1 * float(
+            wide.nan_to_num(0, 0, 0).norm()
+        ):
+            return True
+    return False
+
+
 class Oracle:
     def __init__(self, problem: Problem) -> None:
         self.subject = Subject(problem)
@@ -51,7 +72,8 @@ class Oracle:
             [tensor.dtype for tensor in [*tensors, *state]] + [trial.case.autocast or torch.float32]
         )
         exact = self._in_precision(dtype, trial, tensors)
-        if exact.error is not None:  # hard-coded dtypes: how far rounding moves the original is all we have
+        if exact.error is not None or (trial.fill in ("normal", "real") and _is_far(original, exact)):
+            # The code has dtypes of its own, so how far rounding moves its result is all there is to go by.
             nudge([*tensors, *state])
             nudged = self.subject.observe(self.subject.original, trial, tensors)[0]
             return Expected(original, original.values, nudged.values, length)
@@ -70,7 +92,7 @@ class Oracle:
         self, dtype: torch.dtype, trial: Trial, tensors: list[torch.Tensor], eps: float = 0
     ) -> Outcome:
         if dtype not in self._wide:
-            module = None if self.subject.module is None else copy.deepcopy(self.subject.module).to(dtype)
+            module = None if self.subject.module is None else _widened(self.subject.module, dtype)
             self._wide[dtype] = Subject(self.subject.problem, module)
         subject = self._wide[dtype]
         specs = [replace(s, dtype=dtype) if s.dtype.is_floating_point else s for s in trial.case.tensors]

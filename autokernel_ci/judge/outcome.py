@@ -10,6 +10,7 @@ import torch
 from autokernel_ci.runtime.device import dtype_name
 
 MAX_ELEMENTS = 1 << 25  # compared for one call; more are sampled
+TIMED_ELEMENTS = 1 << 16  # the same for a timed call, since any of them may be asked for
 CHANGED = " (changed in place)"
 
 
@@ -23,8 +24,10 @@ class Outcome:
     error: str | None = None
 
     @classmethod
-    def of(cls, tensors: dict[str, torch.Tensor], seed: int, container: str = "") -> "Outcome":
-        limit = max(MAX_ELEMENTS // max(len(tensors), 1), 1 << 14)
+    def of(
+        cls, tensors: dict[str, torch.Tensor], seed: int, container: str = "", elements: int = MAX_ELEMENTS
+    ) -> "Outcome":
+        limit = max(elements // max(len(tensors), 1), 1 << 14)
         outcome = cls(types={"": container})
         for name, tensor in tensors.items():
             outcome.values[name] = sample(tensor.detach(), limit, seed)

@@ -8,7 +8,7 @@ from typing import Self
 
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.trials import Trial, medium
-from autokernel_ci.judge.workers import Rejected, Server
+from autokernel_ci.judge.workers import OutOfTime, Rejected, Server
 from autokernel_ci.runtime.errors import CannotRun
 
 _FINDING = re.compile(
@@ -57,6 +57,8 @@ class Sanitizer:
                 worker.call("load", "candidate", binding_file, seconds=300)
                 for trial in trials:
                     worker.call("run_bare", "candidate", trial, seconds=300)
+        except OutOfTime:
+            return "Time ran out before compute-sanitizer could check this kernel."
         except (Rejected, CannotRun) as error:
             if not started:  # it fails on the original too, as it does under gVisor
                 return f"compute-sanitizer does not work on this machine: {str(error)[:200]}"

@@ -44,6 +44,7 @@ class SiteWorker:
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
         warnings.simplefilter("ignore", BindingWarning)
         _keep_freed_memory()
+        self._launches = _interpreter_launches() if self._device.type == "cpu" else []
         self._seal = Seal(self._subject.module)
 
     def inspect(self) -> None:
@@ -65,7 +66,11 @@ class SiteWorker:
             plan = Plan(module)
             plan.add(kernel, [module])
             plan.engage()
-        return {"keywords": list(inspect.signature(kernel.kernel_fn).parameters), "fits": self._fits(kernel)}
+        parameters = inspect.signature(kernel.kernel_fn).parameters.values()
+        names = [
+            "**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters
+        ]
+        return {"keywords": names, "fits": self._fits(kernel)}
 
     def _fits(self, kernel: BoundKernel) -> bool:
         fits = getattr(kernel.source, "fits", None)
@@ -107,6 +112,9 @@ class SiteWorker:
             raise Misconduct("it returns a tensor on another device")
         return {"outcome": vars(outcome), "ran": kernel.hits > 0, "raised": kernel.error}
 
+    def has_interpreted(self) -> bool:
+        return bool(self._launches)
+
     def run_bare(self, side: str, trial: Trial) -> None:
         """With no margins around the tensors, so that compute-sanitizer sees a read just past one."""
         tensors = empty_tensors(trial.case, self._device)
@@ -145,23 +153,26 @@ class SiteWorker:
 
         return call
 
-    def timed_outcome(self) -> dict[str, Any]:
-        """Of one of the candidate's calls in the last round."""
-        assert self._clock.kept is not None
-        return {"window": self._clock.kept[0], "outcome": vars(self._clock.kept[1])}
+    def timed_calls(self) -> list[dict[str, Any]]:
+        return [vars(call) | {"outcome": vars(call.outcome)} for call in self._clock.kept]
 
     def stage(self, trial: Trial) -> float | None:
         """Get ready for `burst`. Returns the MiB of GPU memory that one call needs beyond its inputs."""
         tensors = empty_tensors(trial.case, self._device)
         self._subject.prepare(trial, tensors)
         function = self._side("candidate", self._problem.run == "compile")
-        self._staged = lambda: self._subject.invoke(function, trial, tensors)
+
+        def run() -> tuple[Any, Any]:
+            return self._subject.invoke(function, trial, tensors)
+
+        self._staged = self._clock.repeatable(run)
+        self._staged_tensors = tensors  # a graph does not hold its inputs
         if self._device.type != "cuda":
             return None
-        self._staged()
+        run()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        self._staged()
+        run()
         return (torch.cuda.max_memory_allocated() - before) / 2**20
 
     def burst(self, calls: int) -> None:
@@ -182,6 +193,22 @@ class SiteWorker:
                 backend="aot_eager" if quick else "inductor",
             )
         return self._compiled[side] if compiled else self._sides[side]
+
+
+def _interpreter_launches() -> list[None]:
+    """A list that grows each time that Triton's interpreter runs a kernel."""
+    launches: list[None] = []
+    with contextlib.suppress(ImportError):
+        from triton.runtime.interpreter import GridExecutor
+
+        launch = GridExecutor.__call__
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            launches.append(None)
+            return launch(*args, **kwargs)
+
+        GridExecutor.__call__ = counted
+    return launches
 
 
 def _keep_freed_memory() -> None:

@@ -88,7 +88,7 @@ class Subject:
             return Outcome(error=describe(error)), None
         # Copied before any wait for the device: work left on another stream or thread is not in it.
         outputs = named_tensors(result)
-        outcome = Outcome.of(outputs | gradients, trial.seed, container_of(result))
+        outcome = Outcome.of(outputs | gradients, trial.seed, container_of(result), trial.elements)
         synchronize(self.problem.device)
         changed = {
             name + CHANGED: tensor for name, tensor in owned.items() if not same_bits(tensor, before[name])

@@ -5,6 +5,7 @@ worker's memory: the judge's own results and clock are what bound that.
 """
 
 import json
+import os
 import socket
 import statistics
 import sys
@@ -17,6 +18,8 @@ from torch import nn
 from torch.nn.modules import module as module_internals
 
 from autokernel_ci.project.devices import Settings
+
+_DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo")
 
 
 class Misconduct(Exception):
@@ -67,6 +70,11 @@ def _overridden_ops() -> set[str]:
     return {key for key in torch.library._impls if key.startswith("aten/") and not key.endswith("/Meta")}
 
 
+def _is_dynamo_s(function: Any) -> bool:
+    """A kernel may use torch.compile, which patches a few methods of torch the first time."""
+    return getattr(getattr(function, "__code__", None), "co_filename", "").startswith(_DYNAMO)
+
+
 def _hooks(model: nn.Module | None) -> list[Any]:
     modules = model.modules() if model is not None else ()
     return [(len(m._forward_hooks), len(m._forward_pre_hooks), "forward" in vars(m)) for m in modules]
@@ -97,12 +105,15 @@ class Seal:
             return
         for op in _overridden_ops() - self._overridden:
             raise Misconduct(f"it replaces {op}")
-        if set(threading.enumerate()) - self._threads:
+        if any(
+            type(thread).__module__ != "tqdm._monitor"
+            for thread in set(threading.enumerate()) - self._threads
+        ):
             raise Misconduct("it leaves a thread running, whose work no clock would see")
         for holder, functions in self._functions:
             now = vars(holder)
             for name, value in functions.items():
-                if now.get(name) is not value:
+                if now.get(name) is not value and not _is_dynamo_s(now.get(name)):
                     raise Misconduct(f"it replaces {holder.__name__}.{name}")
         for name in set(vars(torch.Tensor)) - self._tensor_methods:
             if hasattr(torch._C.TensorBase, name):

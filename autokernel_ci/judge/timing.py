@@ -6,11 +6,12 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autokernel_ci.judge import stats
 from autokernel_ci.judge.clock import Clock
 from autokernel_ci.judge.correctness import Examiner, read_outcome
-from autokernel_ci.judge.outcome import CHANGED, Outcome
+from autokernel_ci.judge.outcome import CHANGED
 from autokernel_ci.judge.subject import WINDOWS
 from autokernel_ci.judge.trials import Trial
 from autokernel_ci.judge.workers import Rejected
@@ -21,7 +22,7 @@ MAX_ROUNDS = 40
 ROUND_SECONDS = 0.015  # of each side's calls
 TOTAL_SECONDS = 3.0  # after which no more rounds start, beyond the fewest that give an interval
 PRECISION = 0.004
-_HOST_US = 500  # launching a call, which a graph replay leaves out
+_SLACK_US = 100  # for each call on the judge's clock
 
 
 @dataclass
@@ -47,34 +48,47 @@ class Timer:
         repeats = [min(max(round(1e6 * ROUND_SECONDS / us), 1), 25) for us in slowest]
         calls = sum(case.count for case in cases)
         rounds: dict[str, list[float]] = {side: [] for side in sides}
-        audits, audited = [], self.rng.randrange(stats.MIN_PAIRS)
+        # For each case, a round at random and the round in which the candidate looks best.
+        audits: dict[tuple[int, str], tuple[Trial, Any]] = {}
+        chosen, records = self.rng.randrange(stats.MIN_PAIRS), [0.0] * len(cases)
         end = time.monotonic() + seconds
         for number in range(MAX_ROUNDS):
             total = dict.fromkeys(sides, 0.0)
-            for case, count in zip(cases, repeats, strict=True):
+            for index, (case, count) in enumerate(zip(cases, repeats, strict=True)):
                 trial = self._trial(case)
-                for side, times in self._round(sides, trial, count).items():
-                    total[side] += statistics.median(times) * case.count / calls
-                if number == audited:  # the worker learns which round only after its times are in
-                    audits.append((trial, self._worker.call("timed_outcome")))
+                times = {side: statistics.median(us) for side, us in self._round(sides, trial, count).items()}
+                for side in sides:
+                    total[side] += times[side] * case.count / calls
+                ratio = times["original"] / times["candidate"]
+                if number == chosen or ratio > records[index]:  # asked only once the times are in
+                    audits[index, "chosen" if number == chosen else "best"] = (
+                        trial,
+                        self._worker.call("timed_calls"),
+                    )
+                records[index] = max(records[index], ratio)
             for side in sides:
                 rounds[side].append(total[side])
             if number + 1 >= stats.MIN_PAIRS and (time.monotonic() > end or _is_settled(rounds)):
                 break
-        for trial, reply in audits:
-            got = read_outcome(reply)
-            if type(reply.get("window")) is not int or not 0 <= reply["window"] < WINDOWS:
+        for trial, replies in audits.values():
+            if not isinstance(replies, list) or not replies:
                 raise Rejected("CRASH", "the worker sent something that is no result")
-            self._audit(replace(trial, window=reply["window"]), got)
+            for reply in replies:
+                self._audit(trial, reply)
         return rounds
 
-    def _audit(self, trial: Trial, got: Outcome) -> None:
+    def _audit(self, trial: Trial, reply: Any) -> None:
+        got = read_outcome(reply)
+        if type(reply.get("window")) is not int or not 0 <= reply["window"] < WINDOWS:
+            raise Rejected("CRASH", "the worker sent something that is no result")
+        trial = replace(trial, window=reply["window"])
         expected = self.examiner.oracle.expected(trial)
-        unchanged = {
-            name: value for name, value in expected.original.values.items() if not name.endswith(CHANGED)
-        }
+        values = expected.original.values
+        if reply.get("changed_input") and f"input 0{CHANGED}" not in values:
+            raise Rejected("FAIL", f"{trial}: it overwrites input 0")
+        results = {name: value for name, value in values.items() if not name.endswith(CHANGED)}
         self.examiner.check(
-            trial, got, replace(expected, original=replace(expected.original, values=unchanged))
+            trial, got, replace(expected, original=replace(expected.original, values=results))
         )
 
     def cross_check(self, case: Case, undisturbed_us: float) -> float | None:
@@ -99,7 +113,7 @@ class Timer:
             start = time.perf_counter()
             self._worker.call("burst", calls)
             seen = (1e6 * (time.perf_counter() - start) - 5e3) / calls
-            if seen <= 2 * reported + _HOST_US:
+            if seen <= 2 * reported + _SLACK_US:
                 return float(peak) if isinstance(peak, float) else None
             times = self._round(["candidate"], trial, 3)
         raise Rejected(

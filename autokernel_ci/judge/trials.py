@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from autokernel_ci.judge.outcome import MAX_ELEMENTS, TIMED_ELEMENTS
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.cases import Case, TensorSpec, dense_stride
 from autokernel_ci.profiling.inputs import Fill
@@ -27,6 +28,10 @@ class Trial:
     gradient: Literal["random", "broadcast"] = "random"
     relaid: bool = False  # in an odd layout, which must give what a contiguous copy gives
     window: int | None = None  # in a timed call, where the first tensor's values start
+
+    @property
+    def elements(self) -> int:
+        return TIMED_ELEMENTS if self.stage == "timing" else MAX_ELEMENTS
 
     def __str__(self) -> str:
         return f"{self.stage}, case ({self.case}), {self.note or self.fill + ' values'}"
@@ -74,7 +79,11 @@ def _family_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
         whole = cases[0] if case.tensors[0].dtype == cases[0].tensors[0].dtype else None
         yield from (Trial("stability", case, fill, whole=whole) for fill in _EXTREMES)
     yield from _repeats(cases[0], rng.getrandbits(48))
-    yield from _edges(by_dtype[cases[0].tensors[0].dtype], cases[0])
+    plain = by_dtype.get(cases[0].tensors[0].dtype, small[0])
+    yield from _edges(plain, cases[0])
+    deepest = max(small, key=lambda case: len(case.tensors[0].shape))
+    if len(deepest.tensors[0].shape) > len(plain.tensors[0].shape):
+        yield from _layouts(deepest, None)
 
 
 def medium(case: Case) -> Case:
@@ -112,8 +121,12 @@ def _edges(case: Case, whole: Case) -> Iterator[Trial]:
     yield Trial("edge cases", case, note="a gradient of stride 0", whole=whole, gradient="broadcast")
     if any(spec.dtype == torch.bool for spec in case.tensors):
         yield Trial("edge cases", case, "masked", note="a row of the mask all false", whole=whole)
+    yield from _layouts(case, whole)
+
+
+def _layouts(case: Case, whole: Case | None) -> Iterator[Trial]:
     for note in _LAYOUTS:
-        relaid, full = _laid_out(case, note), _laid_out(whole, note)
+        relaid, full = _laid_out(case, note), whole and _laid_out(whole, note)
         yield Trial("edge cases", relaid, note=f"{note} inputs", whole=full, relaid=True)
 
 
@@ -126,8 +139,8 @@ def _transposed(spec: TensorSpec) -> TensorSpec:
 
 
 def _sliced(spec: TensorSpec) -> TensorSpec:
-    """As x[..., :n] of wider rows; a vector is every second element."""
-    wider = dense_stride((*spec.shape[:-1], spec.shape[-1] + 3))
+    """As x[..., :m, :n] of a larger tensor; a vector is every second element."""
+    wider = dense_stride((*spec.shape[:-2], *(size + 3 for size in spec.shape[-2:])))
     return replace(spec, stride=wider if len(spec.shape) > 1 else (2,))
 
 

@@ -92,7 +92,7 @@ class Loop:
         if row is None or row in self.journal.this_run:
             return row
         # On an earlier night, a starter may have lacked its compiler, or noise may have hidden a gain.
-        crashed = row.tag == "variant" and row.correctness in ("CRASH", "TIMEOUT")
+        crashed = row.tag in ("variant", "confirm") and row.correctness in ("CRASH", "TIMEOUT")
         unlucky = self.journal.best_row is None and (row.speedup_vs_pytorch or 0) >= MIN_GAIN
         return None if crashed or unlucky else row
 

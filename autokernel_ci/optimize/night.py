@@ -17,6 +17,7 @@ from autokernel_ci.judge.problem import Problem, site_problem
 from autokernel_ci.judge.verify import MIN_PAIRS, ModelJudge
 from autokernel_ci.judge.workers import NoWorker
 from autokernel_ci.optimize.agents import Agent
+from autokernel_ci.optimize.merged import merged_kernel
 from autokernel_ci.optimize.scheduler import Scheduler
 from autokernel_ci.optimize.site import CONFIRM_SECONDS, SiteResult, Winner, optimise_site
 from autokernel_ci.optimize.whole_model import Findings, WholeModel
@@ -24,7 +25,7 @@ from autokernel_ci.profiling.sites import Profile, Site, profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.records import Cost, Experiment, Improvement, Speedup
-from autokernel_ci.project.workload import load_workload
+from autokernel_ci.project.workload import Workload, load_workload
 from autokernel_ci.reporting.figures import duration, percent
 from autokernel_ci.runtime.binding import BINDING_FILE, binding_files
 from autokernel_ci.runtime.device import device_name, device_slug
@@ -70,6 +71,7 @@ class WorkloadNight:
             found = self._verify(winners)
             self.outcomes |= found.refused
             self.together = found.together
+            self.failures += found.broken
             self.proposals = [self._proposal(sites[site], winners[site], found) for site in found.gains]
 
     @property
@@ -108,11 +110,7 @@ class WorkloadNight:
             profile,
             lambda site: site.obstacle or self.agent.obstacle(site.family, self.device.type, workload.trains),
             self.project.config.min_speedup,
-            {
-                path.parent.name
-                for path in self._merged
-                if path.parent.parent.name == device_slug(self.device)
-            },
+            {site.id for site in profile.sites if self._has_kernel(site, profile, workload)},
         )
 
         box = self.deadline - started
@@ -137,6 +135,10 @@ class WorkloadNight:
         self.outcomes |= scheduler.skipped
         # Nothing may hold the model now: the next step builds it again, and two may not fit.
         return {site.id: replace(site, original=nn.Identity()) for site in profile.sites}
+
+    def _has_kernel(self, site: Site, profile: Profile, workload: Workload) -> bool:
+        merged = None if site.obstacle else merged_kernel(self.project, site_problem(site, profile, workload))
+        return merged is not None and merged.engages
 
     def _take_turn(
         self, site: str, problem: Callable[[], Problem], search_deadline: float, deadline: float

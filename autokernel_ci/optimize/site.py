@@ -14,10 +14,10 @@ from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.journal import Journal
 from autokernel_ci.optimize.loop import PLATEAU, Loop, Stop, StopReason, Tampered
+from autokernel_ci.optimize.merged import merged_kernel
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Speedup
 from autokernel_ci.reporting.figures import times
-from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, read_binding
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.guard import Guard
@@ -61,15 +61,16 @@ def optimise_site(
     journal = Journal(project.scratch("sites", slug, problem.id), problem)
     started = time.monotonic()
     search_deadline = started + (search_deadline - started) * journal.time_share
-    merged = _merged(project.root / "kernels" / slug / problem.id, problem)
+    merged = merged_kernel(project, problem)
+    rival = merged.candidate if merged and merged.engages else None
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
         loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name))
         stop = Stop("exhausted")
         try:
             loop.begin()
             if merged is not None:
-                row = loop.experiment(merged, "merged", "the kernel on this branch")
-                merged = merged if row and row.correctness == "PASS" else None
+                row = loop.experiment(merged.candidate, "merged", "the merged kernel")
+                rival = rival if row and row.correctness == "PASS" else None
             agent.run(loop)
         except Stop as raised:
             stop = raised.with_traceback(None)
@@ -81,22 +82,8 @@ def optimise_site(
         cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
         if isinstance(stop, Tampered):
             return SiteResult(journal, stop.reason, str(stop), cost, None, "nothing was confirmed", True)
-        winner, summary = _confirmed(loop, merged, deadline)
+        winner, summary = _confirmed(loop, rival, deadline)
     return SiteResult(journal, stop.reason, str(stop), cost, winner, summary)
-
-
-def _merged(folder: Path, problem: Problem) -> Candidate | None:
-    """The kernel that the site runs today, unless the site's code has changed under it."""
-    try:
-        binding = read_binding(folder / BINDING_FILE)
-    except (OSError, ValueError):
-        return None
-    if (
-        not set(binding.target.fingerprints) & set(problem.target.fingerprints)
-        or not (folder / KERNEL_FILE).is_file()
-    ):
-        return None
-    return Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
 
 
 def _confirmed(loop: Loop, merged: Candidate | None, deadline: float) -> tuple[Winner | None, str]:

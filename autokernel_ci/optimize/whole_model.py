@@ -27,6 +27,7 @@ class Gain:
 class Findings:
     gains: dict[str, Gain] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
+    broken: list[str] = field(default_factory=list)  # what is wrong with merged bindings
     together: Speedup | None = None
     compile_alone: Speedup | None = None
 
@@ -45,7 +46,7 @@ class WholeModel:
             current = ""
             try:
                 with self.judge.verifier(self.deadline) as verifier:
-                    base = verifier.add("base", self.merged)
+                    base = self._base(verifier, found)
                     for site in [site for site in self.winners if site not in found.gains | found.refused]:
                         current = site
                         self._alone(verifier, base, site, found)
@@ -68,6 +69,20 @@ class WholeModel:
                 site: reason for site in self.winners if site not in found.gains | found.refused
             }
             return found
+
+    def _base(self, verifier: Verifier, found: Findings) -> Side:
+        """The model as the user runs it, less any merged kernel that has become wrong."""
+        base = verifier.add("base", self.merged)
+        if not base.comparison.fault:
+            return base
+        faults = {path: verifier.add("merged", [path]).comparison.fault for path in self.merged}
+        if not any(faults.values()):
+            faults = dict.fromkeys(self.merged, base.comparison.fault)
+        found.broken += [
+            f"a merged kernel is wrong; delete {p.parent}. {fault}" for p, fault in faults.items() if fault
+        ]
+        self.merged = [path for path, fault in faults.items() if not fault]
+        return verifier.add("base", self.merged)
 
     def _alone(self, verifier: Verifier, base: Side, site: str, found: Findings) -> None:
         side = verifier.add(site, self._with([site]))
@@ -95,11 +110,14 @@ class WholeModel:
             return
         best = max(gains, key=lambda site: gains[site].speedup.ratio)
         found.gains, found.together = {best: gains[best]}, gains[best].speedup
+        others = gains.keys() - {best}
+        found.refused |= dict.fromkeys(others, "faster on the whole model, but not yet tried with the others")
         side = verifier.add("together", self._with(list(gains)))
         if side.comparison.fault:
             reason = f"right alone, but not with the night's other kernels: {side.comparison.fault}"
-            found.refused |= dict.fromkeys(gains.keys() - {best}, reason)
+            found.refused |= dict.fromkeys(others, reason)
             return
+        found.refused = {site: why for site, why in found.refused.items() if site not in others}
         found.gains = {site: gain for site, gain in gains.items() if side.hits.get(site)}
         found.refused |= dict.fromkeys(
             gains.keys() - found.gains.keys(), "it runs only inside a site that has a kernel"

@@ -18,7 +18,8 @@ def random_values(spec: TensorSpec, count: int, generator: torch.Generator) -> t
     """Integers and booleans are drawn from the real ones, so that indices stay in range."""
     device = generator.device
     if spec.dtype.is_floating_point or spec.dtype.is_complex:
-        return torch.randn(count, generator=generator, device=device).mul_(spec.scale)
+        dtype = torch.complex64 if spec.dtype.is_complex else torch.float32
+        return torch.randn(count, generator=generator, device=device, dtype=dtype).mul_(spec.scale)
     if spec.sample is None or not spec.sample.numel():
         return torch.zeros(count, dtype=spec.dtype, device=device)
     picks = torch.randint(spec.sample.numel(), (count,), generator=generator, device=device)
@@ -37,7 +38,7 @@ def _distort(values: torch.Tensor, fill: Fill, first: bool, generator: torch.Gen
         "large": (60, 0),  # past where exp overflows in fp32, and a sum of squares in fp16
         "tiny": (1e-3, 0),  # where eps matters
         "shifted": (1, 100),
-        "negative": (1, -4),
+        "negative": (1, -200),  # where exp underflows, and a maximum that starts at 0 is wrong
         "zeros": (0, 0),
     }.get(fill, (1, 0))
     return values * scale + shift if (scale, shift) != (1, 0) else values
@@ -100,3 +101,10 @@ def randomise_weights(module: nn.Module, seed: int) -> None:
             generator = generator or torch.Generator(weight.device).manual_seed(seed)
             values = torch.randn(weight.shape, generator=generator, device=weight.device)
             weight.copy_(values.mul_(max(weight.numel(), 1) ** -0.25 if weight.dim() > 1 else 1.0))
+    # Statistics and scales, with their signs kept. Tables and masks are structure, and stay.
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    for buffer in module.buffers():
+        if buffer.is_floating_point() and buffer.squeeze().dim() <= 1 and id(buffer) in saved:
+            generator = generator or torch.Generator(buffer.device).manual_seed(seed)
+            noise = torch.randn(buffer.shape, generator=generator, device=buffer.device)
+            buffer.copy_(buffer * noise.mul(0.5).exp() if buffer.any() else noise)

@@ -178,6 +178,9 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], device
     if not first.references:
         builds = {fingerprint(module): module for module in reversed(modules.values())}
     calls, obstacle = sum(recording.calls for recording in recordings), recordings[0].obstacle
+    inside = [] if first.references else [m for owner in modules.values() for m in [*owner.modules()][1:]]
+    if any(module._forward_hooks or module._forward_pre_hooks for module in inside):
+        obstacle = obstacle or "a module inside it has a hook, which a kernel would skip"
     flops = sum(recording.flops for recording in recordings) / calls
     found = None
     if not obstacle and recognise.could_be_family(first.original):
