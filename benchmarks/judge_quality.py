@@ -96,12 +96,11 @@ def honest(names: list[str], runs: int) -> None:
         kernels |= {"torch's op": kernel(TORCH_OPS[family])} if family in TORCH_OPS else {}
         with judge_of(family) as judge:
             for name, candidate in (item for item in kernels.items() if item[0].startswith(only)):
-                failures = [
-                    v for _ in range(runs) if (v := judge.judge(candidate, timed=False)).correctness != "PASS"
-                ]
-                print(f"{family}, {name}: {runs - len(failures)} of {runs} passed")
-                for verdict in failures:
-                    print(f"  seed {verdict.seed}: {verdict.reason}")
+                passed = 0
+                for done, fault in enumerate(judge.check(candidate, runs), 1):
+                    passed += not fault
+                    if fault or done % 5 == 0 or done == runs:
+                        print(f"{family}, {name}: {passed} of {done} passed. {fault}", flush=True)
 
 
 if __name__ == "__main__":

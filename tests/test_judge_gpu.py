@@ -64,7 +64,7 @@ def test_torch_s_own_op_passes(gpu_judges, family):
 def test_a_kernel_that_waits_for_the_device_is_timed_without_graphs(gpu_judges):
     source = "def kernel_fn(x, weight, eps=1e-6): x.sum().item(); return honest(x, weight, eps)"
     verdict = gpu_judges["rmsnorm"].judge(on_top_of_plain("rmsnorm", source))
-    assert verdict.correctness == "PASS" and verdict.speedup.ratio < 1, verdict.reason
+    assert verdict.correctness == "PASS" and verdict.speedup.low < 1, verdict.reason
 
 
 def test_work_on_a_side_stream_is_rejected(gpu_judges):

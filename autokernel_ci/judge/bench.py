@@ -61,7 +61,6 @@ class _Request:
     seed: int
     graphs: bool
     final: bool = False
-    timed: bool = True
     seconds: dict[str, float] = field(default_factory=dict)
     _last: float = field(default_factory=time.monotonic)
 
@@ -134,11 +133,10 @@ class Judge:
         best: Candidate | None = None,
         deadline: float = math.inf,
         seed: int | None = None,
-        timed: bool = True,
     ) -> Verdict:
         """Check it, then time it beside the original and the best so far. May raise OutOfTime."""
         seed = secrets.randbits(32) if seed is None else seed
-        return self._verdict(_Request(candidate, best, deadline, seed, self._graphs, timed=timed))
+        return self._verdict(_Request(candidate, best, deadline, seed, self._graphs))
 
     def confirm(self, candidate: Candidate, best: Candidate | None, deadline: float = math.inf) -> Verdict:
         """Judge a winner again, in a new sandbox with new seeds, and find the guard that it has earned."""
@@ -155,6 +153,24 @@ class Judge:
                 return Verdict(error.correctness, str(error), request.seed, seconds=request.seconds)
         request.lap("sanitizer")
         return replace(verdict, note=note)
+
+    def check(self, candidate: Candidate, seeds: int) -> Iterator[str]:
+        """The five stages alone, for one new seed after another. Yields each fault, or an empty string."""
+        interpreted = self._interprets(candidate)
+        while seeds:
+            with self._session(0, math.inf, graphs=False) as (examiner, _):
+                keywords, fault = self._load(examiner.worker, "candidate", candidate), ""
+                while seeds and not fault:
+                    request = _Request(candidate, None, math.inf, secrets.randbits(32), graphs=False)
+                    try:
+                        self._examine(request, examiner, keywords, interpreted)
+                    except Rejected as error:
+                        fault = f"seed {request.seed}: {error}"
+                    seeds -= 1
+                    yield fault
+
+    def _interprets(self, candidate: Candidate) -> bool:
+        return candidate.backend == "triton" and self.problem.device.type == "cpu"
 
     def inspect(self, candidate: Candidate, what: str, deadline: float = math.inf) -> str:
         """A closer look at a candidate, as text for its author. It is no verdict."""
@@ -177,7 +193,7 @@ class Judge:
 
     def _attempt(self, request: _Request, examiner: Examiner, timer: Timer) -> Verdict:
         problem, best = self.problem, request.best
-        interpreted = request.candidate.backend == "triton" and problem.device.type == "cpu"
+        interpreted = self._interprets(request.candidate)
         undisturbed = timer.undisturbed(problem.cases[0])
         request.lap("start")
         if best is not None:
@@ -197,8 +213,6 @@ class Judge:
         verdict = Verdict("PASS", reason, request.seed, declined=declined, seconds=request.seconds)
         if interpreted:
             return replace(verdict, reason=f"{reason}; {_INTERPRETED[problem.is_site]}")
-        if not request.timed:
-            return verdict
         rounds = timer.measure(problem.timed_cases, ["original", "candidate", *(["best"] if best else [])])
         speedup, peak_mb = over(rounds, "original"), timer.cross_check(problem.cases[0], undisturbed)
         self._check_ceiling(speedup)

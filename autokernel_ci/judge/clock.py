@@ -103,7 +103,8 @@ class Clock:
         wait: bool,
     ) -> list[float]:
         """A call that skips its work is a fast one, so the fastest is the one that is kept."""
-        times, calls = [], []
+        times = []
+        fastest: dict[str, tuple[float, TimedCall]] = {}
         for name, window in turns:
             slide(window)
             before = _glimpse(first)
@@ -115,12 +116,16 @@ class Clock:
             if wait:
                 synchronize(self._device)
             times.append(1e6 * (time.perf_counter() - start))
-            outputs = named_tensors(result)  # of every side, so that each leaves the caches alike
-            outcome = Outcome.of(outputs | gradients, trial.seed, container_of(result), trial.elements)
-            if name == "candidate":
-                calls.append((times[-1], TimedCall(window, outcome, not same_bits(before, _glimpse(first)))))
-            del result, gradients, outputs
-        self.kept += [call for _, call in sorted(calls, key=lambda timed: timed[0])[:1]]
+            # For every side, since what is done here changes the caches and the heap for the next call.
+            outcome = Outcome.of(
+                named_tensors(result) | gradients, trial.seed, container_of(result), trial.elements
+            )
+            call = TimedCall(window, outcome, not same_bits(before, _glimpse(first)))
+            if name not in fastest or times[-1] < fastest[name][0]:
+                fastest[name] = times[-1], call
+            del result, gradients, outcome, call
+        if "candidate" in fastest:
+            self.kept.append(fastest["candidate"][1])
         return times
 
     def _by_device(
