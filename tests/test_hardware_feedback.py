@@ -136,7 +136,7 @@ def test_the_kernels_view_on_a_cpu(judges):
         ("def kernel_fn(x) return x", "kernels", "CRASH: SyntaxError"),
         ("def kernel_fn(x): os._exit(3)", "kernels", "CRASH: .*status 3"),
         ("def kernel_fn(x): return x\ndef supports(x): return False", "kernels", "declines"),
-        ("import triton\ndef kernel_fn(x): return x", "kernels", "interpreter"),
+        ("import triton\njit = triton.jit\ndef kernel_fn(x): return x", "kernels", "interpreter"),
         ("def kernel_fn(x): return x", "counters", "needs a GPU"),
     ],
 )

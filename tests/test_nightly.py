@@ -45,6 +45,7 @@ def test_each_gain_is_a_pull_request(night):
         (pull,) = (pull for pull in night.server.pulls if pull.head == improvement["branch"])
         assert 1 < improvement["interval"][0] <= improvement["speedup"] <= improvement["interval"][1]
         assert f"{improvement['speedup']:.2f}"[:3] in pull.title and improvement["site"] in pull.title
+        assert "with all of this night's kernels" in pull.body
         assert night.server.tip(pull.head) == night.repository.git("rev-parse", pull.head)
         assert Path(improvement["report"]).with_name("pull_request.md").is_file()
 
@@ -116,7 +117,7 @@ def test_a_night_that_finds_nothing_says_why_for_each_site(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", ["eager", "cuda-graph"])
 def test_a_night_on_a_gpu(tmp_path, run):
-    config = CONFIG.replace("false", "false\nsite-minutes = 0.45") + f'run = "{run}"\n'
+    config = CONFIG + f'run = "{run}"\n'
     norms = MODEL.replace("Feed(width), ", "")
     repository = ScratchRepository(tmp_path / "work", norms, config, device="cuda")
     result = repository.json("nightly", "--minutes", 5, env={"AUTOKERNEL_LOCK_DIR": str(tmp_path)})

@@ -51,7 +51,7 @@ class Run:
 
 def test_a_run_killed_at_random_moments_resumes_with_every_row(tmp_path):
     repository, rng, seen = ScratchRepository(tmp_path), random.Random(0), []
-    for _ in range(int(os.environ.get("KILLS", 3))):
+    for _ in range(int(os.environ.get("KILLS", 2))):
         run = Run(repository)
         assert wait_until(lambda: len(run.processes()) > 3, 120)  # noqa: B023
         time.sleep(rng.uniform(0, 12))

@@ -116,7 +116,7 @@ def test_the_contract_columns_are_enough():
         ("\tlatency_us", "", "line 1.*lacks latency_us"),
         ("\tseed", "\ttag", "repeats tag"),
         ("\t", ",", "tab-separated"),
-        ("\t00e12", "", "line 4: 15 cells under a header of 16"),
+        ("\t00e12", "", "line 4: 16 cells under a header of 17"),
         ("8 warps", '"8 warps', "line 3.*badly quoted"),
         (CLEAN, "", "expected a tab-separated header"),
     ],

@@ -34,6 +34,7 @@ def main(control: socket.socket, setup: dict[str, Any]) -> None:
         with contextlib.suppress(Exception):  # a worker that needs the module will report it
             importlib.import_module(name)
     _warm_triton()
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # tvm-ffi's handler spends seconds on a backtrace
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a segfault is reported at once, not after a dump
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_DUMPABLE, 0)  # a worker cannot reach into this process, and so into later workers

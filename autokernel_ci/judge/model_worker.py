@@ -16,6 +16,8 @@ from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.errors import BindingWarning
 
+SETTLE_SECONDS = 0.25
+
 
 class ModelWorker:
     """Every side is the same model object, so all have the same weights at the same addresses."""
@@ -51,13 +53,21 @@ class ModelWorker:
             "unused": plan.unused,
         }
 
-    def prepare(self, side: str) -> None:
+    def prepare(self, side: str, settle: bool = False) -> None:
+        """With `settle`, the side first runs for a while: its own power draw, not the last side's, must set
+        the card's clocks.
+        """
         plan, self._run = self._sides[side]
-        self._results = []
         plan.engage()
-        self._workload.reset()
-        seed_everything(0)
-        synchronize(self._device)
+        end = time.monotonic() + SETTLE_SECONDS * (settle and self._device.type == "cuda")
+        while True:
+            self._results = []
+            self._workload.reset()
+            seed_everything(0)
+            synchronize(self._device)
+            if time.monotonic() >= end:
+                return
+            self.step()
 
     def step(self) -> float:
         start = time.perf_counter()

@@ -69,7 +69,7 @@ class Verifier:
         audited, end = self._rng.randrange(stats.MIN_PAIRS), time.monotonic() + seconds
         for pair in range(1, MAX_PAIRS + 1):
             for name in self._rng.sample(list(times), 2):
-                reported, seen = self._step(name)
+                reported, seen = self._step(name, settle=True)
                 times[name].append(reported)
                 gaps[name].append(seen - reported)
                 if (
@@ -90,9 +90,9 @@ class Verifier:
             )
         return result
 
-    def _step(self, name: str) -> tuple[float, float]:
+    def _step(self, name: str, settle: bool = False) -> tuple[float, float]:
         """Microseconds by the worker's clock and by the judge's."""
-        self._worker.call("prepare", name)
+        self._worker.call("prepare", name, settle, seconds=_WARM_UP_SECONDS)
         start = time.perf_counter()
         reported = self._worker.call(
             "step", seconds=max(60, 20 * self._step_seconds) if self._step_seconds else _WARM_UP_SECONDS

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from autokernel_ci.judge.card import CardWatch
+from autokernel_ci.judge.model_worker import SETTLE_SECONDS
 from autokernel_ci.judge.policy import isolation_notes
 from autokernel_ci.judge.problem import Problem, site_problem
 from autokernel_ci.judge.verify import MIN_PAIRS, ModelJudge
@@ -164,7 +165,9 @@ class WorkloadNight:
         """Two processes build the model. Each winner, one more to come, and all together are timed."""
         comparisons = sum(bool(result.winner) for result in self._results.values()) + 2
         compiling = 0 if self.project.config.workloads[self.name].run != "compile" else 60
-        return 15 + 2 * load_seconds + comparisons * (2 + compiling + 2 * MIN_PAIRS * profile.step_us / 1e6)
+        step = profile.step_us / 1e6
+        sample = step + max(step, SETTLE_SECONDS) * (self.device.type == "cuda")
+        return 15 + 2 * load_seconds + comparisons * (2 + compiling + 2 * MIN_PAIRS * sample)
 
     def _verify(self, winners: dict[str, Winner]) -> Findings:
         config = self.project.config
@@ -196,6 +199,7 @@ class WorkloadNight:
             roofline=site.roofline,
             site_speedup=winner.speedup,
             model_speedup=gain.speedup,
+            together_speedup=found.together if len(found.gains) > 1 else None,
             compile_speedup=found.compile_alone,
             error=gain.comparison.error,
             original_error=gain.comparison.original_error,

@@ -92,6 +92,7 @@ class Improvement(Record):
     roofline: Roofline
     site_speedup: Speedup  # one call, over the original
     model_speedup: Speedup  # one step, over the model with the bindings merged so far
+    together_speedup: Speedup | None = None  # with the other kernels of its night as well
     compile_speedup: Speedup | None  # torch.compile alone, over that same baseline
     error: float  # of the model's outputs with the kernel, by norm, against higher precision
     original_error: float  # the same without it
