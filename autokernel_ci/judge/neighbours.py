@@ -52,11 +52,11 @@ def _elements(case: Case) -> int:
 
 
 def _smaller(case: Case) -> Iterator[Case]:
-    """An eighth each time, down to one row."""
-    sizes = case.sizes
+    """A half, an eighth, and then an eighth of that each time, down to one row."""
+    sizes, divisors = case.sizes, iter((2, 4))
     while math.prod(sizes) > 1:
         longest = sizes.index(max(sizes))
-        sizes[longest] = max(sizes[longest] // 8, 1)
+        sizes[longest] = max(sizes[longest] // next(divisors, 8), 1)
         yield replace(case.resized(sizes), count=1)
 
 
