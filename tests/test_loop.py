@@ -121,6 +121,15 @@ def test_a_journal_of_other_cases_is_set_aside(tmp_path):
     assert changed.rows == [] and changed.best is None and (tmp_path / "results.previous.tsv").exists()
 
 
+def test_a_journal_of_a_newer_format_is_left_alone(tmp_path):
+    judge = SimulatedJudge(bowl)
+    search(judge, tmp_path)
+    (tmp_path / "state.json").write_text('{"version": 2}')
+    with pytest.raises(CannotRun, match="upgrade"):
+        Journal(tmp_path, judge.problem)
+    assert (tmp_path / "results.tsv").exists()
+
+
 def test_the_same_code_has_one_digest():
     tuned = KERNEL.with_values({"BLOCK": 128, "STAGES": 2})
     assert b"STAGES = 2  # of the pipeline" in tuned.inlined().files["kernel.py"]
@@ -137,6 +146,8 @@ def test_every_starter_declares_a_sound_space():
     for folder in ("kernels", "cuda", "cpu"):
         for path in (LIBRARY / folder).glob("*.py"):
             assert Space.of(Candidate.read(path)).size > 1, path
+    with pytest.raises(CannotRun, match="must be numbers"):
+        Space.of(Candidate({"kernel.py": b"TILE = [1, 2]\nTUNABLES = {'TILE': [[1, 2]]}"}))
     with pytest.raises(CannotRun, match="BLOCK needs a top-level default"):
         Space.of(Candidate({"kernel.py": b"BLOCK = 3\nTUNABLES = {'BLOCK': [1, 2]}"}))
 

@@ -224,6 +224,8 @@ def test_without_a_sandbox_no_kernel_is_taken_from_the_branch(server, monkeypatc
     monkeypatch.setattr(policy, "isolation", lambda: Isolation("none"))
     runner.memory.restore()
     assert runner.speedups("norm") == [2] and runner.journal("norm").best is None
+    runner.memory.save()
+    assert "/kept/" in git(runner.folder, "ls-tree", "-r", "--name-only", BRANCH)
 
 
 def test_a_failed_fetch_or_no_remote_stops_nothing_and_a_failed_push_is_reported(server, monkeypatch):

@@ -36,6 +36,8 @@ class Journal:
         self._key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
         try:
             state = json.loads((folder / "state.json").read_bytes())
+            if state["version"] > VERSION:
+                raise CannotRun(f"{folder} has format {state['version']}; upgrade autokernel-ci to read it")
             same, run_start = (state["version"], state["key"]) == (VERSION, self._key), state["run_start"]
             self._stalls = max(int(state["stalls"]), 0) if same else 0
         except (OSError, ValueError, KeyError, TypeError):

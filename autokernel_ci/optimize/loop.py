@@ -56,6 +56,7 @@ class Loop:
     deadline: float
     cost: Cost  # the agent keeps this up to date
     last_start: float = math.inf  # a softer deadline: an experiment under way may finish
+    confirm_by: float = math.inf
 
     def begin(self) -> None:
         if not self.journal.rows:
@@ -113,6 +114,8 @@ class Loop:
             update["reason"] = f"{interval(gain)} over {rival}"
         row = row.model_copy(update=update)
         self.journal.add(row, candidate)
+        if row.kept:  # confirming it will take about three such verdicts
+            self.deadline = min(self.deadline, self.confirm_by - 3 * (row.seconds or 0))
         outcome = row.correctness if gain is None else "kept" if row.kept else "reverted"
         log.info("  %2d %-8s %s: %s", row.experiment, outcome, description, row.reason)
         return row

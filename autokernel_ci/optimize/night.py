@@ -89,9 +89,10 @@ class WorkloadNight:
 
     @property
     def cut_short(self) -> bool:
-        """Whether something other than the search itself, or the clock, ended a site's turn."""
+        """Whether some site's turn ended before its search could show anything."""
         reasons = {result.stop_reason for result in self._results.values()}
-        return bool(self.failures or reasons & {"tokens", "money", "refusal"})
+        silent = any(r.stop_reason == "time" and not r.journal.this_run for r in self._results.values())
+        return bool(self.failures or silent or reasons & {"tokens", "money", "refusal"})
 
     def end(self) -> None:
         """Until this is called, the next night carries this one on."""
@@ -146,7 +147,9 @@ class WorkloadNight:
     ) -> bool:
         """Whether the site has a winner. One site's trouble does not end the night."""
         try:
-            result = optimise_site(self.project, problem(), self.agent, self._card, search_deadline, deadline)
+            result = optimise_site(
+                self.project, problem(), self.agent, self._card, search_deadline, deadline, scheduled=True
+            )
         except Exception as error:
             expected = isinstance(error, CannotRun)
             self.outcomes[site] = str(error) if expected else describe(error)

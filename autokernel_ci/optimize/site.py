@@ -15,11 +15,12 @@ from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.journal import Journal
 from autokernel_ci.optimize.loop import PLATEAU, Loop, Stop, StopReason, Tampered
 from autokernel_ci.optimize.merged import merged_kernel
+from autokernel_ci.optimize.scheduler import MIN_SECONDS
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Speedup
 from autokernel_ci.reporting.figures import times
 from autokernel_ci.runtime.device import device_slug
-from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.guard import Guard
 
 CONFIRM_SECONDS = 25.0  # kept back from the search for judging its winner again
@@ -49,22 +50,35 @@ class SiteResult:
     def end(self) -> None:
         """Until this is called, the next run carries this one on."""
         gained = any(row.kept and row.tag not in ("confirm", "merged") for row in self.journal.this_run)
-        had_its_turn = self.stop_reason in _NOTHING_LEFT or len(self.journal.this_run) >= PLATEAU
+        had_its_turn = self.stop_reason in _NOTHING_LEFT or (
+            self.stop_reason == "time" and len(self.journal.this_run) >= PLATEAU
+        )
         self.journal.end_run(stalled=not gained if gained or had_its_turn else None)
 
 
 def optimise_site(
-    project: Project, problem: Problem, agent: Agent, card: CardWatch, search_deadline: float, deadline: float
+    project: Project,
+    problem: Problem,
+    agent: Agent,
+    card: CardWatch,
+    search_deadline: float,
+    deadline: float,
+    scheduled: bool = False,
 ) -> SiteResult:
-    """The agent has until `search_deadline`. Confirming its best may take until `deadline`."""
+    """The agent has until `search_deadline`. Confirming its best may take until `deadline`.
+
+    A turn that the night `scheduled`, unlike one that the user asked for, is shorter at a stalled site.
+    """
     slug = device_slug(problem.device)
     journal = Journal(project.scratch("sites", slug, problem.id), problem)
     started = time.monotonic()
-    search_deadline = started + (search_deadline - started) * journal.time_share
+    if scheduled:
+        box = search_deadline - started
+        search_deadline = started + max(box * journal.time_share, min(box, MIN_SECONDS))
     merged = merged_kernel(project, problem)
     rival = merged.candidate if merged and merged.engages else None
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
-        loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name))
+        loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name), confirm_by=deadline)
         stop = Stop("exhausted")
         try:
             loop.begin()
@@ -74,10 +88,10 @@ def optimise_site(
             agent.run(loop)
         except Stop as raised:
             stop = raised.with_traceback(None)
-        except CannotRun as error:
+        except Exception as error:
             if not journal.best_row:
                 raise
-            stop = Stop("agent error", str(error))  # what was kept so far still counts
+            stop = Stop("agent error", describe(error))  # what was kept so far still counts
         log.info("  stopped: %s", stop)
         cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
         if isinstance(stop, Tampered):

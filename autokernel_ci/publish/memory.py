@@ -228,6 +228,10 @@ class Memory:
             name = folder.relative_to(self._scratch).as_posix()
             site = self._prefix + name
             local, stored = self._local(site), self._stored(sites.get(site, {}))
+            if local and stored and local.state.key == stored.state.key:
+                # A machine with no sandbox does not restore every kept kernel, and must not drop them.
+                kept = {file: content for file, content in stored.files.items() if file.startswith("kept/")}
+                local = _Journal.parse(kept | local.files) or local
             if local and not (stored and (local == stored or self._is_behind(local, stored, site, tip))):
                 files = {file: self._repository.store(content) for file, content in local.files.items()}
                 entries = _with_site(entries, site, files)

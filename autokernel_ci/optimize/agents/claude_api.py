@@ -21,6 +21,7 @@ from autokernel_ci.project.config import Config
 BASE_URL = "https://api.anthropic.com"
 MAX_REPLY = 64_000  # tokens, thinking included
 MIN_CALL_SECONDS = 10.0  # with less left, a reply could not be judged
+TOKENS_A_SECOND = 100
 STALL_SECONDS = 180.0  # with no event. Pings do not count
 QUIET_SECONDS = 20.0  # a gap that a healthy stream may have when the time box closes
 FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0
@@ -53,8 +54,10 @@ class _Attempt:
         if self.message is None:
             return Tokens()
         usage = self.message.usage
-        # The count of output tokens comes last, so that of a broken stream is an estimate.
-        estimate = 0 if self.message.stop_reason else math.ceil(self.characters / 3)
+        # The count of output tokens comes last, and thought arrives only as a summary. So a broken
+        # stream is charged for its text or for its seconds, whichever is more.
+        guess = max(self.characters / 3, (self.heard - self.started) * TOKENS_A_SECOND)
+        estimate = 0 if self.message.stop_reason else math.ceil(guess)
         return Tokens(
             usage.input_tokens or 0,
             usage.cache_creation_input_tokens or 0,

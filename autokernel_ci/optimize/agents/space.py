@@ -29,6 +29,8 @@ class Space:
             raise CannotRun("TUNABLES and VARIANTS must each be a literal dict of lists")
         choices = {**({VARIANT: list(variants)} if variants else {}), **choices}
         for name, options in choices.items():
+            if not all(isinstance(option, (bool, int, float, str)) for option in options):
+                raise CannotRun(f"the choices of {name} must be numbers, booleans or strings")
             if declared.get(name) not in options:
                 raise CannotRun(f"the tunable {name} needs a top-level default that is one of {options}")
         return cls(choices, {name: declared[name] for name in choices}, variants)
