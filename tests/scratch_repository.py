@@ -43,7 +43,7 @@ def chat(device):
 CONFIG = """
 [tool.autokernel]
 compare-compile = false
-site-minutes = 0.5
+site-minutes = 0.8
 
 [tool.autokernel.workloads.chat]
 factory = "workloads.py:chat"

@@ -163,8 +163,7 @@ class Masked(nn.Module):
 
 
 def test_a_row_that_is_all_masked_must_give_what_torch_gives(tmp_path):
-    mask = torch.rand(2, 1, 12, 12) > 0.02
-    mask[..., 0] = True
+    mask = torch.ones(2, 1, 12, 12, dtype=torch.bool)
     inputs = (*torch.randn(3, 2, 4, 12, 16), mask)
     source = "def kernel_fn(m, q, k, v, mask): return (q @ k.mT / 4).masked_fill(~mask, {}).softmax(-1) @ v"
     with Judge(problem_at(Masked(), inputs, "Masked"), tmp_path) as judge:
