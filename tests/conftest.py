@@ -14,7 +14,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch):
     """Which trial catches a wrong kernel first depends on the seed, so the judge's are fixed here."""
-    torch.manual_seed(0)
+    torch.manual_seed(1)  # not 0, which workloads are built with
     monkeypatch.setattr(
         "autokernel_ci.judge.bench.secrets", SimpleNamespace(randbits=random.Random(0).getrandbits)
     )
