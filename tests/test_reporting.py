@@ -50,7 +50,7 @@ def improvement(**changes):
         "stop_reason": "near the ceiling",
         "notes": ["Another process used the card."],
     }
-    return Improvement(**fields | changes)
+    return Improvement(**fields).model_copy(update=changes)
 
 
 def experiments(count=3, text="8 warps"):

@@ -25,9 +25,9 @@ from autokernel_ci.judge.workers import Rejected, Server, Worker
 from autokernel_ci.profiling.ceilings import forget_ceilings, roofline
 from autokernel_ci.project.records import Correctness, Speedup
 from autokernel_ci.project.work_folder import work_folder
-from autokernel_ci.runtime.binding import BINDING_FILE
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.runtime.guard import Guard
+from autokernel_ci.runtime.kernel_file import BINDING_FILE
 
 # A cache can hold part of the traffic, on a CPU most of it, so a time may fall this far under the floor.
 _FLOOR_MARGIN = {"cuda": 2, "cpu": 8}

@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, Binding
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.runtime.kernel_file import Scalar, constants
+from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE, Scalar, constants
+
+if TYPE_CHECKING:
+    from autokernel_ci.runtime.binding import Binding
 
 MAX_BYTES = 1 << 20
 _NATIVE = {".cu": "cuda", ".cpp": "cpu"}
@@ -86,7 +88,7 @@ class Candidate:
                 continue
         return found
 
-    def with_binding(self, binding: Binding) -> dict[str, bytes]:
+    def with_binding(self, binding: "Binding") -> dict[str, bytes]:
         """The folder that `apply` loads."""
         return {**self.files, BINDING_FILE: binding.dumps().encode()}
 

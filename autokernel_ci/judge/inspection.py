@@ -6,8 +6,8 @@ from pathlib import Path
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.workers import Rejected, Server
-from autokernel_ci.runtime.binding import KERNEL_FILE
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 VIEWS = ("kernels", "ptx", "counters")
 MAX_CHARACTERS = 14_000

@@ -16,8 +16,8 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.cases import Case, describe_call
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.project.library import starter_path
-from autokernel_ci.runtime.binding import KERNEL_FILE
 from autokernel_ci.runtime.fingerprint import plain_function, reachable
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 CASES_VERSION = 1
 

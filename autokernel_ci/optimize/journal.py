@@ -12,8 +12,8 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.records import Experiment
 from autokernel_ci.project.results import read_results, write_results
-from autokernel_ci.runtime.binding import KERNEL_FILE
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 VERSION = 1
 

@@ -8,9 +8,10 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.inputs import call, empty_tensors
 from autokernel_ci.project.config import Project
-from autokernel_ci.runtime.binding import BINDING_FILE, KERNEL_FILE, Binding, read_binding
+from autokernel_ci.runtime.binding import Binding, read_binding
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,10 @@ from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.records import Cost, Experiment, Improvement, Speedup
 from autokernel_ci.project.workload import Workload, load_workload
 from autokernel_ci.reporting.figures import duration, percent
-from autokernel_ci.runtime.binding import BINDING_FILE, binding_files
+from autokernel_ci.runtime.binding import binding_files
 from autokernel_ci.runtime.device import device_name, device_slug
 from autokernel_ci.runtime.errors import CannotRun, describe
+from autokernel_ci.runtime.kernel_file import BINDING_FILE
 
 COMPILE_SECONDS = 300.0  # the most that is kept back for timing torch.compile alone
 log = logging.getLogger(__name__)

@@ -1,18 +1,51 @@
-"""A step's allocations, in the format that PyTorch's memory viewer opens."""
+"""A step's allocations: their peak, and a snapshot that PyTorch's memory viewer opens."""
 
+import itertools
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from autokernel_ci.project.tensors import leaves
 from autokernel_ci.project.workload import Workload
+
+
+def resident_bytes(workload: Workload) -> int:
+    """What is allocated between steps. On a CPU, only weights, buffers and inputs can be counted."""
+    if workload.device.type == "cuda":
+        return torch.cuda.memory_allocated()
+    tensors = [
+        *workload.model.parameters(),
+        *workload.model.buffers(),
+        *leaves(torch.Tensor, workload.inputs),
+    ]
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def step_bytes(workload: Workload, step: Callable[[], Any]) -> int:
+    """The most that one step allocates on top of that. A graph's replay allocates nothing."""
+    workload.reset()
+    if workload.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    signs = {"alloc": 1, "free_completed": -1}
+    changes = (signs.get(entry["action"], 0) * entry["size"] for entry in _cpu_trace(step))
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def write_memory_snapshot(workload: Workload, path: Path) -> None:
     workload.reset()
-    path.write_bytes(pickle.dumps(_on_gpu(workload) if workload.device.type == "cuda" else _on_cpu(workload)))
+    if workload.device.type == "cuda":
+        snapshot = _on_gpu(workload)
+    else:
+        snapshot = {"segments": [], "device_traces": [_cpu_trace(workload.step)]}
+    path.write_bytes(pickle.dumps(snapshot))
 
 
 def _on_gpu(workload: Workload) -> Any:
@@ -24,10 +57,10 @@ def _on_gpu(workload: Workload) -> Any:
         torch.cuda.memory._record_memory_history(enabled=None)
 
 
-def _on_cpu(workload: Workload) -> Any:
+def _cpu_trace(step: Callable[[], Any]) -> list[dict[str, Any]]:
     """The CPU's allocator keeps no history, so the profiler's events make one, with ops for frames."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-        workload.step()
+        step()
     trace: list[dict[str, Any]] = []
 
     def walk(event: Any, frames: list[dict[str, Any]]) -> None:
@@ -43,4 +76,4 @@ def _on_cpu(workload: Workload) -> Any:
     recorded: Any = profiler.profiler
     for root in recorded.kineto_results.experimental_event_tree():
         walk(root, [])
-    return {"segments": [], "device_traces": [sorted(trace, key=lambda entry: entry["time_us"])]}
+    return sorted(trace, key=lambda entry: entry["time_us"])

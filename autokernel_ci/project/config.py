@@ -63,6 +63,13 @@ class Prices(_Table):
     cache_read: float | None = Field(None, ge=0)  # by default a tenth of it
 
 
+class PullRequests(_Table):
+    max_open: int = Field(default=3, ge=1)  # for each device
+    labels: list[str] = []
+    reviewers: list[str] = []  # logins, or teams as "organisation/team"
+    draft: bool = False
+
+
 class Config(_Table):
     version: Literal[1] = 1
     root: str = "."
@@ -80,6 +87,7 @@ class Config(_Table):
     compare_compile: bool = True
     read_only: list[str] = []
     require_isolation: bool = True
+    pull_requests: PullRequests = PullRequests()
     workloads: dict[str, WorkloadConfig] = {}
 
     @model_validator(mode="after")

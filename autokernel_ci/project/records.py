@@ -1,13 +1,15 @@
 """What a night measured, as it is stored and reported."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from autokernel_ci.runtime.kernel_file import Scalar
 
 Correctness = Literal["PASS", "FAIL", "TIMEOUT", "CRASH"]
 Bound = Literal["compute", "memory", "launch"]
+# Safe as one part of a path and of a branch name.
+Slug = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 
 
 class Record(BaseModel):
@@ -74,14 +76,14 @@ class Improvement(Record):
     """A kernel that made a whole model faster. Stored as `improvement.json` beside its report."""
 
     version: Literal[1] = 1
-    site: str  # letters, digits, ".", "_" and "-": safe in a path and in a branch name
+    site: Slug
     target: str  # the class or function replaced
     family: str | None
     backend: str  # triton, cuda, cpu or pytorch
     values: dict[str, Scalar]
     workload: str
     run: str  # eager, compile or cuda-graph
-    device: str  # a slug, as safe as `site`
+    device: Slug
     device_name: str
     versions: dict[str, str]
     share: float  # of the workload's time, with nested sites
@@ -94,8 +96,69 @@ class Improvement(Record):
     model_speedup: Speedup  # one step, over the model with the bindings merged so far
     together_speedup: Speedup | None = None  # with the other kernels of its night as well
     compile_speedup: Speedup | None  # torch.compile alone, over that same baseline
+    eager_speedup: Speedup | None = None  # eager with no kernels, likewise; None where that is the baseline
+    peak_mb: float | None = None  # the most that a step has allocated, weights included, with the kernel
+    original_peak_mb: float | None = None  # the same for the baseline
     error: float  # of the model's outputs with the kernel, by norm, against higher precision
     original_error: float  # the same without it
     stop_reason: str
     cost: Cost | None = None
+    overlaps: list[str] = []  # the sites that it runs inside, or that run inside it
     notes: list[str]  # caveats for the reviewer, such as another tenant on the card
+
+
+class Unbinding(Record):
+    """A merged kernel that has become wrong, or slower than the original."""
+
+    site: Slug
+    reason: str
+
+
+class Figures(Record):
+    """One step of a workload as the user runs it, with the merged kernels."""
+
+    run: str
+    inputs: str  # shapes and dtypes: figures for other inputs do not compare
+    step_us: float
+    noise: float  # half the width of the time's 99% interval, as a fraction of it
+    original_us: float  # with no kernels
+    peak_mb: float | None = None
+
+
+class SiteOutcome(Record):
+    """What a night did at one site."""
+
+    id: Slug
+    family: str | None = None
+    share: float  # of the workload's time, with nested sites
+    outcome: str  # in words
+    roofline: Roofline | None = None
+    original_us: float | None = None  # of a mean call
+    best_us: float | None = None  # with the best kernel so far, if one has been confirmed
+    experiments: int = 0  # of this night
+    cost: Cost | None = None  # None if it had no turn
+
+
+class WorkloadOutcome(Record):
+    name: Slug
+    figures: Figures | None = None  # None if it could not be measured
+    together: Speedup | None = None  # of all the night's improvements, over `figures`
+    sites: list[SiteOutcome] = []  # by share; empty if it could not be profiled
+    drift: list[str] = []  # how it differs from the accepted baseline
+
+
+class Night(Record):
+    """One night on one device. Stored on the data branch, as `nights/<device>/<time>.json`."""
+
+    version: Literal[1] = 1
+    started: AwareDatetime
+    commit: str
+    device: Slug
+    device_name: str
+    versions: dict[str, str]
+    workloads: list[WorkloadOutcome] = []
+    improvements: list[Improvement] = []
+    unbindings: list[Unbinding] = []
+    obsolete: dict[str, str] = {}  # for a site whose open pull request no longer holds, the reason
+    notes: list[str] = []
+    failures: list[str] = []  # why the night is not what it should have been

@@ -9,6 +9,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +21,9 @@ from autokernel_ci.judge.candidate import MAX_BYTES, Candidate
 from autokernel_ci.judge.policy import check_may_run
 from autokernel_ci.project.config import SCRATCH, Project
 from autokernel_ci.project.git import PLAIN_FILE, Entry, GitError, Repository
+from autokernel_ci.project.records import Experiment, Night
 from autokernel_ci.project.results import parse_results
+from autokernel_ci.publish.history import FOLDER, NIGHT_PATH, History, night_path, read_nights
 from autokernel_ci.publish.pull_requests import find_token
 from autokernel_ci.publish.remote import Remote, find_address
 from autokernel_ci.runtime.errors import CannotRun
@@ -37,6 +40,7 @@ README = f"""# What autokernel-ci remembers
 
 `{LAYOUT}/<device>/<site>/` holds a site's experiments (`results.tsv`), the kernels that were kept
 (`kept/`), and what they were measured on (`state.json`). Each night starts from here.
+`{FOLDER}/<device>/` holds what each night found, for `autokernel-ci report`.
 
 Do not merge this branch. To forget a site, delete its folder here and under `{SCRATCH}/sites/`.
 """
@@ -63,7 +67,7 @@ class _State(BaseModel, strict=True):
 class _Journal:
     files: dict[str, bytes]
     state: _State
-    best: float  # the highest speedup that was kept
+    rows: list[Experiment]
 
     @classmethod
     def parse(cls, files: dict[str, bytes]) -> Self | None:
@@ -75,7 +79,12 @@ class _Journal:
             return None
         if not rows or not rows[0].latency_us or any(row.latency_us and row.pct_peak is None for row in rows):
             return None
-        return cls(files, state, max(row.speedup_vs_pytorch or 0 if row.kept else 0 for row in rows))
+        return cls(files, state, rows)
+
+    @property
+    def best(self) -> float:
+        """The highest speedup that was kept."""
+        return max(row.speedup_vs_pytorch or 0 if row.kept else 0 for row in self.rows)
 
     @property
     def results(self) -> bytes:
@@ -112,17 +121,13 @@ class Memory:
     def __init__(self, repository: Repository, project: Project) -> None:
         self._repository, self._project = repository, project
         self._prefix = f"{repository.relative(project.folder) / LAYOUT}/"
+        self._top = self._prefix.removesuffix(f"{LAYOUT}/")
         self._scratch = project.folder / SCRATCH / "sites"
         self._fetched: str | None = None
 
     def restore(self, deadline: float = math.inf) -> list[str]:
         """Brings the scratch folder up to date, and returns those sites. It moves no ref and never fails."""
-        patience = min(max((deadline - time.monotonic()) / 10, 2), FETCH_SECONDS)
-        try:
-            if remote := self._remote(replace(self._repository, timeout=patience)):
-                self._fetched = remote.fetch(BRANCH)
-        except CannotRun as error:
-            log.info("could not fetch %s, so earlier nights may be missing: %s", BRANCH, error)
+        self._fetch(min(max((deadline - time.monotonic()) / 10, 2), FETCH_SECONDS))
         restored: list[str] = []
         try:
             tip, room = self._tip(), MAX_RESTORED_BYTES
@@ -142,11 +147,21 @@ class Memory:
             log.info("restored earlier experiments from %s: %s", BRANCH, ", ".join(restored))
         return restored
 
-    def save(self) -> str | None:
-        """Commits each journal that has moved on. Returns the branch's commit, if there is a branch."""
+    def history(self) -> History:
+        """All that origin's branch and the local one hold. It moves no ref."""
+        self._fetch(FETCH_SECONDS)
+        entries, experiments = self._entries(self._tip()), {}
+        for site, files in _by_site(entries).items():
+            device, _, name = site.removeprefix(self._prefix).partition("/")
+            if site.startswith(self._prefix) and "/" not in name and (journal := self._stored(files)):
+                experiments[device, name] = journal.rows
+        return History(read_nights(self._repository, entries, self._top), experiments)
+
+    def save(self, nights: Sequence[Night] = ()) -> str | None:
+        """Commits these, and each journal that has moved on. Returns the branch's commit, if it has one."""
         for attempt in range(1, ATTEMPTS + 1):
             previous = self._repository.resolve(_REF)
-            commit = self._with_journals(self._tip())
+            commit = self._with_news(self._tip(), nights)
             try:
                 if commit and commit != previous:
                     self._repository.move_branch(BRANCH, commit, previous)
@@ -178,6 +193,13 @@ class Memory:
                 if theirs == expected or attempt == ATTEMPTS:
                     raise
         return True
+
+    def _fetch(self, patience: float) -> None:
+        try:
+            if remote := self._remote(replace(self._repository, timeout=patience)):
+                self._fetched = remote.fetch(BRANCH)
+        except CannotRun as error:
+            log.info("could not fetch %s, so earlier nights may be missing: %s", BRANCH, error)
 
     def _remote(self, repository: Repository) -> Remote | None:
         if token := find_token():
@@ -212,6 +234,8 @@ class Memory:
             old, mine, other = before.get(site, {}), here.get(site, {}), there.get(site, {})
             if mine != old and (other == old or self._is_better(mine, other)):
                 entries = _with_site(entries, site, mine)
+        nights = {path: entry for path, entry in self._entries(ours).items() if NIGHT_PATH.fullmatch(path)}
+        entries = {path: nights[path] for path in nights.keys() - self._entries(base).keys()} | entries
         return self._repository.commit_entries(entries, [theirs, ours], "Merge two runners' experiments")
 
     def _is_better(self, ours: Entries, theirs: Entries) -> bool:
@@ -221,7 +245,7 @@ class Memory:
             return mine is not None
         return (mine.best, mine.progress) > (other.best, other.progress)
 
-    def _with_journals(self, tip: str | None) -> str | None:
+    def _with_news(self, tip: str | None, nights: Sequence[Night]) -> str | None:
         entries, saved = self._entries(tip), []
         sites = _by_site(entries)
         for folder in sorted(self._scratch.glob("*/*")):
@@ -236,6 +260,10 @@ class Memory:
                 files = {file: self._repository.store(content) for file, content in local.files.items()}
                 entries = _with_site(entries, site, files)
                 saved.append(name)
+        for night in nights:
+            if (path := self._top + night_path(night)) not in entries:
+                entries[path] = self._repository.store(f"{night.model_dump_json(indent=1)}\n".encode())
+                saved.append(path)
         if not saved:
             return tip
         entries = {"README.md": self._repository.store(README.encode())} | entries

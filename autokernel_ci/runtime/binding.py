@@ -8,11 +8,9 @@ from typing import Any
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.guard import Guard
-from autokernel_ci.runtime.kernel_file import Scalar
+from autokernel_ci.runtime.kernel_file import BINDING_FILE, Scalar
 
 VERSION = 1
-BINDING_FILE = "binding.json"
-KERNEL_FILE = "kernel.py"
 MAX_BYTES = 1 << 20
 _WIDTH = 100
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from autokernel_ci.runtime import rebind
 from autokernel_ci.runtime.adapter import member
-from autokernel_ci.runtime.binding import KERNEL_FILE, read_binding
+from autokernel_ci.runtime.binding import read_binding
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.fingerprint import (
     class_fingerprint,
@@ -25,7 +25,7 @@ from autokernel_ci.runtime.fingerprint import (
     settings,
 )
 from autokernel_ci.runtime.guard import Guard, is_plain
-from autokernel_ci.runtime.kernel_file import load_kernel
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
 from autokernel_ci.runtime.swap import DECLINED, original_class, scope
 
 _live: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()

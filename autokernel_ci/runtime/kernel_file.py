@@ -9,6 +9,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 
+BINDING_FILE = "binding.json"
+KERNEL_FILE = "kernel.py"
 Scalar = bool | int | float | str
 _loads = itertools.count()
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from autokernel_ci.judge.candidate import MAX_BYTES
 from autokernel_ci.judge.inspection import VIEWS
 from autokernel_ci.optimize.agents.workbench import Workbench
-from autokernel_ci.runtime.binding import KERNEL_FILE
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 MAX_RESULT = 30_000  # characters
 FileName = Literal["kernel.py", "kernel.cu", "kernel.cpp"]

@@ -17,7 +17,7 @@ from autokernel_ci.judge.candidate import MAX_BYTES
 from autokernel_ci.optimize.agents import command_client
 from autokernel_ci.optimize.agents.command_client import ANSWER, REQUEST
 from autokernel_ci.optimize.agents.workbench import FILE_NAMES, Files
-from autokernel_ci.runtime.binding import KERNEL_FILE
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 _CLIENT = Path(command_client.__file__).read_text()
 

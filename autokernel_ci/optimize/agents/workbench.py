@@ -12,8 +12,8 @@ from autokernel_ci.optimize.agents import briefing, search
 from autokernel_ci.optimize.extract import problem_files
 from autokernel_ci.optimize.loop import IDEA, Loop, Stop
 from autokernel_ci.project.library import backends_for
-from autokernel_ci.runtime.binding import KERNEL_FILE
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 FILE_NAMES = (KERNEL_FILE, "kernel.cu", "kernel.cpp")
 TUNE_SECONDS = 90.0
