@@ -48,3 +48,14 @@ def percent(fraction: float) -> str:
 
 def interval(speedup: Speedup) -> str:
     return f"{times(speedup.ratio)} ({times(speedup.low)} to {times(speedup.high)})"
+
+
+def megabytes(amount: float | None) -> str:
+    """From MiB, which is what `peak_mb` and `peak_vram_mb` count."""
+    if amount is None or not math.isfinite(amount):
+        return MISSING
+    return f"{number(amount / 1024)} GiB" if amount >= 1024 else f"{number(amount)} MiB"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -1,0 +1,71 @@
+"""A night's step summary."""
+
+import re
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from urllib.parse import quote
+
+from autokernel_ci.project.records import Night, SiteOutcome, WorkloadOutcome
+from autokernel_ci.reporting.figures import count
+from autokernel_ci.reporting.markdown import Markdown
+from autokernel_ci.reporting.spend import Spend
+from autokernel_ci.reporting.templating import markdown_templates
+
+MAX_BYTES = 900_000  # a step's summary holds 1 MiB
+MAX_ROWS = 40  # of any table or list
+SHOWN_SHARE = 0.01
+
+
+def night_summary(
+    nights: Sequence[Night], pulls: Mapping[str, str] = MappingProxyType({}), failures: Sequence[str] = ()
+) -> str:
+    """Markdown for one night on each of some devices.
+
+    `pulls` maps a branch to its pull request's URL, and `failures` holds what went wrong outside `nights`.
+    """
+    told = {failure for night in nights for failure in night.failures}
+    failed = [("", failure) for failure in dict.fromkeys(failures) if failure not in told]
+    failed += [(night.device_name, failure) for night in nights for failure in night.failures]
+    drifted = [(night, workload) for night in nights for workload in night.workloads if workload.drift]
+    gains = [gain for night in nights for gain in night.improvements]
+    unbound = [(night, unbinding) for night in nights for unbinding in night.unbindings]
+    news = [
+        count(len(failed), "failure") if failed else "",
+        f"drift in {count(len(drifted), 'workload')}" if drifted else "",
+        count(len(gains), "improvement") if gains else "no improvement",
+        f"{count(len(unbound), 'kernel')} to remove" if unbound else "",
+    ]
+    values = {
+        "nights": nights,
+        "news": ", ".join(filter(None, news)),
+        "failed": failed,
+        "drifted": drifted,
+        "gains": sorted(gains, key=lambda gain: -gain.model_speedup.ratio),
+        "unbound": unbound,
+        "obsolete": [(night, *entry) for night in nights for entry in night.obsolete.items()],
+        "pull": lambda *parts: _link(pulls.get("/".join(("autokernel", *parts)), "")),
+        "sites_that_matter": sites_that_matter,
+        "spend": lambda *some: Spend.of(some),
+    }
+    template, rows = markdown_templates().get_template("night.md.jinja"), MAX_ROWS
+    while len(text := template.render(values, rows=rows).encode()) > MAX_BYTES and rows > 1:
+        rows //= 2
+    return text[:MAX_BYTES].decode(errors="ignore")
+
+
+def sites_that_matter(workload: WorkloadOutcome, most: int) -> list[SiteOutcome]:
+    """Those that had a turn or have a kernel, then the other large ones; by share."""
+
+    def worked_on(site: SiteOutcome) -> bool:
+        return bool(site.cost or site.experiments or site.best_us)
+
+    wanted = [site for site in workload.sites if worked_on(site) or site.share >= SHOWN_SHARE]
+    wanted.sort(key=lambda site: (not worked_on(site), -site.share))
+    return sorted(wanted[:most], key=lambda site: -site.share)
+
+
+def _link(url: str) -> Markdown:
+    if not url.startswith(("https://", "http://")):
+        return Markdown("")
+    number = re.search(r"/pull/([0-9]+)$", url)
+    return Markdown(f"[{f'PR {number[1]}' if number else 'branch'}]({quote(url, safe='/:%')})")
