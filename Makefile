@@ -2,23 +2,40 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+# Large, and imported by no command or test.
+MODELS := auto|bert|gemma|gpt2|llama|qwen2|resnet|t5|vit
+UNUSED := /(tests|mypyc?|pip|setuptools|lexers|opinfo)/|/_internal/common_|/transformers/models/(?!($(MODELS))/)\w+/
+OR_WARN = || { echo "warning: a tool did not install, so the tests that need it will skip" >&2; test "$$CI" != true; }
+
+.PHONY: demo test lint bytecode tools
 
 .venv/.installed: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install --quiet '$(TORCH)'
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	sh scripts/install.sh '$(PYTHON)' '$(TORCH)'
 	touch $@
 
-demo: .venv/.installed
+# Commands and sandboxed workers write no bytecode, so each would compile torch anew.
+# A few installed files are for a newer Python, and do not compile.
+.venv/.compiled: .venv/.installed
+	$(BIN)/python -W ignore -m compileall -qq -x '$(UNUSED)' .venv/lib || true
+	touch $@
+
+bytecode: .venv/.compiled
+	$(BIN)/python -m compileall -q autokernel_ci
+
+# Each does nothing if what it installs is already there.
+tools: .venv/.installed
+	$(BIN)/python scripts/github_openapi.py $(OR_WARN)
+	bash scripts/ci_tools.sh $(OR_WARN)
+
+demo: bytecode
 	sh scripts/demo.sh $(CURDIR)/$(BIN)/autokernel-ci
 
 # One thread each: OpenMP threads that wait for a busy core slow everything a hundredfold.
-test: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+# Files start in the order that tests/conftest.py gives them.
+test: bytecode tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# One folder at a time: kernels/rmsnorm.py and cpu/rmsnorm.py have the same module name.
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for source in autokernel_ci reference kernels cuda cpu benchmarks; do $(BIN)/mypy $$source || exit; done
+	$(BIN)/mypy
