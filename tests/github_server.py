@@ -4,6 +4,7 @@ with github_server(tmp_path) as server:
     server.connect(work_tree)  # adds `origin` and pushes HEAD as main
     subprocess.run([...], env=os.environ | server.env)
     assert server.pulls[0].title == ...
+    server.merge(server.pulls[0])  # as a person; github_api.py has the rest
 """
 
 import base64
@@ -13,136 +14,13 @@ import re
 import subprocess
 import threading
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
-OWNER, NAME = "acme", "models"
-TOKEN = "loopback-token-0123456789"
-API = f"/api/v3/repos/{OWNER}/{NAME}"
+from github_api import BOT, PERSON, READ_TOKEN, TOKEN, GitHubServer, Pull, Refusal
+from github_payloads import API, NAME, OWNER
 
-
-@dataclass
-class Pull:
-    number: int
-    head: str
-    base: str
-    title: str
-    body: str
-    state: str = "open"
-    merged_head: str | None = None  # the branch's commit when it was merged
-
-
-@dataclass
-class Fault:
-    method: str
-    status: int
-    message: str
-    headers: dict = field(default_factory=dict)
-    after: bool = False  # the request takes effect, and only its answer is lost
-
-
-class Refusal(Exception):
-    def __init__(self, status, message, detail=None):
-        self.status = status
-        self.payload = {"message": message} | ({"errors": [{"message": detail}]} if detail else {})
-
-
-class GitHubServer:
-    def __init__(self, folder, url):
-        self.url = url
-        self.bare = folder / "github" / OWNER / f"{NAME}.git"
-        self.clone_url = f"{url}/{OWNER}/{NAME}.git"
-        self.env = {
-            "GITHUB_API_URL": f"{url}/api/v3",
-            "GITHUB_SERVER_URL": url,
-            "GITHUB_REPOSITORY": f"{OWNER}/{NAME}",
-            "GITHUB_TOKEN": TOKEN,
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        self.pulls = []
-        self.requests = []  # (method, path, Authorization header or None)
-        self.faults = []
-        self.bare.mkdir(parents=True)
-        self.git("init", "--bare", "--initial-branch=main")
-
-    def git(self, *arguments):
-        """Run git in the bare repository."""
-        return _git(self.bare, *arguments)
-
-    def connect(self, work_tree):
-        """Make this server the work tree's `origin`, with no stored credentials, and HEAD its main."""
-        _git(work_tree, "push", str(self.bare), "HEAD:refs/heads/main")
-        _git(work_tree, "remote", "add", "origin", self.clone_url)
-
-    def fail(self, method, status, message, *, times=1, headers=None, after=False):
-        """Answer the next API requests of this method with an error."""
-        self.faults += [Fault(method, status, message, headers or {}, after)] * times
-
-    def squash_merge(self, pull):
-        tree = self.git("merge-tree", "--write-tree", pull.base, pull.head)
-        commit = self.git("commit-tree", "-p", pull.base, "-m", pull.title, tree)
-        self.git("update-ref", f"refs/heads/{pull.base}", commit)
-        pull.state, pull.merged_head = "closed", self.tip(pull.head)
-
-    def tip(self, branch):
-        return self.git("for-each-ref", "--format=%(objectname)", f"refs/heads/{branch}") or None
-
-    def answer(self, method, path, query, sent):
-        if (method, path) == ("GET", API):
-            names = {"name": NAME, "full_name": f"{OWNER}/{NAME}", "owner": {"login": OWNER}}
-            links = {"url": self.url + API, "html_url": f"{self.url}/{OWNER}/{NAME}"}
-            return 200, names | links | {"default_branch": "main"}, {}
-        if (method, path) == ("GET", f"{API}/pulls"):
-            return self._list(query)
-        if (method, path) == ("POST", f"{API}/pulls"):
-            return 201, self._describe(self._create(sent)), {}
-        for pull in self.pulls:
-            if (method, path) == ("PATCH", f"{API}/pulls/{pull.number}"):
-                _validate(sent, required=set(), optional={"title", "body", "state"})
-                vars(pull).update(sent)
-                return 200, self._describe(pull), {}
-        raise Refusal(404, "Not Found")
-
-    def _list(self, query):
-        _validate(query, required=set(), optional={"state", "head", "page", "per_page"})
-        head = query.get("head", "")  # GitHub ignores one that lacks the owner
-        pulls = [
-            pull
-            for pull in reversed(self.pulls)
-            if query.get("state", "open") in ("all", pull.state)
-            and (":" not in head or head == f"{OWNER}:{pull.head}")
-        ]
-        page, size = int(query.get("page", 1)), min(int(query.get("per_page", 30)), 100)
-        following = f'<{self.url}{API}/pulls?{urlencode(query | {"page": page + 1})}>; rel="next"'
-        headers = {"Link": following} if len(pulls) > page * size else {}
-        return 200, [self._describe(pull) for pull in pulls[(page - 1) * size : page * size]], headers
-
-    def _create(self, sent):
-        _validate(sent, required={"title", "head", "base"}, optional={"body"})
-        head, base = sent["head"].removeprefix(f"{OWNER}:"), sent["base"]
-        if not (self.tip(head) and self.tip(base)):
-            raise Refusal(422, "Validation Failed", "head or base is invalid")
-        if any(pull.head == head and pull.state == "open" for pull in self.pulls):
-            raise Refusal(422, "Validation Failed", f"A pull request already exists for {OWNER}:{head}.")
-        if not self.git("rev-list", f"{base}..{head}"):
-            raise Refusal(422, "Validation Failed", f"No commits between {base} and {head}")
-        self.pulls.append(Pull(len(self.pulls) + 1, head, base, sent["title"], sent.get("body", "")))
-        return self.pulls[-1]
-
-    def _describe(self, pull):
-        return {
-            "number": pull.number,
-            "url": f"{self.url}{API}/pulls/{pull.number}",
-            "html_url": f"{self.url}/{OWNER}/{NAME}/pull/{pull.number}",
-            "state": pull.state,
-            "title": pull.title,
-            "body": pull.body,
-            "merged_at": "2026-01-01T00:00:00Z" if pull.merged_head else None,
-            "head": {"ref": pull.head, "sha": pull.merged_head or self.tip(pull.head)},
-            "base": {"ref": pull.base},
-        }
+__all__ = ["API", "BOT", "NAME", "OWNER", "PERSON", "READ_TOKEN", "TOKEN", "GitHubServer", "Pull"]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -168,25 +46,44 @@ class _Handler(BaseHTTPRequestHandler):
         self.rfile.readline()
         return body
 
+    def token(self):
+        """Which of the two tokens the request has, if it has exactly one."""
+        for token in (TOKEN, READ_TOKEN):
+            basic = base64.b64encode(f"x-access-token:{token}".encode()).decode()
+            forms = [f"Basic {basic}"] if ".git/" in self.path else [f"token {token}", f"Bearer {token}"]
+            if self.headers.get_all("Authorization") in ([form] for form in forms):
+                return token
+        return None
+
     def serve_api(self, github, url, body):
-        fault = next((fault for fault in github.faults if fault.method == self.command), None)
+        faults = (f for f in github.faults if f.method == self.command and url.path.endswith(f.path))
+        fault, query, sent = next(faults, None), dict(parse_qsl(url.query)), json.loads(body or "null")
+        headers = {}
         try:
-            if self.headers.get_all("Authorization") not in ([f"token {TOKEN}"], [f"Bearer {TOKEN}"]):
+            if not self.token():
                 raise Refusal(401, "Bad credentials")
+            if self.token() == READ_TOKEN and self.command != "GET":
+                raise Refusal(403, "Resource not accessible by integration")
             if not fault or fault.after:
-                query, sent = dict(parse_qsl(url.query)), json.loads(body or "{}")
-                status, payload, headers = github.answer(self.command, url.path, query, sent)
+                with self.server.lock:
+                    status, payload, headers = github.answer(self.command, url.path, query, sent or {})
             if fault:
                 github.faults.remove(fault)
-                status, payload, headers = fault.status, {"message": fault.message}, fault.headers
+                headers = fault.headers
+                raise Refusal(fault.status, fault.message)
         except Refusal as refusal:
-            status, payload, headers = refusal.status, refusal.payload, {}
+            status, payload = refusal.status, refusal.payload
+        github.traffic.append((self.command, url.path, query, sent, status, payload))
         return status, headers | {"Content-Type": "application/json"}, json.dumps(payload).encode()
 
     def serve_git(self, github, url, body):
-        expected = "Basic " + base64.b64encode(f"x-access-token:{TOKEN}".encode()).decode()
-        if self.headers.get_all("Authorization") != [expected]:
+        if not self.token():
             return 401, {"WWW-Authenticate": 'Basic realm="GitHub"'}, b""
+        if self.token() == READ_TOKEN and "git-receive-pack" in self.path:
+            return 403, {"Content-Type": "text/plain"}, b"Write access to repository not granted."
+        if url.path.endswith("/git-receive-pack") and github.before_push:
+            race, github.before_push = github.before_push, None
+            race()
         env = {
             "PATH": os.environ["PATH"],
             "GIT_PROJECT_ROOT": str(github.bare.parents[1]),
@@ -208,23 +105,12 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _validate(sent, required, optional):
-    if not required <= set(sent) <= required | optional:
-        raise Refusal(422, "Validation Failed", f"unexpected or missing fields: {sorted(sent)}")
-    if len(sent.get("title", "")) > 256 or len(sent.get("body", "")) > 65_536:
-        raise Refusal(422, "Validation Failed", "title or body is too long")
-
-
-def _git(folder, *arguments):
-    command = ["git", "-c", "user.name=GitHub", "-c", "user.email=github@example.com", *arguments]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
-
-
 @contextmanager
 def github_server(folder):
     """Serve the private repository acme/models, kept under `folder`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as http:
         http.github = GitHubServer(folder, f"http://127.0.0.1:{http.server_port}")
+        http.lock = threading.Lock()
         thread = threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True)
         thread.start()
         try:

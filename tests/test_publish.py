@@ -49,7 +49,7 @@ def repository(tmp_path, server):
 def night(repository, site="rmsnorm", after=43_500, file="kernel.py"):
     found = improvement(site=site, model_speedup=speedup(51_200, after))
     root, out = repository.top / "fast path", repository.top.parent / "out" / site
-    return create_branch(repository, root, "HEAD", found, experiments(), {file: b"# kernel\n"}, out)
+    return create_branch(repository, root, "HEAD", found, experiments(), {file: f"# {after}\n".encode()}, out)
 
 
 def run(repository, branches=None):

@@ -1,10 +1,13 @@
 """GitHub's REST API through PyGithub, with bounded retries and errors that name the fix."""
 
+import itertools
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
 from github import Auth, Github, GithubException, RateLimitExceededException
+from github.NamedUser import NamedUser
 from github.PullRequest import PullRequest
 
 from autokernel_ci.publish.remote import Address
@@ -15,39 +18,55 @@ T = TypeVar("T")
 PAUSES = (1.0, 4.0)  # seconds before the second and the third attempt
 WAIT_BUDGET = 120.0  # seconds of waiting in one run, over all requests
 TIMEOUT_SECONDS = 20
+PAGE = 100
+TO_PUBLISH = "`contents: write` and `pull-requests: write`"
 
 
 class GitHub:
-    def __init__(self, address: Address, token: str) -> None:
+    def __init__(self, address: Address, token: str, permissions: str = TO_PUBLISH) -> None:
         self._address = address
         self._token = token
+        self._permissions = permissions  # to name when GitHub refuses
         self._wait_left = WAIT_BUDGET
         # PyGithub's own retries repeat a POST blindly and sleep until a rate limit resets.
-        client = Github(
+        self._client = Github(
             auth=Auth.Token(token),
             base_url=address.api,
             timeout=TIMEOUT_SECONDS,
-            per_page=100,
+            per_page=PAGE,
             retry=None,
             seconds_between_requests=None,
             seconds_between_writes=None,
         )
-        self._repository = self._request(lambda: client.get_repo(address.name))
+        self._repository = self._request(lambda: self._client.get_repo(address.name))
         self.default_branch = self._repository.default_branch
         self.url = self._repository.html_url
 
+    def open_pulls(self) -> list[PullRequest]:
+        """Those whose branch is in this repository: a fork may name its branches as we do."""
+        return self._request(lambda: self._own(self._repository.get_pulls(state="open")))
+
+    def pulls_of(self, branch: str) -> list[PullRequest]:
+        """The branch's pull requests: an open one first, then from the newest to the oldest."""
+        return self._request(lambda: self._pulls_of(branch))
+
     def latest_pull(self, branch: str) -> PullRequest | None:
         """The branch's open pull request or, failing that, its newest."""
-        return self._request(lambda: self._latest_pull(branch))
+        return next(iter(self.pulls_of(branch)), None)
 
-    def open_pull(self, branch: str, title: str, body: str) -> PullRequest:
+    def pull(self, number: int) -> PullRequest:
+        return self._request(lambda: self._repository.get_pull(number))
+
+    def open_pull(self, branch: str, title: str, body: str, draft: bool = False) -> PullRequest:
         def create() -> PullRequest:
             try:
-                return self._repository.create_pull(self.default_branch, branch, title=title, body=body)
+                return self._repository.create_pull(
+                    self.default_branch, branch, title=title, body=body, draft=draft
+                )
             except GithubException as error:
                 # An attempt whose answer was lost, or another runner, may have opened it.
-                if "already exists" in _message(error) and (pull := self._latest_pull(branch)):
-                    return pull
+                if "already exists" in _message(error) and (pulls := self._pulls_of(branch)):
+                    return pulls[0]
                 raise
 
         return self._request(create)
@@ -55,9 +74,71 @@ class GitHub:
     def edit_pull(self, pull: PullRequest, title: str, body: str) -> None:
         self._request(lambda: pull.edit(title=title, body=body))
 
-    def _latest_pull(self, branch: str) -> PullRequest | None:
+    def close_pull(self, pull: PullRequest, body: str) -> None:
+        self._request(lambda: pull.edit(state="closed", body=body))
+
+    def add_labels(self, pull: PullRequest, labels: Sequence[str]) -> None:
+        url, sent = f"{pull.issue_url}/labels", {"labels": list(labels)}
+        self._request(lambda: self._client.requester.requestJsonAndCheck("POST", url, input=sent))
+
+    def request_review(self, pull: PullRequest, reviewer: str) -> None:
+        """`reviewer` is a login, or a team as `organisation/team`."""
+        _, slash, name = reviewer.rpartition("/")
+        names = {"team_reviewers" if slash else "reviewers": [name]}
+        self._request(lambda: pull.create_review_request(**names))
+
+    def events(self, pull: PullRequest) -> list[dict[str, Any]]:
+        """What has happened to it, as JSON: PyGithub's class leaves out the team of a review request."""
+
+        def read() -> list[dict[str, Any]]:
+            events: list[dict[str, Any]] = []
+            for page in itertools.count(1):
+                headers, found = self._client.requester.requestJsonAndCheck(
+                    "GET", f"{pull.issue_url}/events", {"per_page": PAGE, "page": page}
+                )
+                events += found
+                if 'rel="next"' not in headers.get("link", ""):
+                    break
+            return events
+
+        return self._request(read)
+
+    def upsert_comment(self, pull: PullRequest, marker: str, body: str, create: bool) -> str | None:
+        """Make our comment that holds `marker` say `body`, which holds it too. Returns its address."""
+
+        # An attempt starts by looking, so one whose answer was lost leaves no second comment.
+        def upsert() -> str | None:
+            for comment in pull.get_issue_comments():
+                lines = (line for line in (comment.body or "").splitlines() if not line.startswith(">"))
+                if any(marker in line for line in lines) and self._is_us(comment.user):
+                    if comment.body.replace("\r\n", "\n").strip() != body.replace("\r\n", "\n").strip():
+                        comment.edit(body)
+                    return comment.html_url
+            return pull.create_issue_comment(body).html_url if create else None
+
+        return self._request(upsert)
+
+    def _is_us(self, user: NamedUser | None) -> bool:
+        if user is None:
+            return False
+        return user.type == "Bot" if self._login is None else user.login == self._login
+
+    @cached_property
+    def _login(self) -> str | None:
+        """Whose token it is. None for that of Actions or of an App, which may not ask."""
+        try:
+            return self._client.get_user().login
+        except GithubException as error:
+            if error.status == 403 and _rate_limit_wait(error) is None:
+                return None
+            raise
+
+    def _pulls_of(self, branch: str) -> list[PullRequest]:
         pulls = self._repository.get_pulls(state="all", head=f"{self._repository.owner.login}:{branch}")
-        return max(pulls, key=lambda pull: (pull.state == "open", pull.number), default=None)
+        return sorted(self._own(pulls), key=lambda pull: (pull.state == "open", pull.number), reverse=True)
+
+    def _own(self, pulls: Iterable[PullRequest]) -> list[PullRequest]:
+        return [pull for pull in pulls if pull.head.repo and pull.head.repo.id == self._repository.id]
 
     def _request(self, call: Callable[[], T]) -> T:
         pauses = iter(PAUSES)
@@ -77,20 +158,24 @@ class GitHub:
             return f"no usable answer from {self._address.api}; check GITHUB_API_URL ({describe(error, 200)})"
         message = _message(error)
         if (wait := _rate_limit_wait(error)) is not None:
-            fix = f"Run `autokernel-ci publish` again in {max(1, round(wait / 60))} min"
+            fix = f"That is a rate limit; run the command again in {max(1, round(wait / 60))} min"
         elif "not permitted to create or approve" in message:
             fix = (
                 'Turn on "Allow GitHub Actions to create and approve pull requests" '
                 "under Settings, Actions, General, or use an App's token"
             )
+        elif "Draft pull requests are not supported" in message:
+            fix = "Set `draft = false` under [tool.autokernel.pull-requests]"
         elif error.status == 401:
             fix = "The token in GITHUB_TOKEN or GH_TOKEN is wrong or has expired"
         elif error.status == 403:
-            fix = "Give the token `contents: write` and `pull-requests: write`"
+            fix = f"Give the token {self._permissions}"
         elif error.status == 404:
             fix = f"Check that {self._address.name} exists and that the token may see it"
+        elif error.status == 422:
+            fix = "Nothing is lost; mend that and run the command again"
         else:
-            fix = "Nothing is lost; run `autokernel-ci publish` again"
+            fix = "Nothing is lost; run the command again"
         return f"GitHub answered {error.status}: {message.rstrip('.')}. {fix}"
 
 

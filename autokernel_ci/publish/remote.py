@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -21,6 +22,20 @@ class Address:
     server: str
     api: str
     name: str  # owner/repository
+
+
+def find_token() -> str | None:
+    tokens = (os.environ.get(name, "").strip() for name in ("GITHUB_TOKEN", "GH_TOKEN"))
+    return next(filter(None, tokens), None)
+
+
+def require_token(purpose: str) -> str:
+    token = find_token()
+    if token is None:
+        raise CannotRun(f"{purpose} needs a token; set GITHUB_TOKEN or GH_TOKEN")
+    if not re.fullmatch(r"[!-~]+", token):
+        raise CannotRun("the token in GITHUB_TOKEN or GH_TOKEN holds spaces or odd characters")
+    return token
 
 
 def find_address(repository: Repository) -> Address:
@@ -64,13 +79,23 @@ class Remote:
 
     def fetch(self, branch: str) -> str | None:
         """The commit that `branch` is at on the remote, if it exists. No local ref changes."""
-        ref = f"refs/heads/{branch}"
-        listed = (line.split("\t") for line in self._git("ls-remote", "origin", ref).splitlines())
-        commit = next((commit for commit, name in listed if name == ref), None)
-        if commit and not self.repository.resolve(commit):
+        return self.fetch_branches(branch).get(branch)
+
+    def fetch_branches(self, *patterns: str) -> dict[str, str]:
+        """The same for every branch that matches a pattern such as `autokernel/*`."""
+        listed = self._git("ls-remote", "origin", *(f"refs/heads/{pattern}" for pattern in patterns))
+        lines = (line.split("\t") for line in listed.splitlines())
+        tips = {ref: commit for commit, ref in lines if ref.startswith("refs/heads/")}
+        self.fetch_refs(tips)
+        return {ref.removeprefix("refs/heads/"): commit for ref, commit in tips.items()}
+
+    def fetch_refs(self, commits: Mapping[str, str]) -> None:
+        """Fetch each of the remote's refs, unless the commit that it is known to be at is here."""
+        wanted = "".join(f"{commit}\n" for commit in commits.values()).encode()
+        found = self.repository.git("cat-file", "--batch-check", stdin=wanted).splitlines()
+        if missing := [ref for ref, line in zip(commits, found, strict=True) if line.endswith(" missing")]:
             quietly = ("--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-auto-gc")
-            self._git("fetch", *quietly, "--refmap=", "origin", ref)
-        return commit
+            self._git("fetch", *quietly, "--refmap=", "origin", *missing)
 
     def push(self, branch: str, commit: str, expected: str | None) -> None:
         """Move the remote's `branch` to `commit`, unless it has left `expected` meanwhile."""
