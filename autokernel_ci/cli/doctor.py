@@ -2,40 +2,89 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autokernel_ci.cli.running import DeviceOption, JsonOption, command
+from autokernel_ci.project.git import Repository
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.setup.installed import Advice, check_workflows, find_workflows, runner_labels
 
+if TYPE_CHECKING:
+    from autokernel_ci.project.config import Project
 
-class _Advice(Exception):
-    """Something is missing that a night can do without."""
+Check = Callable[[], str]
 
 
 def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
-    """Check the device, compilers, isolation, config and tokens, and name each fix."""
+    """Check the device, compilers, isolation, config, workloads, workflows and tokens, and name each fix."""
     with command(as_json) as report:
-        checks: dict[str, Callable[[], str]] = {
-            "device": lambda: _device(device),
-            "C++ compiler": _cxx,
-            "CUDA compiler": _nvcc,
-            "isolation": _isolation,
-            "config": _config,
-            "git": _git,
-            "GitHub token": _token,
-        }
-        rows = []
-        for name, check in checks.items():
+        rows: list[list[str]] = []
+        for name, check in _checks(device, rows):
             try:
                 rows.append([name, "ok", check()])
-            except _Advice as advice:
+            except Advice as advice:
                 rows.append([name, "warning", str(advice)])
             except CannotRun as error:
                 rows.append([name, "error", str(error)])
                 report.status = 2
         report.data = {"checks": [dict(zip(("name", "status", "detail"), row, strict=True)) for row in rows]}
         report.table(["check", "status", "detail"], rows)
+
+
+def _checks(device: str | None, rows: list[list[str]]) -> Iterator[tuple[str, Check]]:
+    """`rows` holds the results so far. A check is left out once one that it builds on has failed."""
+
+    def passed(*names: str) -> bool:
+        return all(status != "error" for name, status, _ in rows if name in names)
+
+    yield "device", lambda: _device(device)
+    yield "C++ compiler", _cxx
+    yield "CUDA compiler", _nvcc
+    yield "isolation", _isolation
+    yield "config", _config
+    yield "git", _git
+    yield "GitHub token", _token
+    if passed("config"):
+        from autokernel_ci.project.config import load_project
+
+        project = load_project(Path.cwd())
+        yield "agent", partial(_agent, project)
+        for name in project.workload_names() if passed("device") else ():
+            yield f"workload {name}", partial(_workload, project, name, device)
+    if passed("git"):
+        yield "workflows", lambda: check_workflows(Repository.open(Path.cwd()), Path.cwd())
+        yield from _on_github(Repository.open(Path.cwd()))
+
+
+def _on_github(repository: Repository) -> Iterator[tuple[str, Check]]:
+    from autokernel_ci.publish.pull_requests import find_token
+
+    if (token := find_token()) is None:
+        return
+    from autokernel_ci.publish.remote import find_address
+    from autokernel_ci.setup.github_settings import RepositorySettings
+
+    reached: list[RepositorySettings] = []
+
+    def connect() -> str:
+        try:
+            address = find_address(repository)
+        except CannotRun as error:
+            raise Advice(str(error)) from None
+        reached.append(RepositorySettings(address, token))
+        return f"the token can see {address.name}"
+
+    yield "GitHub access", connect
+    nightly = find_workflows(repository.top).get("nightly")
+    for settings in reached:
+        yield "pull requests", settings.pull_requests
+        yield "runners", partial(settings.runners, runner_labels(nightly) if nightly else [])
+        yield "forks", settings.forks
+        yield "required check", settings.required_check
 
 
 def _device(name: str | None) -> str:
@@ -48,9 +97,9 @@ def _device(name: str | None) -> str:
     card = CardWatch(device)
     card.sample()
     if card.notes():
-        raise _Advice(f"{found}. {' '.join(card.notes())}")
+        raise Advice(f"{found}. {' '.join(card.notes())}")
     if name is None and device.type == "cpu":
-        raise _Advice(f"{found}. torch sees no GPU, so nights tune C++ kernels for the CPU")
+        raise Advice(f"{found}. torch sees no GPU, so nights tune C++ kernels for the CPU")
     return found
 
 
@@ -65,14 +114,14 @@ def _nvcc() -> str:
         Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc")
     ):
         return str(path)
-    raise _Advice("no nvcc, so CUDA C++ kernels cannot be built. Install the CUDA toolkit, or set CUDA_HOME")
+    raise Advice("no nvcc, so CUDA C++ kernels cannot be built. Install the CUDA toolkit, or set CUDA_HOME")
 
 
 def _isolation() -> str:
     from autokernel_ci.judge.sandbox import isolation
 
     if isolation().method == "none":
-        raise _Advice(
+        raise Advice(
             f"{isolation().problem} Until then only shipped starters run, unless require-isolation = false"
         )
     return isolation().method
@@ -89,15 +138,48 @@ def _config() -> str:
     return f"workloads: {', '.join(names)}"
 
 
-def _git() -> str:
-    from autokernel_ci.project.git import Repository
+def _agent(project: "Project") -> str:
+    from autokernel_ci.optimize.agents import has_credentials
 
-    return str(Repository.open(Path.cwd()).top)
+    agent, words = project.config.agent, project.config.agent_command
+    if agent == "command":
+        if not words:
+            raise Advice('agent = "command" needs agent-command = ["program", "argument"]')
+        if not (shutil.which(words[0]) or shutil.which(project.folder / words[0])):
+            raise Advice(f"there is no program {words[0]} here. Install it, or correct agent-command")
+        return f"command: {words[0]}"
+    if agent == "claude" and not has_credentials():
+        raise Advice("claude has no key here. Set ANTHROPIC_API_KEY, and the Actions secret of that name")
+    if agent is None and not has_credentials():
+        return "search, which needs no key. With ANTHROPIC_API_KEY, Claude writes kernels too"
+    return agent or "claude"
+
+
+def _workload(project: "Project", name: str, device_name: str | None) -> str:
+    from autokernel_ci.project.devices import choose_device
+    from autokernel_ci.project.workload import load_workload
+
+    entry, device = project.config.workloads[name], choose_device(device_name)
+    if entry.model:
+        if not find_spec("transformers"):
+            raise Advice("it needs transformers. Run `pip install transformers`")
+        return f"{entry.model}, which doctor does not download"
+    if entry.run == "cuda-graph" and device.type != "cuda":
+        raise Advice('run = "cuda-graph" needs a GPU. Run doctor on a runner to check it')
+    parameters = sum(weight.numel() for weight in load_workload(project, name, device).model.parameters())
+    return f"{entry.factory} built {parameters:,} parameters and ran one {entry.step} step on {device}"
+
+
+def _git() -> str:
+    repository = Repository.open(Path.cwd())
+    if repository.git("rev-parse", "--is-shallow-repository") == "true":
+        raise Advice("the clone is shallow, and a night needs its history. Run `git fetch --unshallow`")
+    return str(repository.top)
 
 
 def _token() -> str:
     from autokernel_ci.publish.pull_requests import find_token
 
     if find_token() is None:
-        raise _Advice("none, so nights end at local branches. Set GITHUB_TOKEN to open pull requests")
+        raise Advice("none, so nights end at local branches. Set GITHUB_TOKEN to open pull requests")
     return "set"

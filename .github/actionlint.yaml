@@ -1,2 +1,0 @@
-self-hosted-runner:
-  labels: [gpu]

@@ -1,0 +1,1 @@
+"""Sets a repository up, and checks how it is set up."""

@@ -1,0 +1,75 @@
+"""Reads back the workflows that a repository has, which their owner may have renamed or edited."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from autokernel_ci.project.git import Repository
+from autokernel_ci.setup.source import concern
+from autokernel_ci.setup.workflows import ACTION
+
+MAX_BYTES = 1 << 20
+_COMMANDS = {"nightly": r"autokernel-ci\"? (fleet plan|nightly)\b", "gate": r"autokernel-ci gate\b"}
+
+
+class Advice(Exception):
+    """Something is missing that a night can do without."""
+
+
+def find_workflows(top: Path) -> dict[str, Path]:
+    """The files that run the night and the gate, under the keys `nightly` and `gate`."""
+    found: dict[str, Path] = {}
+    for path in sorted((top / ".github/workflows").glob("*.y*ml")):
+        for kind, command in _COMMANDS.items():
+            if re.search(command, _text(path)):
+                found.setdefault(kind, path)
+    return found
+
+
+def project_folder(workflow: Path) -> str | None:
+    return _value(workflow, r"^defaults:\n(?: .*\n)*? +working-directory: (.+)")
+
+
+def runner_labels(workflow: Path) -> list[str]:
+    with suppress(ValueError):
+        return json.loads(_value(workflow, r"AUTOKERNEL_RUNNERS \|\| '(\[.*\])'") or "[]")
+    return []
+
+
+def check_workflows(repository: Repository, folder: Path) -> str:
+    top, found = repository.top, find_workflows(repository.top)
+    if missing := [kind for kind in _COMMANDS if kind not in found]:
+        raise Advice(f"there is no {' and no '.join(missing)} workflow. Run `autokernel-ci init`")
+    paths, here, problems = list(found.values()), str(repository.relative(folder)), []
+    for path in found.values():
+        if project_folder(path) not in (None, here):
+            problems.append(f"{path.name} runs in another folder. Set its working-directory to {here}")
+    if any(ACTION.removesuffix("/action.yml") in _text(path) for path in paths):
+        paths.append(top / ACTION)
+        source = _value(top / ACTION, r"^  source:\n(?:   .*\n)*?    default: (.+)") or ""
+        if not (top / ACTION).is_file():
+            raise Advice(f"the workflows need {ACTION}. Run `autokernel-ci init`")
+        if reason := concern(source):
+            problems.append(f"{reason}. Set `source` in {ACTION} to an https git URL")
+    names = [str(path.relative_to(top)) for path in paths]
+    if new := [name for name in names if repository.read_file("HEAD", name) is None]:
+        problems.append(f"Commit {', '.join(new)}, and push to the default branch")
+    if problems:
+        raise Advice(". ".join(problems))
+    return ", ".join(path.name for path in found.values())
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(MAX_BYTES)
+    return ""
+
+
+def _value(path: Path, pattern: str) -> str | None:
+    if not (found := re.search(pattern, _text(path), re.MULTILINE)):
+        return None
+    if found[1].startswith('"'):
+        with suppress(ValueError):
+            return json.JSONDecoder().raw_decode(found[1])[0]
+    return found[1].partition(" #")[0].strip(" '")

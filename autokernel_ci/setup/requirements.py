@@ -1,0 +1,56 @@
+"""Lists what a job installs: `python -m autokernel_ci.setup.requirements full|light [MORE]`.
+
+The action runs this in the project's folder, before any dependency is there. It may import only
+the standard library.
+"""
+
+import re
+import shlex
+import sys
+from importlib.metadata import requires
+from pathlib import Path
+
+from autokernel_ci.runtime.pyproject import parse_pyproject
+
+PACKAGE = "autokernel-ci"
+# Only jobs that run a model or an agent import these.
+HEAVY = frozenset({"anthropic", "apache-tvm-ffi", "nvidia-ml-py", "optuna", "torch", "triton"})
+
+
+def light() -> list[str]:
+    """Nothing of the project's, since the jobs that can write to the repository install this."""
+    return [line for line in _own() if _name(line) not in HEAVY]
+
+
+def full(folder: Path) -> list[str]:
+    """The project itself is left out: workloads import it from the commit that is being measured."""
+    document = parse_pyproject((folder / "pyproject.toml").read_bytes())
+    workloads = document.get("tool", {}).get("autokernel", {}).get("workloads", {})
+    theirs = document.get("project", {}).get("dependencies", [])
+    ours = [line for line in theirs if _name(line) == PACKAGE]
+    lines = [*_own(), *(line for line in theirs if line not in ours)]
+    if any("model" in entry for entry in workloads.values()) or any("[models]" in line for line in ours):
+        lines += _own("models")
+    if (listed := folder / "requirements.txt").is_file():
+        lines.append(f"--requirement {shlex.quote(str(listed.absolute()))}")
+    return lines
+
+
+def _own(extra: str = "") -> list[str]:
+    lines = []
+    for line in requires(PACKAGE) or []:
+        found = re.search(r"""; *extra == ['"](.+)['"]$""", line)
+        if (found[1] if found else "") == extra:
+            lines.append(line[: found.start()] if found else line)
+    return lines
+
+
+def _name(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+
+
+if __name__ == "__main__":
+    try:
+        print(*(light() if sys.argv[1] == "light" else [*full(Path.cwd()), *sys.argv[2:]]), sep="\n")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot read the project's pyproject.toml: {error}")

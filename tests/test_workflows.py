@@ -1,0 +1,131 @@
+"""The workflows and the action as files: the linters, who holds which token, and their shell steps."""
+
+import itertools
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from workflow_tools import SOURCE, init, new_repository, tool
+
+from autokernel_ci.setup import requirements
+from autokernel_ci.setup.workflows import CHECK, PINNED, Settings, render
+
+ROOT = Path(__file__).resolve().parents[1]
+NIGHTLY, GATE, ACTION = (
+    yaml.safe_load(render(name, Settings(SOURCE))) for name in ("nightly", "gate", "action")
+)
+
+
+def run_step(step, folder, **env):
+    shell = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
+    env = {"PATH": os.environ["PATH"], "GITHUB_OUTPUT": str(folder / "output")} | env
+    return subprocess.run(shell, cwd=folder, env=env, capture_output=True).returncode
+
+
+def test_our_own_workflows_are_in_step_with_the_templates():
+    for name, text in runpy.run_path(ROOT / "scripts/render_workflows.py")["FILES"].items():
+        assert (ROOT / name).read_text() == text, "run scripts/render_workflows.py"
+
+
+@pytest.mark.parametrize("whose", ["ours", "plain", "every option"])
+def test_actionlint_and_zizmor_find_nothing(tmp_path, whose):
+    top = ROOT if whose == "ours" else new_repository(tmp_path)
+    if whose == "plain":
+        init(top)
+    if whose == "every option":
+        (folder := top / "a: 'b' $c").mkdir()
+        (top / ".gitmodules").touch()
+        labels = ["--runner", "h100", "--runner", "4090", "--runner", "no", "--light-runner", "self-hosted"]
+        init(folder, *labels, "--minutes", "0.5", "--device", "cpu", "--source", '/a "b" #$(c)')
+    files = [*top.glob(".github/**/*.yml"), *top.glob("action.yml")]
+    assert len(files) >= 3
+    for command in (
+        [tool("actionlint"), "-shellcheck", tool("shellcheck")],
+        [tool("zizmor"), "--offline", "--persona=pedantic", "--strict-collection", *files],
+    ):
+        done = subprocess.run(command, cwd=top, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    for file in files:
+        assert set(re.findall(r"uses: ([^.].*)", file.read_text())) <= set(PINNED.values())
+
+
+def test_only_jobs_that_run_no_model_can_write_and_only_the_search_gets_the_key():
+    jobs = NIGHTLY["jobs"] | GATE["jobs"]
+    assert NIGHTLY["permissions"] == GATE["permissions"] == {}
+    writers = {name for name, job in jobs.items() if "write" in job.get("permissions", {}).values()}
+    assert writers == {"publish", "comment"}
+    for name, job in jobs.items():
+        inputs = [step["with"] for step in job["steps"] if "with" in step]
+        assert all(given["install"] == "light" for given in inputs if "install" in given) == (
+            job["runs-on"] == "ubuntu-latest"
+        )
+        assert name not in writers or job["runs-on"] == "ubuntu-latest"
+        for step in job["steps"]:
+            assert "${{" not in step.get("run", "")
+            assert "autokernel-ci " not in step.get("run", "") or step["run"].startswith("exec ")
+    assert {name for name, job in jobs.items() if "secrets." in str(job)} == {"optimize", "publish"}
+    assert {name for name, job in jobs.items() if "github.token" in str(job)} == {"plan", *writers}
+    assert jobs["comment"]["steps"][0]["with"]["ref"] == "${{ github.event.pull_request.base.ref }}"
+
+
+def test_the_verdict_passes_only_what_was_measured_or_needs_no_measurement(tmp_path):
+    verdict, results = GATE["jobs"]["verdict"], ("success", "failure", "cancelled", "skipped")
+    assert (verdict["name"], verdict["if"]) == (CHECK, "always()")
+    passed = {
+        (changes, needed, measure)
+        for changes, needed, measure in itertools.product(results, ("true", "false", ""), results)
+        if run_step(verdict["steps"][0], tmp_path, CHANGES=changes, NEEDED=needed, MEASURE=measure) == 0
+    }
+    assert passed == {("success", "true", "success"), ("success", "false", "skipped")}
+
+
+@pytest.mark.parametrize(
+    ("install", "python", "status", "reused"),
+    [
+        ("full", sys.executable, 0, True),
+        ("full", "", 0, False),
+        ("full", "/absent/python", 2, False),
+        ("light", "/absent/python", 0, False),
+        ("lite", "", 2, False),
+    ],
+    ids=["ready", "unset", "absent", "absent on a light runner", "typo"],
+)
+def test_the_action_reuses_a_ready_environment(tmp_path, install, python, status, reused):
+    assert run_step(ACTION["runs"]["steps"][0], tmp_path, INSTALL=install, PYTHON=python) == status
+    assert (tmp_path / "output").exists() == reused
+
+
+@pytest.mark.parametrize("install", ["light", "full"])
+def test_the_action_hands_pip_the_source_as_text_and_then_the_dependencies(tmp_path, install):
+    """This `python` is the real one, but for `venv`, which it imitates, and `pip`, which it records."""
+    (project := tmp_path / "a b").mkdir()
+    (project / "pyproject.toml").write_text(
+        '[project]\ndependencies = ["einops", "Autokernel_CI>=0.1"]\n'
+        '[tool.autokernel.workloads.bert]\nmodel = "bert"\n'
+    )
+    (project / "requirements.txt").touch()
+    (tmp_path / "python").write_text(
+        f'#!/bin/sh\ncase $3 in\nvenv) mkdir "$4/bin"; cp "$0" "$4/bin";;\n'
+        f'pip) printf "%s\\n" "$@" >> "$RUNNER_TEMP/pip";;\n*) exec "{sys.executable}" "$@";;\nesac\n'
+    )
+    (tmp_path / "python").chmod(0o755)
+    source = "./a $(touch planted) 'b'"
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUNNER_TEMP": str(tmp_path), "MORE": "scipy\ntimm"}
+    step = ACTION["runs"]["steps"][2]
+    assert run_step(step, tmp_path, INSTALL=install, SOURCE=source, PROJECT="a b", **env) == 0
+    words = (tmp_path / "pip").read_text().splitlines()
+    assert words[words.index("--no-deps") + 2] == source and not (tmp_path / "planted").exists()
+    names = {re.split(r"[^\w-]", line)[0] for line in Path(words[-1]).read_text().splitlines()}
+    only_full = {"torch", "triton", "einops", "transformers", "scipy", "timm", "--requirement"}
+    assert names & only_full == (only_full if install == "full" else set())
+    assert {"pygithub", "pandas"} <= names and not names & {"Autokernel_CI", "pytest"}
+
+
+def test_the_list_of_requirements_needs_only_the_standard_library():
+    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import {requirements.__name__}"
+    subprocess.run([sys.executable, "-I", "-S", "-c", code], check=True)
