@@ -68,8 +68,9 @@ def test_only_jobs_that_run_no_model_can_write_and_only_the_search_gets_the_key(
         for step in job["steps"]:
             assert "${{" not in step.get("run", "")
             assert "autokernel-ci " not in step.get("run", "") or step["run"].startswith("exec ")
-    assert {name for name, job in jobs.items() if "secrets." in str(job)} == {"optimize", "publish"}
-    assert {name for name, job in jobs.items() if "github.token" in str(job)} == {"plan", *writers}
+    holders = {name for name, job in jobs.items() if re.search(r"secrets\.\w+ }}", str(job))}
+    assert holders == {"optimize", "publish"}
+    assert {name for name, job in jobs.items() if "github.token" in str(job)} == {"plan", "measure", *writers}
     assert jobs["comment"]["steps"][0]["with"]["ref"] == "${{ github.event.pull_request.base.ref }}"
 
 

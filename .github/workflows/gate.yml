@@ -16,6 +16,7 @@ concurrency:
 
 env:
   DEVICE: "cuda"
+  MINUTES: "60" # at most; the gate stops as soon as it is sure
   # A pull request is checked out merged into its base, which is then the first parent.
   BASE: ${{ github.event.merge_group.base_sha || 'HEAD^1' }}
 
@@ -60,6 +61,7 @@ jobs:
     timeout-minutes: 90
     permissions:
       contents: read
+      pull-requests: read # for the label accept-slowdown, which a merge queue's event leaves out
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -73,7 +75,10 @@ jobs:
       - name: Time the base and the head in turns
         env:
           LABEL: ${{ matrix.runner }}
-        run: exec autokernel-ci gate --base "$BASE" --device "$DEVICE" --out "$RUNNER_TEMP/out/$LABEL"
+          GITHUB_TOKEN: ${{ github.token }}
+        run: >-
+          exec autokernel-ci gate --base "$BASE" --minutes "$MINUTES"
+          --device "$DEVICE" --out "$RUNNER_TEMP/out/$LABEL"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         if: ${{ !cancelled() }}
         with:

@@ -56,6 +56,7 @@ jobs:
         env:
           LABEL: ${{ matrix.runner }}
           GITHUB_TOKEN: ${{ github.token }}
+          AUTOKERNEL_HAS_KEY: ${{ secrets.ANTHROPIC_API_KEY != '' }} # Claude can work on more sites
         run: >-
           exec autokernel-ci fleet plan --runner "$LABEL" --minutes "$SEARCH_MINUTES"
           --device "$DEVICE" --out "$RUNNER_TEMP/out"
@@ -123,7 +124,7 @@ jobs:
           python: ${{ vars.AUTOKERNEL_PYTHON }}
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          pattern: "plan-${{ matrix.runner }}"
+          pattern: "plan-*"
           path: ${{ runner.temp }}/in
           merge-multiple: true
       - name: Search, one site on each card
