@@ -193,7 +193,7 @@ class GitHubServer:
                 _validate(sent, required={"labels"})
                 for name in sent["labels"]:
                     self.label(pull, name, by=self.login)
-                return 200, [payloads.label(self.url, name, full=True) for name in pull.labels], {}
+                return 200, [payloads.label(self.url, name) for name in pull.labels], {}
             case "POST issues/comments":
                 _validate(sent, required={"body"})
                 comment = self.comment(pull, sent["body"], self.login)

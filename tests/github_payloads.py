@@ -57,9 +57,9 @@ def repository(url, owner=OWNER, full=False):
     )
 
 
-def label(url, name, full=False):
+def label(url, name):
     facts = {"id": 1, "node_id": "L", "url": f"{url}{API}/labels/1", "name": name, "color": "ededed"}
-    return facts | {"description": "", "default": False} | _all("archived_at archived_by" * full, None)
+    return facts | {"description": "", "default": False} | _all("archived_at archived_by", None)
 
 
 def pull(url, pull, head, base, full=False):

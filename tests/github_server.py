@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+import github_contract
 from github_api import BOT, PERSON, READ_TOKEN, TOKEN, GitHubServer, Pull, Refusal
 from github_payloads import API, NAME, OWNER
 
@@ -107,7 +108,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def github_server(folder):
-    """Serve the private repository acme/models, kept under `folder`."""
+    """Serve the private repository acme/models, kept under `folder`.
+
+    At the end, every API request and answer is checked against GitHub's OpenAPI description.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as http:
         http.github = GitHubServer(folder, f"http://127.0.0.1:{http.server_port}")
         http.lock = threading.Lock()
@@ -118,3 +122,4 @@ def github_server(folder):
         finally:
             http.shutdown()
             thread.join()
+    github_contract.check(http.github.traffic)

@@ -1,65 +1,19 @@
 import functools
-import os
 import subprocess
 import time
-from types import SimpleNamespace
 
+import publishing
 import pytest
 from github_server import TOKEN, github_server
+from publishing import BRANCH, fresh_clone, night, person_pushes, run, writes
 from test_git import git
-from test_reporting import experiments, improvement, speedup
 
 from autokernel_ci.project.git import Repository
-from autokernel_ci.publish import api
-from autokernel_ci.publish.branches import create_branch
 from autokernel_ci.publish.pull_requests import PublishFailed, find_token, publish
 from autokernel_ci.publish.remote import Address, Remote, find_address
-from autokernel_ci.reporting import documents
 from autokernel_ci.runtime.errors import CannotRun
 
-BRANCH = "autokernel/h100/rmsnorm"
-
-
-@pytest.fixture(autouse=True)
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
-    monkeypatch.delenv("GH_TOKEN", raising=False)
-    monkeypatch.setattr(documents, "roofline_image", lambda improvement: b"<svg/>")  # slow to draw
-    with github_server(tmp_path) as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        yield server
-
-
-@pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    waits = []
-    monkeypatch.setattr(api, "time", SimpleNamespace(sleep=waits.append, time=time.time))
-    return waits
-
-
-@pytest.fixture
-def repository(tmp_path, server):
-    git(tmp_path, "init", "-b", "main", "work")
-    git(tmp_path / "work", "commit", "--allow-empty", "-m", "Start")
-    server.connect(tmp_path / "work")
-    return Repository.open(tmp_path / "work")
-
-
-def night(repository, site="rmsnorm", after=43_500, file="kernel.py"):
-    found = improvement(site=site, model_speedup=speedup(51_200, after))
-    root, out = repository.top / "fast path", repository.top.parent / "out" / site
-    return create_branch(repository, root, "HEAD", found, experiments(), {file: f"# {after}\n".encode()}, out)
-
-
-def run(repository, branches=None):
-    return [item.action for item in publish(repository, repository.top / "fast path", branches)]
-
-
-def person_pushes(server, branch):
-    commit = server.git("commit-tree", "-p", branch, "-m", "Tidy", f"{branch}^{{tree}}")
-    server.git("update-ref", f"refs/heads/{branch}", commit)
-    return commit
+server, waits, repository = publishing.server, publishing.waits, publishing.repository
 
 
 def test_a_nights_branches_merge_together_and_replace_only_their_own_folders(repository):
@@ -93,9 +47,8 @@ def test_a_pull_request_is_opened_once_and_then_updated_in_place(repository, ser
     assert (pull.head, pull.base, server.tip(BRANCH)) == (BRANCH, "main", repository.resolve(BRANCH))
     assert f"/blob/{server.tip(BRANCH)}/fast%20path/reports/h100/rmsnorm/roofline.svg?raw=true" in pull.body
 
-    server.requests.clear()
-    assert run(repository) == ["unchanged"]
-    assert not [path for method, path, _ in server.requests if method == "PATCH" or "receive-pack" in path]
+    writes(server)
+    assert run(repository) == ["unchanged"] and not writes(server)
 
     night(repository, after=40_000)
     assert run(repository) == ["updated"]
@@ -128,6 +81,8 @@ def test_after_a_squash_merge_only_a_new_gain_opens_another(repository, server):
     server.squash_merge(server.pulls[0])
     assert run(repository) == ["already merged"]
     git(repository.top, "pull", str(server.bare), "main")
+    night(repository, after=40_000, source=43_500)
+    assert run(repository) == ["already merged"]
     night(repository, after=40_000)
     assert run(repository) == ["opened"] and len(server.pulls) == 2
 
@@ -144,11 +99,13 @@ def test_a_persons_commit_is_never_overwritten(repository, server):
 def test_a_push_that_races_ours_wins(repository, server):
     night(repository)
     run(repository)
-    seen, theirs = server.tip(BRANCH), person_pushes(server, BRANCH)
+    seen, theirs = server.tip(BRANCH), []
+    server.before_push = lambda: theirs.append(person_pushes(server, BRANCH))
     night(repository, after=40_000)
-    with pytest.raises(CannotRun, match="someone else pushed"):
+    assert run(repository) == ["left alone"]
+    with pytest.raises(CannotRun, match="someone else pushed"):  # and one that came just before
         Remote(repository, server.url, TOKEN).push(BRANCH, repository.resolve(BRANCH), expected=seen)
-    assert server.tip(BRANCH) == theirs
+    assert [server.tip(BRANCH)] == theirs and "1.18×" in server.pulls[0].title
 
 
 def test_unpushed_commits_are_not_dragged_along(repository, server):
@@ -169,16 +126,55 @@ def test_one_failure_does_not_stop_the_rest_and_can_be_retried(repository, serve
     assert run(repository) == ["opened", "unchanged"]
 
 
+def test_where_actions_may_not_open_pull_requests_another_runner_can_finish(repository, server):
+    server.actions_may_open_pulls = False
+    night(repository)
+    with pytest.raises(PublishFailed, match="Allow GitHub Actions to create"):
+        run(repository)
+    pushed, server.actions_may_open_pulls = server.tip(BRANCH), True
+
+    person_pushes(server, "main")
+    runner = fresh_clone(server)
+    night(runner)
+    writes(server)
+    assert run(runner) == ["opened"] and writes(server) == ["POST pulls"]
+    assert runner.resolve(BRANCH) != pushed and pushed in server.pulls[0].body
+
+
+def test_a_failure_between_the_push_and_the_edit_is_mended(repository, server):
+    night(repository)
+    run(repository)
+    night(repository, after=40_000)
+    server.fail("PATCH", 503, "Unavailable", times=3)
+    with pytest.raises(PublishFailed, match="Nothing is lost"):
+        run(repository)
+    writes(server)
+    assert run(repository) == ["updated"] and writes(server) == ["PATCH 1"]
+    assert "1.28×" in server.pulls[0].title
+
+
+def test_a_read_only_token_changes_nothing_and_the_fix_is_named(repository, server, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", server.read_token)
+    night(repository)
+    with pytest.raises(PublishFailed, match="contents: write"):
+        run(repository)
+    assert Remote(repository, server.url, server.read_token).fetch(BRANCH) is None and not server.pulls
+
+
 def test_a_lost_answer_opens_no_duplicate(repository, server):
     night(repository)
     server.fail("POST", 502, "Server Error", after=True)
-    assert run(repository) == ["opened"] and len(server.pulls) == 1
+    assert run(repository, labels=["perf"]) == ["opened"]
+    assert [pull.labels for pull in server.pulls] == [["perf"]]
 
 
-def test_a_short_rate_limit_is_waited_out(repository, server, waits):
+def test_both_rate_limits_are_waited_out_when_that_is_short(repository, server, waits):
     night(repository)
+    hourly = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(int(time.time()) + 80)}
+    server.fail("GET", 403, "API rate limit exceeded for installation", headers=hourly, path="/pulls")
     server.fail("POST", 403, "You have exceeded a secondary rate limit", headers={"Retry-After": "30"})
-    assert run(repository) == ["opened"] and waits == [30]
+    assert run(repository) == ["opened"]
+    assert len(waits) == 2 and 4 < waits[0] <= 80 and waits[1] == 30
 
 
 @pytest.mark.parametrize(
@@ -251,3 +247,21 @@ def test_the_repository_is_read_from_the_remotes_url(repository, server, monkeyp
     git(repository.top, "remote", "set-url", "origin", str(server.bare))
     with pytest.raises(CannotRun, match="set GITHUB_REPOSITORY"):
         find_address(repository)
+
+
+@pytest.mark.parametrize("given", ["SERVER", "API"])
+def test_one_enterprise_address_implies_the_other(repository, server, monkeypatch, given):
+    name, other = f"GITHUB_{given}_URL", "GITHUB_API_URL" if given == "SERVER" else "GITHUB_SERVER_URL"
+    monkeypatch.delenv(other)
+    for site, api in (
+        ("https://git.acme.example", "https://git.acme.example/api/v3"),
+        ("https://acme.ghe.com", "https://api.acme.ghe.com"),
+        ("https://github.com", "https://api.github.com"),
+        (server.url, server.env["GITHUB_API_URL"]),
+    ):
+        monkeypatch.setenv(name, (site if given == "SERVER" else api) + "/")
+        assert find_address(repository) == Address(site, api, "acme/models")
+
+    night(repository)  # the loopback server is laid out as Enterprise Server is
+    assert run(repository) == ["opened"]
+    assert f"({server.url}/acme/models/blob/" in server.pulls[0].body

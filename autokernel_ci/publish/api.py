@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from github import Auth, Github, GithubException, RateLimitExceededException
+from github import Auth, Github, GithubException, RateLimitExceededException, UnknownObjectException
 from github.NamedUser import NamedUser
 from github.PullRequest import PullRequest
 
@@ -55,7 +55,13 @@ class GitHub:
         return next(iter(self.pulls_of(branch)), None)
 
     def pull(self, number: int) -> PullRequest:
-        return self._request(lambda: self._repository.get_pull(number))
+        def read() -> PullRequest:
+            try:
+                return self._repository.get_pull(number)
+            except UnknownObjectException:
+                raise CannotRun(f"{self._address.name} has no pull request {number}") from None
+
+        return self._request(read)
 
     def open_pull(self, branch: str, title: str, body: str, draft: bool = False) -> PullRequest:
         def create() -> PullRequest:
