@@ -6,9 +6,17 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
@@ -28,6 +36,15 @@ class _Table(BaseModel):
     )
 
 
+def _fraction(value: float) -> float:
+    if not 0 < value < 1:
+        raise ValueError(f"it is a fraction between 0 and 1, such as 0.05 for 5%, not {value:g}")
+    return value
+
+
+Threshold = Annotated[float, AfterValidator(_fraction)]
+
+
 class WorkloadConfig(_Table):
     factory: str | None = None
     step: Literal["inference", "train"] = "inference"
@@ -39,6 +56,8 @@ class WorkloadConfig(_Table):
     length: int = Field(512, ge=1)
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
+    # For the gate alone. It says nothing of what runs, so no repr or dump, and no digest of one, holds it.
+    threshold: Threshold | None = Field(None, repr=False, exclude=True)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -70,6 +89,14 @@ class PullRequests(_Table):
     draft: bool = False
 
 
+class Gate(_Table):
+    threshold: Threshold = 0.03
+    memory_threshold: Threshold | None = None  # by default, the workload's threshold
+    ignore: list[str] = ["docs/", "*.md", "*.rst", "LICENSE*", "baselines/*.json"]
+    fail_on_inconclusive: bool = False
+    benchmarks: list[str] = []  # pytest's arguments for a pytest-benchmark suite
+
+
 class Config(_Table):
     version: Literal[1] = 1
     root: str = "."
@@ -88,6 +115,7 @@ class Config(_Table):
     read_only: list[str] = []
     require_isolation: bool = True
     pull_requests: PullRequests = PullRequests()
+    gate: Gate = Gate()
     workloads: dict[str, WorkloadConfig] = {}
 
     @model_validator(mode="after")
@@ -156,10 +184,15 @@ def load_project(folder: Path) -> Project:
         raise NotConfigured(
             f"{folder} has no pyproject.toml. Run from your repository's root, with:\n{EXAMPLE}"
         )
-    if path.stat().st_size > MAX_BYTES:
+    with path.open("rb") as file:
+        return Project(folder.resolve(), parse_config(file.read(MAX_BYTES + 1)))
+
+
+def parse_config(pyproject: bytes) -> Config:
+    if len(pyproject) > MAX_BYTES:
         raise CannotRun(f"pyproject.toml is larger than {MAX_BYTES >> 20} MiB")
     try:
-        tools = parse_pyproject(path.read_bytes()).get("tool")
+        tools = parse_pyproject(pyproject).get("tool")
     except UnicodeDecodeError as error:
         raise CannotRun(f"pyproject.toml is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
@@ -170,16 +203,30 @@ def load_project(folder: Path) -> Project:
                 raise CannotRun(f"pyproject.toml: rename [tool.{name}] to [tool.autokernel]")
         raise NotConfigured(f"pyproject.toml has no [tool.autokernel] table. Add one, such as:\n{EXAMPLE}")
     try:
-        return Project(folder.resolve(), Config.model_validate(tools["autokernel"]))
+        return Config.model_validate(tools["autokernel"])
     except ValidationError as error:
         raise CannotRun("pyproject.toml: " + "; ".join(map(_explain, error.errors()[:5]))) from error
 
 
-def _advice(key: str, at_top: bool) -> str:
-    top, inner = ([field.alias or "" for field in t.model_fields.values()] for t in (Config, WorkloadConfig))
-    keys = top if at_top else inner
-    if key in top + inner:
-        return f"it belongs under [tool.autokernel{'.workloads.NAME' if at_top else ''}]"
+def _advice(key: str, table: str) -> str:
+    """`table` is the top-level key under which `key` was found, if any."""
+    tables: dict[str, type[_Table]] = {
+        "": Config,
+        "workloads": WorkloadConfig,
+        "gate": Gate,
+        "pull-requests": PullRequests,
+    }
+    known = {
+        name: [field.alias or "" for field in kind.model_fields.values()] for name, kind in tables.items()
+    }
+    homes = [
+        f"[tool.autokernel{'.' * bool(name)}{name}{'.NAME' * (name == 'workloads')}]"
+        for name in known
+        if key in known[name]
+    ]
+    if homes:
+        return f"it belongs under {' or '.join(homes)}"
+    keys = known[table]
     close = difflib.get_close_matches(key, keys, n=1)
     return f"did you mean {close[0]}?" if close else f"keys: {', '.join(keys)}"
 
@@ -191,7 +238,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{where} is missing"
     if problem["type"] == "extra_forbidden":
-        return f"unknown key {where} ({_advice(problem['loc'][-1], len(problem['loc']) == 1)})"
+        *tables, key = problem["loc"]
+        return f"unknown key {where} ({_advice(key, tables[0] if tables else '')})"
     if problem["type"] in ("dict_type", "model_type"):
         return f"{where}: it should be a table, not {problem['input']!r:.80}"
     if problem["type"] == "value_error":

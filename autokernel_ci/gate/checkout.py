@@ -1,0 +1,128 @@
+"""One commit's files, apart from the user's tree, with the files that git does not hold."""
+
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+from autokernel_ci.gate.revisions import Revisions
+from autokernel_ci.judge.sandbox_plan import SECRET_FILES
+from autokernel_ci.project.config import Config, Project
+from autokernel_ci.project.git import Repository
+
+_SUBMODULE, _LINK = "160000", "120000"
+
+
+@dataclass(frozen=True)
+class Checkout:
+    name: str  # "base" or "head"
+    user_top: Path
+    top: Path
+    project: Project
+    visible: list[Path]  # what its processes may read
+    scratch: Path
+    built: list[str]  # modules that git ignores, copied from the user's tree
+
+
+def check_out(revisions: Revisions, name: str, config: Config, work: Path) -> Checkout:
+    """The copy has the tree's whole path under `work`, so that a path such as ../data works there too."""
+    repository, mirror = revisions.repository, work / name
+    top = _under(mirror, repository.top)
+    _write_files(repository, getattr(revisions, name), top)
+    (top / revisions.project).mkdir(parents=True, exist_ok=True)
+    data = _data_paths(revisions, config)
+    for path in data:
+        for source in _untracked(repository, path):
+            if _make_room(_under(mirror, source), mirror):
+                _under(mirror, source).symlink_to(source.resolve())
+    ignored = repository.git("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    built = [path for path in ignored.split("\0") if path.endswith((".py", ".so"))]
+    for module in built:
+        if (repository.top / module).is_file() and _make_room(top / module, mirror):
+            shutil.copy(repository.top / module, top / module)
+    folder = repository.top / revisions.project
+    visible = [mirror, folder, *_editable_folders(repository.top), *(path.resolve() for path in data)]
+    project = Project(top / revisions.project, config)
+    return Checkout(name, repository.top, top, project, visible, work / f"{name}-scratch", built)
+
+
+def _under(mirror: Path, path: Path) -> Path:
+    return mirror / path.relative_to(path.anchor)
+
+
+def _make_room(path: Path, mirror: Path) -> bool:
+    """False if the commit has something there, or a link on the way that leads out of the copy."""
+    if os.path.lexists(path) or not path.resolve().is_relative_to(mirror):
+        return False
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        return False
+    return True
+
+
+def _write_files(repository: Repository, commit: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="autokernel-index-") as index:
+        whole = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
+        for command in ("read-tree", commit), ("checkout-index", "--all", f"--prefix={folder}/"):
+            repository.git(*whole, *command, env={"GIT_INDEX_FILE": f"{index}/index"})
+    for path, entry in repository.entries(commit).items():
+        if entry.mode == _SUBMODULE and (repository.top / path / ".git").exists():
+            inner = Repository(repository.top / path)
+            if inner.resolve(entry.blob):
+                _write_files(inner, entry.blob, folder / path)
+
+
+def _data_paths(revisions: Revisions, config: Config) -> list[Path]:
+    """What the base's config shows to workers. A pull request can add only paths inside the project."""
+    top = revisions.repository.top
+    folder = top / revisions.project
+
+    def named(config: Config) -> list[Path]:
+        names = [*config.read_only, *(entry.model for entry in config.workloads.values() if entry.model)]
+        return [Path(os.path.normpath(folder / os.path.expanduser(name))) for name in names]
+
+    head = revisions.repository.entries(revisions.head)
+    new_links = [top / path for path in revisions.changed if path in head and head[path].mode == _LINK]
+    inside = [
+        path
+        for path in named(config)
+        if path.resolve().is_relative_to(folder)
+        and not any(
+            fnmatch(part, secret)
+            for part in path.resolve().relative_to(folder).parts
+            for secret in SECRET_FILES
+        )
+    ]
+    return [
+        path
+        for path in dict.fromkeys([*named(revisions.base_config), *inside])
+        if path.exists() and not any(map(path.is_relative_to, new_links))
+    ]
+
+
+def _untracked(repository: Repository, path: Path) -> list[Path]:
+    if not path.is_relative_to(repository.top) or not repository.git("ls-files", "--", str(path)):
+        return [path]
+    names = repository.git("ls-files", "-z", "--others", "--directory", "--", str(path))
+    return [repository.top / name for name in names.split("\0") if name]
+
+
+def _editable_folders(top: Path) -> list[Path]:
+    """An editable install's import hook finds a module only if it can see the user's copy."""
+    folders = []
+    for distribution in metadata.distributions():
+        try:
+            url = json.loads(distribution.read_text("direct_url.json") or "")["url"]
+        except (ValueError, KeyError):
+            continue
+        folder = Path(unquote(urlparse(url).path)).resolve()
+        if url.startswith("file:") and folder.is_dir() and folder.is_relative_to(top):
+            folders.append(folder)
+    return folders

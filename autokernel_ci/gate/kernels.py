@@ -1,0 +1,80 @@
+"""Checks the kernels that run at HEAD against HEAD's own model."""
+
+import logging
+import secrets
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from autokernel_ci.gate.pairs import Built
+from autokernel_ci.gate.processes import Failed, Side, one_process
+from autokernel_ci.judge.compare import Expected, compare
+from autokernel_ci.judge.correctness import read_outcome
+from autokernel_ci.judge.workers import Rejected
+from autokernel_ci.reporting.gate_report import Subject
+
+_FAULTS = TypeAdapter(dict[str, str | None])
+log = logging.getLogger(__name__)
+
+
+def changed_kernels(head: Side, built: Built, changed: list[str]) -> dict[str, str]:
+    """Those that ran, and whose folders the change touches."""
+    touched = {(head.checkout.top / path).parent for path in changed}
+    return {site: folder for site, folder in built.ran.items() if Path(folder) in touched}
+
+
+def check_kernels(subject: Subject, sides: list[Side], built: dict[str, Built], changed: list[str]) -> None:
+    """`built` has no base if the workload is new, or broken there."""
+    base, head = sides
+    now, before = built["head"], built.get("base")
+    edited = changed_kernels(head, now, changed)
+    touched = {str(head.checkout.top / path) for path in changed}
+    unreadable = {Path(key).parent.name: why for key, why in now.unused.items() if key in touched}
+    for site, fault in (now.broken | unreadable).items():
+        if before and site in before.broken and not any(f"/{site}/" in path for path in changed):
+            subject.notes.append(f"the kernel for {site} is broken at the base too: {head.tidy(fault)}")
+        else:
+            subject.wrong_kernels[site] = head.tidy(fault)
+    for site in sorted(before.ran.keys() - now.ran.keys() - subject.wrong_kernels.keys()) if before else ():
+        subject.stopped_bindings[site] = head.tidy(now.unused.get(site, "it was removed"))
+    if not now.ran or subject.wrong_kernels:
+        return
+    if edited:
+        log.info("%s: judging the changed kernels: %s", subject.name, ", ".join(edited))
+        _examine(subject, head, edited)
+    if subject.wrong_kernels or not (fault := _model_fault(head, subject.name, bound=True)):
+        return
+    if _model_fault(head, subject.name, bound=False):
+        subject.doubts.append(
+            "its kernels could not be checked: with none in it, the model differs between two processes."
+        )
+    elif not edited and before and before.ran and _model_fault(base, subject.name, bound=True):
+        subject.doubts.append(f"its kernels give wrong outputs at the base too: {fault}")
+    else:
+        subject.wrong_kernels[" or ".join(edited or now.ran)] = f"in the whole model, {fault}"
+
+
+def _examine(subject: Subject, head: Side, edited: dict[str, str]) -> None:
+    """The judge's trials, which reach sizes and values that the workload's inputs do not."""
+    with one_process(head) as process:
+        faults = process.read(_FAULTS, "examine", subject.name, edited)
+    for site in edited:
+        if fault := faults.get(site):
+            subject.wrong_kernels[site] = head.tidy(fault)
+        elif fault is None:
+            subject.notes.append(f"it has no site named {site}, so only the whole model checked that kernel.")
+
+
+def _model_fault(side: Side, name: str, bound: bool) -> str:
+    seed = secrets.randbits(32)
+    with one_process(side) as process:
+        reference: Any = process.call("expected", name, seed)
+    with one_process(side) as process:
+        process.call("build", name, bound)
+        got = process.call("outcome", seed)
+    try:
+        expected = Expected(**reference["rest"] | {"original": read_outcome(reference)})
+        return compare(read_outcome(got), expected).fault
+    except (Rejected, TypeError, KeyError, AttributeError):
+        raise Failed(side.name, "its process sent something that is no result") from None

@@ -1,0 +1,192 @@
+"""Measures one workload in pairs of fresh processes, one for each side, that take turns."""
+
+import contextlib
+import logging
+import math
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import torch
+from pydantic import BaseModel, Field, TypeAdapter
+
+from autokernel_ci.gate.processes import Failed, Process, Side, cores, one_process, together
+from autokernel_ci.gate.rule import MIN_PAIRS, Pair, pair_figures
+from autokernel_ci.judge.sandbox import default_memory_bytes
+from autokernel_ci.judge.workers import OutOfTime
+
+PAIR_SECONDS = {"cuda": 0.25, "cpu": 1.2}  # of turns, after the first two of each side
+CONTEXT_BYTES = 1 << 30  # what CUDA itself takes in each process
+Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
+_STEPS = TypeAdapter(Annotated[list[Positive], Field(min_length=1)])
+_KERNELS = TypeAdapter(dict[str, Positive])
+log = logging.getLogger(__name__)
+
+
+class Built(BaseModel):
+    """What a process says of its workload."""
+
+    inputs: list[str]
+    peak_bytes: Positive
+    device_bytes: int
+    host_bytes: int
+    ran: dict[str, str]  # each engaged binding's folder, by site
+    unused: dict[str, str]
+    broken: dict[str, str]
+
+
+_BUILT = TypeAdapter(Built)
+
+
+@dataclass
+class Runner:
+    process: Process
+    built: Built
+    turns: list[float] = field(default_factory=list)
+    kernels: list[dict[str, float]] = field(default_factory=list)
+
+
+class Pairs:
+    def __init__(self, sides: Sequence[Side], name: str) -> None:
+        self.sides, self._name, self._device = sides, name, sides[0].device
+        self.built: dict[str, Built] = {}
+        self.alone = False  # the two sides do not fit together
+        self._seconds: dict[str, float] = {}  # of each side's first build
+        self._waiting: list[Runner] = []
+        self._at_once, self._step_seconds, self._drawn = 1, 0.0, random.randrange(2)
+        self._on_gpu = self._device.type == "cuda"
+
+    def scout(self) -> None:
+        """Builds each side once, which fills its compile caches. Raises HEAD's failure first."""
+        room = torch.cuda.mem_get_info(self._device)[0] if self._on_gpu else math.inf
+        began = time.monotonic()
+        try:
+            self._waiting = self._start(self.sides)
+        except OutOfTime:
+            if self.built.keys() == {"base"} and time.monotonic() - began > 60 + 10 * self._seconds["base"]:
+                raise Failed(
+                    "head", "it was still starting when the time ran out, long after the base"
+                ) from None
+            raise
+        except Failed as error:
+            if not error.lacked_memory:
+                raise
+            self._take_turns_alone()
+            for side in reversed(self.sides):
+                self._start([side])[0].process.end()
+            return
+        for runner in self._waiting:
+            runner.process.side.learn_imports(runner.process)
+        if self._on_gpu:
+            on_card = sum(built.device_bytes + CONTEXT_BYTES for built in self.built.values())
+            on_host = sum(built.host_bytes for built in self.built.values())
+            if on_card > 0.95 * room:  # each would run short of workspace
+                self._take_turns_alone()
+            most = min(MIN_PAIRS, len(cores()) // 4, 0.7 * room / on_card, default_memory_bytes() / on_host)
+            self._at_once = max(1, int(most))
+
+    def draw(self, most: int) -> list[Pair]:
+        if not self.alone:
+            try:
+                with self.runners(1 if self._waiting else min(most, self._at_once)) as runners:
+                    return [self._alternate(runners[i : i + 2]) for i in range(0, len(runners), 2)]
+            except Failed as error:
+                if not error.lacked_memory:
+                    raise
+                self._take_turns_alone()
+        self._drawn += 1
+        measured = {}
+        for side in self.sides[:: 1 if self._drawn % 2 else -1]:
+            with self.runner(side) as runner:
+                measured[side.name] = self._measure([runner])[0]
+        return [_figures(measured["base"], measured["head"])]
+
+    @contextlib.contextmanager
+    def runners(self, pairs: int) -> Iterator[list[Runner]]:
+        """Base, head, base, head... All are built before any is timed."""
+        self._waiting = self._waiting or self._start([*self.sides] * pairs)
+        try:
+            yield self._waiting
+        finally:
+            self.release()
+
+    @contextlib.contextmanager
+    def runner(self, side: Side) -> Iterator[Runner]:
+        with one_process(side) as process:
+            yield self._build(process)
+
+    def release(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        together(Process.end, [runner.process for runner in waiting])
+
+    def _take_turns_alone(self) -> None:
+        log.info("%s: the two sides do not fit together, so one runs at a time", self._name)
+        self.release()
+        self.alone = True
+
+    def _start(self, sides: Sequence[Side]) -> list[Runner]:
+        processes: list[Process] = []
+
+        def start(side: Side) -> Runner:
+            processes.append(process := side.process())
+            return self._build(process)
+
+        futures = together(start, sides)
+        if errors := [error for future in futures if (error := future.exception())]:
+            together(Process.end, processes)
+            raise max(errors, key=lambda error: getattr(error, "side", "head") == "head")
+        return [future.result() for future in futures]
+
+    def _build(self, process: Process) -> Runner:
+        began, side = time.monotonic(), process.side.name
+        built = process.read(_BUILT, "build", self._name)
+        self.built.setdefault(side, built)
+        self._seconds.setdefault(side, time.monotonic() - began)
+        return Runner(process, built)
+
+    def _alternate(self, runners: list[Runner]) -> Pair:
+        return _figures(*self._measure(runners))
+
+    def _measure(self, runners: list[Runner]) -> list[Runner]:
+        """Turns in the order ABBA, so that drift cancels."""
+        if not self._on_gpu:  # the same cores, and so the same neighbours
+            chosen = random.sample(cores(), min(self.sides[0].threads, len(cores())))
+            for runner in runners:
+                runner.process.call("pin", chosen)
+        if not self._step_seconds:
+            self._step_seconds = max(min(r.process.read(_STEPS, "turn", 0, 2)) for r in runners) / 1e6
+        step = self._step_seconds
+        if self._on_gpu:
+            settle = count = math.ceil(min(max(5 * step, 0.01), 0.25) / step)
+        else:
+            settle, count = 0, max(math.ceil(0.04 / step), 2 if step < 0.1 else 1)
+        patience = 120 + 100 * (settle + count) * step
+        order = random.sample(runners, len(runners))
+        end = time.monotonic() + PAIR_SECONDS[self._device.type] * len(runners) / 2
+        while time.monotonic() < end or not order[0].turns:
+            for runner in [*order, *reversed(order)]:
+                times = runner.process.read(_STEPS, "turn", settle, count, seconds=patience)
+                runner.turns.append(statistics.median(times) if self._on_gpu else min(times))
+                if runner.built.ran:
+                    runner.kernels.append(runner.process.read(_KERNELS, "kernel_times"))
+        return runners
+
+
+def _figures(base: Runner, head: Runner) -> Pair:
+    turns = min(len(base.turns), len(head.turns))
+    pair = {
+        "time": pair_figures(base.turns[:turns], head.turns[:turns]),
+        "memory": (base.built.peak_bytes, head.built.peak_bytes),
+    }
+    for site in base.built.ran.keys() & head.built.ran.keys() - pair.keys():
+        both = [
+            (b[site], h[site])
+            for b, h in zip(base.kernels, head.kernels, strict=False)
+            if site in b and site in h
+        ]
+        if both:
+            pair[site] = pair_figures(*zip(*both, strict=True))
+    return pair

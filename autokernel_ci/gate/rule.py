@@ -1,0 +1,137 @@
+"""The decision rule. Its unit is a pair of processes, one for each side; docs/gate.md gives the reasons."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+MIN_PAIRS = 4  # for a suspicion, for its confirmation, and for a pass
+MAX_PAIRS = 32
+SUSPICION = 0.1  # the chance of a false one, shared out over the comparisons
+CONFIRMATION = 0.05
+LOOKS = 8  # a look after every pair errs about as often as this many independent tests would
+TAIL = 0.025  # on each side of the interval
+
+Figures = tuple[float, float]  # base, head
+Pair = Mapping[str, Figures]
+Ruling = Literal["pass", "regression", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Limit:
+    threshold: float
+    # Another comparison. If given, this one counts only while that one is surely worse too, and sampling
+    # does not wait for it to pass.
+    follows: str | None = None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of head over base, from the spread between pairs."""
+
+    mean: float  # of the ratios' logarithms
+    error: float
+    pairs: int
+
+    @classmethod
+    def of(cls, figures: Sequence[Figures]) -> "Estimate":
+        logs = [math.log(head / base) for base, head in figures]
+        count, mean = len(logs), statistics.fmean(logs)
+        if count < 2:
+            return cls(mean, math.inf, count)
+        variance = math.fsum((value - mean) ** 2 for value in logs) / (count - 1)
+        return cls(mean, max(math.sqrt(variance / count), 1e-9), count)
+
+    def is_above(self, ratio: float, chance: float) -> bool:
+        return self._is_clear(self.mean - math.log(ratio), chance)
+
+    def is_below(self, ratio: float, chance: float) -> bool:
+        return self._is_clear(math.log(ratio) - self.mean, chance)
+
+    def interval(self) -> tuple[float, float] | None:
+        if self.pairs < MIN_PAIRS:
+            return None
+        low, high = 0.0, 8.0
+        for _ in range(30):
+            middle = (low + high) / 2
+            low, high = (middle, high) if student_tail(middle, self.pairs - 1) > TAIL else (low, middle)
+        return math.exp(self.mean - high * self.error), math.exp(self.mean + high * self.error)
+
+    def _is_clear(self, margin: float, chance: float) -> bool:
+        return self.pairs >= MIN_PAIRS and student_tail(margin / self.error, self.pairs - 1) < chance
+
+
+def student_tail(t: float, freedom: int) -> float:
+    """P(T > t), by the finite series that whole degrees of freedom allow."""
+    angle = math.atan(t / math.sqrt(freedom))
+    odd = freedom % 2
+    term, total = math.cos(angle) if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    inside = (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
+    return (1 - inside) / 2
+
+
+def pair_figures(base: Sequence[float], head: Sequence[float]) -> Figures:
+    """One pair's result from its alternating turns. The median ratio outlasts drift and stalls."""
+    ratio = math.exp(statistics.median(math.log(h / b) for b, h in zip(base, head, strict=True)))
+    return statistics.median(base), statistics.median(base) * ratio
+
+
+class Evidence:
+    """Takes pairs until each comparison is decided. `family` counts such groups in the whole run."""
+
+    def __init__(self, limits: Mapping[str, Limit], family: int = 1) -> None:
+        self.limits = limits
+        self.pairs: list[Pair] = []
+        self._chance = SUSPICION / LOOKS / (family * max(len(limits), 1))
+        self._suspected: dict[str, int] = {}  # from which pair on its evidence is fresh
+        self._confirmed: set[str] = set()
+
+    def add(self, pairs: Sequence[Pair]) -> bool:
+        """True if they raise a new suspicion. Later pairs must then come from new interpreters."""
+        self.pairs += pairs
+        known = len(self._suspected)
+        for name in self.limits.keys() - self._confirmed:
+            if not self._is_worse(name, 0, self._chance if name not in self._suspected else 1):
+                continue
+            if name not in self._suspected:
+                self._suspected[name] = len(self.pairs)
+            elif self._is_worse(name, self._suspected[name], CONFIRMATION / LOOKS):
+                self._confirmed.add(name)
+        return len(self._suspected) > known
+
+    @property
+    def is_done(self) -> bool:
+        waited_for = [n for n, limit in self.limits.items() if not limit.follows or n in self._suspected]
+        return len(self.pairs) >= MAX_PAIRS or all(self.ruling(n) != "inconclusive" for n in waited_for)
+
+    @property
+    def owed(self) -> int:
+        """The pairs still needed before every open comparison has had its first look."""
+        starts = [start for name, start in self._suspected.items() if self.ruling(name) == "inconclusive"]
+        return max(0, max(starts, default=0) + MIN_PAIRS - len(self.pairs))
+
+    def ruling(self, name: str) -> Ruling:
+        if name in self._confirmed:
+            return "regression"
+        estimate = self.estimate(name, self._suspected.get(name, 0))
+        within = estimate and estimate.is_below(1 + self.limits[name].threshold, TAIL)
+        return "pass" if within else "inconclusive"
+
+    def figures(self, name: str, start: int = 0) -> list[Figures]:
+        return [pair[name] for pair in self.pairs[start:] if name in pair]
+
+    def estimate(self, name: str, start: int = 0) -> Estimate | None:
+        figures = self.figures(name, start)
+        return Estimate.of(figures) if figures else None
+
+    def _is_worse(self, name: str, start: int, chance: float) -> bool:
+        limit, estimate = self.limits[name], self.estimate(name, start)
+        if limit.follows and not ((leader := self.estimate(limit.follows)) and leader.is_above(1, TAIL)):
+            return False
+        return bool(
+            estimate and estimate.mean >= math.log1p(limit.threshold) and estimate.is_above(1, chance)
+        )

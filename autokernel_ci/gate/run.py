@@ -1,0 +1,59 @@
+"""A whole gate run: both checkouts, the device, and each workload in turn."""
+
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from autokernel_ci.gate.checkout import check_out
+from autokernel_ci.gate.processes import open_sides
+from autokernel_ci.gate.revisions import Revisions
+from autokernel_ci.gate.rule import MIN_PAIRS
+from autokernel_ci.gate.sampling import Allowance
+from autokernel_ci.gate.suite import gate_suite
+from autokernel_ci.gate.workloads import gate_workload
+from autokernel_ci.judge.card import CardWatch
+from autokernel_ci.judge.policy import isolation_notes
+from autokernel_ci.project.config import EXAMPLE
+from autokernel_ci.reporting.gate_report import GateReport
+from autokernel_ci.runtime.device import device_name
+from autokernel_ci.runtime.errors import CannotRun
+
+# With no deadline: what a workload that is still undecided gets, in seconds and in pairs.
+DEFAULT_ALLOWANCE = {"cuda": (90, 2 * MIN_PAIRS), "cpu": (35, MIN_PAIRS)}
+SAMPLING_SHARE = 0.7  # of a workload's part of a deadline; the rest is for confirmation, causes and kernels
+
+
+def measure(
+    report: GateReport, revisions: Revisions, device: torch.device, deadline: float = math.inf
+) -> None:
+    """Adds to `report` as it goes, so that an error loses nothing. The caller holds the device."""
+    base, head = revisions.base_config, revisions.head_config()
+    names: list[str | None] = [*(head.workloads | base.workloads)]
+    names += [None] * bool(base.gate.benchmarks or head.gate.benchmarks)
+    if not names:
+        raise CannotRun(f"pyproject.toml has no workloads at HEAD. Add and commit one, such as:\n{EXAMPLE}")
+    report.device, report.measured = device_name(device), True
+    card = CardWatch(device)
+    with tempfile.TemporaryDirectory(prefix="autokernel-gate-", ignore_cleanup_errors=True) as folder:
+        work = Path(folder).resolve()
+        checkouts = [check_out(revisions, "base", base, work), check_out(revisions, "head", head, work)]
+        with open_sides(checkouts, device, deadline) as sides:
+            for index, name in enumerate(names):
+                seconds, pairs = DEFAULT_ALLOWANCE[device.type]
+                if math.isfinite(deadline):
+                    seconds = int(SAMPLING_SHARE * (deadline - time.monotonic()) / (len(names) - index))
+                    pairs = MIN_PAIRS
+                allowance = Allowance(time.monotonic() + seconds, pairs, len(names))
+                if name is None:
+                    report.workloads.append(gate_suite(revisions, sides, allowance))
+                else:
+                    report.workloads.append(gate_workload(name, revisions, sides, allowance))
+                card.sample()
+    if built := checkouts[0].built:
+        report.notes.append(
+            f"Git ignores {', '.join(built[:3])}{', ...' * (len(built) > 3)}; both sides got your copy."
+        )
+    report.notes += [*card.notes(), *isolation_notes()]

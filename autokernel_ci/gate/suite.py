@@ -1,0 +1,79 @@
+"""A project's pytest-benchmark suite under the gate's rule. Each pair is two whole runs of it."""
+
+import logging
+import random
+
+from pydantic import BaseModel, TypeAdapter
+
+from autokernel_ci.gate.pairs import Positive
+from autokernel_ci.gate.processes import Failed, Side, cores, one_process
+from autokernel_ci.gate.revisions import Revisions
+from autokernel_ci.gate.rule import Evidence, Limit, Pair
+from autokernel_ci.gate.sampling import Allowance, comparisons, sample
+from autokernel_ci.judge.workers import OutOfTime
+from autokernel_ci.reporting.gate_report import Subject
+
+NAME = "pytest-benchmark suite"
+log = logging.getLogger(__name__)
+
+
+class _Run(BaseModel):
+    times: dict[str, Positive]
+    files: dict[str, str]
+
+
+def gate_suite(revisions: Revisions, sides: list[Side], allowance: Allowance) -> Subject:
+    before, after = (side.checkout.project.config.gate.benchmarks for side in sides)
+    if not after:
+        return Subject(name=NAME, status="removed")
+    subject = Subject(name=NAME)
+    try:
+        head = _run(sides[1], cores())
+        if not head.times:
+            raise Failed("head", f"pytest ran no benchmark in {' '.join(after)}")
+        if not before:
+            subject.status = "new"
+        elif before != after:
+            subject.status, subject.reason = "changed", "the config's `benchmarks` has changed."
+        else:
+            _compare(subject, _run(sides[0], cores()), head, revisions, sides, allowance)
+    except Failed as error:
+        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
+    except OutOfTime:
+        subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
+    return subject
+
+
+def _compare(
+    subject: Subject, base: _Run, head: _Run, revisions: Revisions, sides: list[Side], allowance: Allowance
+) -> None:
+    subject.notes += [f"{test} is new." for test in head.times if test not in base.times]
+    subject.notes += [f"{test} was removed." for test in base.times if test not in head.times]
+    limits = {test: Limit(revisions.base_config.gate.threshold) for test in head.times if test in base.times}
+    changed = {str(sides[1].checkout.top / path) for path in revisions.changed}
+    for file in sorted(changed & {head.files.get(test, "") for test in limits}):
+        subject.doubts.append(f"{sides[1].tidy(file)} has changed, and smaller inputs can hide a slowdown.")
+    evidence, order = Evidence(limits, allowance.family), random.sample(sides, 2)
+
+    def draw(_: int) -> list[Pair]:
+        order.reverse()
+        on_cpu = sides[0].device.type == "cpu"
+        chosen = random.sample(cores(), min(sides[0].threads, len(cores()))) if on_cpu else cores()
+        times = {side.name: _run(side, chosen).times for side in order}
+        return [
+            {test: (times["base"][test], us) for test, us in times["head"].items() if test in times["base"]}
+        ]
+
+    log.info("%s: measuring %d tests", NAME, len(limits))
+    sample(NAME, evidence, draw, sides, allowance)
+    if limits and not evidence.pairs:
+        raise OutOfTime
+    subject.comparisons = comparisons(evidence, dict.fromkeys(limits, "benchmark"))
+
+
+def _run(side: Side, chosen: list[int]) -> _Run:
+    with one_process(side) as process:
+        process.call("pin", chosen)
+        run = process.read(TypeAdapter(_Run), "suite", side.checkout.project.config.gate.benchmarks)
+        side.learn_imports(process)
+        return run

@@ -1,0 +1,165 @@
+"""One measuring process, inside a side's sandbox. The gate calls its methods by name."""
+
+import contextlib
+import importlib
+import json
+import os
+import random
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autokernel_ci.gate import probes
+from autokernel_ci.gate.imports import Redirect
+from autokernel_ci.gate.stopwatch import Stopwatch
+from autokernel_ci.judge.model_oracle import expected_outputs
+from autokernel_ci.judge.outcome import Outcome
+from autokernel_ci.profiling.memory import resident_bytes, step_bytes
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.project.workload import load_workload, seed_everything
+from autokernel_ci.runtime.binding import binding_files
+from autokernel_ci.runtime.device import dtype_name
+from autokernel_ci.runtime.errors import CannotRun
+
+
+class GateWorker:
+    def __init__(self, redirect: Redirect) -> None:
+        self._redirect = redirect
+        self._kernels: list[Any] = []
+        self._stopwatch = Stopwatch()
+
+    def start(self, project: Project, device: str, threads: int) -> None:
+        """No code of the project runs yet. A spacer of random size moves the buffers that follow."""
+        self._project, self._device, self._threads = project, choose_device(device), threads
+        torch.set_num_threads(threads)
+        on_gpu = self._device.type == "cuda"
+        size = (
+            random.SystemRandom().randrange(8, 64) << 21
+            if on_gpu
+            else random.SystemRandom().randrange(1 << 22)
+        )
+        self._spacer = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._spacer_bytes = torch.cuda.memory_allocated() if on_gpu else 0
+
+    def build(self, name: str, bound: bool = True) -> dict[str, Any]:
+        """Builds the workload with the side's bindings, and warms it up."""
+        self._redirect.adopt_own_package()
+        workload = self._workload = load_workload(self._project, name, self._device)
+        warnings.simplefilter("ignore")
+        files = binding_files(self._project.root / "kernels") if bound else []
+        plan = importlib.import_module("autokernel_ci.runtime.apply").match(workload.model, files)
+        plan.engage()
+        self._kernels, self._run = plan.kernels, workload.runner()
+        self.turn(0, 2)
+        step = workload.step if workload.config.run == "cuda-graph" else self._run
+        workload.reset()
+        peak = resident_bytes(workload) - self._spacer_bytes + step_bytes(workload, step)
+        tensors = named_tensors(workload.inputs)
+        return {
+            "inputs": [f"{dtype_name(tensor.dtype)}{_shape(tensor)}" for tensor in tensors.values()],
+            "peak_bytes": max(peak, 1),
+            "device_bytes": torch.cuda.max_memory_reserved() if self._device.type == "cuda" else 0,
+            "host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+            "ran": {kernel.binding.site: str(kernel.path.parent) for kernel in plan.kernels if kernel.hits},
+            "unused": {
+                kernel.binding.site: "its guard declines every call"
+                for kernel in plan.kernels
+                if not kernel.hits
+            }
+            | plan.unused,
+            "broken": plan.broken | {k.binding.site: f"it raises {k.error}" for k in plan.kernels if k.error},
+        }
+
+    def modules(self) -> list[str]:
+        return self._redirect.third_party()
+
+    def pin(self, cores: list[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(int(thread), cores)
+
+    def turn(self, settle: int, count: int) -> list[float]:
+        """Microseconds for each of `count` steps, after `settle` that let this side set the card's clocks."""
+        seed_everything(0)
+        return [self._timed(self._run) for _ in range(settle + count)][settle:]
+
+    def _timed(self, step: Callable[[], Any]) -> float:
+        self._workload.reset()
+        synchronize(self._device)
+        if self._device.type == "cuda":
+            start = time.perf_counter()
+            step()
+            synchronize(self._device)
+            return 1e6 * (time.perf_counter() - start)
+        start, worked = self._stopwatch.microseconds(), time.process_time()
+        step()
+        # The step's own threads may be what it queued behind, so their work is a floor.
+        floor = 1e6 * (time.process_time() - worked) / self._threads
+        return max(self._stopwatch.microseconds() - start, floor)
+
+    def kernel_times(self) -> dict[str, float]:
+        return probes.kernel_times(self._workload, self._kernels, self._stopwatch)
+
+    def warm_profiler(self) -> None:
+        """Its first use takes seconds, which both sides can spend at once."""
+        if probes.needs_profiler(self._workload):
+            with torch.profiler.profile(acc_events=True):
+                self._timed(self._workload.step)
+
+    def site_times(self) -> dict[str, Any]:
+        return probes.site_times(self._workload, self._kernels, self._stopwatch)
+
+    def outcome(self, seed: int) -> dict[str, Any]:
+        self._workload.reset()
+        seed_everything(0)
+        return {"outcome": vars(Outcome.of(self._workload.outputs(self._run()), seed))}
+
+    def expected(self, name: str, seed: int) -> dict[str, Any]:
+        """In place of `build`: what the model gives with no kernel in it."""
+        self._redirect.adopt_own_package()
+        expected = expected_outputs(load_workload(self._project, name, self._device), seed)
+        return {"outcome": vars(expected.original), "rest": vars(expected) | {"original": None}}
+
+    def examine(self, name: str, folders: dict[str, str]) -> dict[str, str | None]:
+        """In place of `build`: the judge's fault with each kernel, or None if its site is not found."""
+        workload = load_workload(self._project, name, self._device)
+        sys.path[:0] = self._redirect.roots  # for the judge's own workers
+        return probes.examine(self._project, workload, folders)
+
+    def suite(self, arguments: list[str]) -> dict[str, Any]:
+        """In place of `build`: runs a pytest-benchmark suite. Microseconds by test, and each test's file."""
+        pytest = importlib.import_module("pytest")
+        plugin = importlib.import_module("autokernel_ci.gate.pytest_plugin").__name__
+        self._redirect.adopt_own_package()
+        folder = Path(tempfile.mkdtemp())
+        listener = probes.SuiteListener()
+        ours = [
+            *("-q", "-o", f"cache_dir={folder}", "--benchmark-only", "--benchmark-enable"),
+            *(f"--benchmark-timer={plugin}.timer", "--benchmark-max-time=0.2"),
+            *(f"--benchmark-storage={folder}", f"--benchmark-json={folder}/times.json"),
+        ]
+        status = pytest.main([*ours, *arguments], plugins=[listener])
+        if status != 0:
+            cause = (
+                listener.failure or f"exit status {int(status)}. Is pytest-benchmark installed and enabled?"
+            )
+            raise CannotRun(f"pytest failed: {cause}")
+        tests = json.loads((folder / "times.json").read_text() or "{}").get("benchmarks", [])
+        kind = "median" if self._device.type == "cuda" else "min"
+        return {
+            "times": {test["fullname"]: 1e6 * test["stats"][kind] for test in tests},
+            "files": listener.files,
+        }
+
+
+def _shape(tensor: torch.Tensor) -> list[int]:
+    return [tensor.numel()] if tensor.is_nested else list(tensor.shape)

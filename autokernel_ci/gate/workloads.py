@@ -1,0 +1,103 @@
+"""One workload's verdict."""
+
+import logging
+
+from pydantic import TypeAdapter
+
+from autokernel_ci.gate.causes import SiteTimes, slower_sites
+from autokernel_ci.gate.kernels import changed_kernels, check_kernels
+from autokernel_ci.gate.pairs import Pairs
+from autokernel_ci.gate.processes import Failed, Side, together
+from autokernel_ci.gate.revisions import Revisions
+from autokernel_ci.gate.rule import Evidence, Limit
+from autokernel_ci.gate.sampling import Allowance, comparisons, sample
+from autokernel_ci.judge.workers import OutOfTime
+from autokernel_ci.reporting.gate_report import Subject
+
+LEAST_BYTES = 1 << 20  # a smaller growth in peak memory is within the allocator's rounding
+_SITE_TIMES = TypeAdapter(SiteTimes)
+log = logging.getLogger(__name__)
+
+
+def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance: Allowance) -> Subject:
+    subject, pairs = Subject(name=name), Pairs(sides, name)
+    before, after = (side.checkout.project.config.workloads.get(name) for side in sides)
+    if after is None:
+        return Subject(name=name, status="removed")
+    if revisions.base_problem:
+        subject.status, subject.reason = "broken-base", revisions.base_problem
+    elif before is None:
+        subject.status = "new"
+    elif keys := [key for key, value in before.model_dump().items() if after.model_dump()[key] != value]:
+        subject.status, subject.reason = "changed", f"its config entry has changed ({', '.join(keys)})."
+    try:
+        try:
+            if subject.status == "compared":
+                _compare(subject, pairs, revisions, allowance)
+        except Failed as error:
+            if error.side == "head":
+                raise
+            subject.status, subject.reason = "broken-base", str(error)
+        finally:
+            pairs.release()
+        if "head" not in pairs.built:
+            with pairs.runner(sides[1]):
+                pass
+        check_kernels(subject, sides, pairs.built, revisions.changed)
+    except Failed as error:
+        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
+    except OutOfTime:
+        if not subject.comparisons:
+            subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
+        else:
+            subject.doubts.append("the time ran out before its kernels were checked.")
+    return subject
+
+
+def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Allowance) -> None:
+    log.info("%s: building both sides", subject.name)
+    pairs.scout()
+    base, head = pairs.built["base"], pairs.built["head"]
+    if sorted(base.inputs) != sorted(head.inputs):
+        shapes = (", ".join(built.inputs)[:200] for built in (base, head))
+        subject.status, subject.reason = "changed", "its inputs were {} and are now {}.".format(*shapes)
+        return
+    config = revisions.base_config
+    threshold = config.workloads[subject.name].threshold or config.gate.threshold
+    memory = max(config.gate.memory_threshold or threshold, LEAST_BYTES / base.peak_bytes)
+    edited = changed_kernels(pairs.sides[1], head, revisions.changed)
+    limits = {"time": Limit(threshold), "memory": Limit(memory)}
+    for site in sorted(base.ran.keys() & head.ran.keys()):
+        limits.setdefault(site, Limit(threshold, None if site in edited else "time"))
+    evidence = Evidence(limits, allowance.family)
+    log.info("%s: measuring", subject.name)
+    sample(subject.name, evidence, pairs.draw, pairs.sides, allowance)
+    if not evidence.pairs:
+        raise OutOfTime
+    subject.comparisons = comparisons(
+        evidence, dict.fromkeys(limits, "kernel") | {"time": "time", "memory": "memory"}
+    )
+    if pairs.alone:
+        subject.notes.append("the two sides did not fit together, so they ran one after the other.")
+    if (step := subject.comparisons[0]).verdict == "regression":
+        log.info("%s: slower; looking for the cause", subject.name)
+        try:
+            subject.causes = slower_sites(subject.name, *_profiles(pairs), step.head - step.base)
+        except (Failed, OutOfTime) as error:
+            subject.notes.append(f"no site could be named: {str(error) or 'the time ran out.'}")
+
+
+def _profiles(pairs: Pairs) -> tuple[list[SiteTimes], list[SiteTimes]]:
+    rounds = 2 if pairs.sides[0].device.type == "cuda" else 5
+    found: tuple[list[SiteTimes], list[SiteTimes]] = [], []
+    if pairs.alone:
+        for side, profiles in zip(pairs.sides, found, strict=True):
+            with pairs.runner(side) as runner:
+                profiles += [runner.process.read(_SITE_TIMES, "site_times") for _ in range(rounds)]
+        return found
+    with pairs.runners(1) as runners:
+        together(lambda runner: runner.process.call("warm_profiler"), runners)
+        for _ in range(rounds):
+            for runner, profiles in zip(runners, found, strict=True):
+                profiles.append(runner.process.read(_SITE_TIMES, "site_times"))
+    return found

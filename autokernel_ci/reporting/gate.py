@@ -1,0 +1,132 @@
+"""A gate run in words: its table, its findings, and their Markdown."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from autokernel_ci.reporting.figures import MISSING, duration, number
+from autokernel_ci.reporting.gate_report import LABEL, Comparison, GateReport, Subject
+from autokernel_ci.reporting.markdown import code, prose
+
+HEADER = ["workload", "measure", "base", "head", "change", "95% interval", "limit", "pairs", "verdict"]
+NUMERIC = (2, 3, 4, 5, 6, 7)
+MAX_TEXT = 50_000  # a comment holds 65,536 characters
+MAX_ROWS = 40
+Level = Literal["error", "warning", "notice"]
+_STATUS: dict[str, tuple[Level, str]] = {
+    "new": ("notice", "is new, so there is nothing to compare it with"),
+    "removed": ("warning", "was removed, and is no longer guarded"),
+    "changed": ("warning", "was not compared"),
+    "broken-base": ("warning", "is broken at the base, which is not this change's fault"),
+    "crashed": ("error", "fails at HEAD"),
+    "unmeasured": ("warning", "was not measured"),
+}
+
+
+class Finding(NamedTuple):
+    level: Level
+    text: str
+
+
+def headline(report: GateReport) -> str:
+    words = {"pass": "passed", "regression": "found a regression", "inconclusive": "was inconclusive"}
+    outcome = words.get(report.verdict, "ended in an error")
+    if report.accepted and report.verdict == "pass":
+        outcome = "passed with an accepted slowdown"
+    return f"The gate {outcome}" + (f" on {report.device}" if report.device else "")
+
+
+def table(report: GateReport) -> list[list[str]]:
+    return [
+        [
+            subject.name,
+            _measure(row),
+            *(_amount(row, value) for value in (row.base, row.head)),
+            _change(row.ratio),
+            " to ".join(map(_change, row.interval)) if row.interval else MISSING,
+            f"{100 * row.threshold:.3g}%",
+            str(row.pairs),
+            _ruling(row, report.accepted),
+        ]
+        for subject in report.workloads
+        for row in subject.comparisons
+    ]
+
+
+def findings(report: GateReport) -> list[Finding]:
+    """The gravest first."""
+    found = [Finding("error", report.error)] if report.error else []
+    found += [finding for subject in report.workloads for finding in _findings(subject, report)]
+    return sorted(found, key=lambda finding: ("error", "warning", "notice").index(finding.level))
+
+
+def notes(report: GateReport) -> list[str]:
+    lines = [f"{subject.name}: {note}" for subject in report.workloads for note in subject.notes]
+    if not report.accepted and any(row[-1] == "regression" for row in table(report)):
+        lines.append(f"If the slowdown is deliberate, label the pull request {LABEL} and run the gate again.")
+    return [*lines, *report.notes]
+
+
+def markdown(reports: Sequence[GateReport]) -> str:
+    """Every value is escaped: a report may come from a fork's run."""
+    lines: list[str] = []
+    for report in sorted(reports, key=lambda report: (-report.exit_status, not report.has_news)):
+        lines += [f"### {prose(headline(report))}", ""]
+        lines += [f"- {prose(finding.text, 800)}" for finding in findings(report)[:MAX_ROWS]]
+        if rows := sorted(table(report), key=lambda row: (row[-1] != "regression", row[-1] == "pass")):
+            rule = ["--:" if index in NUMERIC else "---" for index in range(len(HEADER))]
+            cells = [[code(row[0]), *map(prose, row[1:])] for row in rows[:MAX_ROWS]]
+            lines += ["", *(f"| {' | '.join(row)} |" for row in [HEADER, rule, *cells])]
+            lines += ["", f"gate.json has {len(rows) - MAX_ROWS} more rows."] * (len(rows) > MAX_ROWS)
+        for note in notes(report)[:MAX_ROWS]:
+            lines += ["", f"Note: {prose(note, 800)}"]
+        if report.base:
+            commits = f"{code(report.head[:12])} against {code(report.base[:12])}"
+            lines += ["", f"<sub>{commits}, in {report.seconds:.0f} s.</sub>"]
+        lines.append("")
+    text = "\n".join(lines)
+    return text if len(text) <= MAX_TEXT else text[:MAX_TEXT].rpartition("\n")[0] + "\n\n…\n"
+
+
+def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
+    name = subject.name
+    slow: Level = "warning" if report.accepted else "error"
+    unsure: Level = "error" if report.fail_on_inconclusive else "warning"
+    if subject.status in _STATUS:
+        level, words = _STATUS[subject.status]
+        yield Finding(level, f"{name} {words}" + (f": {subject.reason}" if subject.reason else "."))
+    for site, fault in subject.wrong_kernels.items():
+        yield Finding("error", f"{name}: the kernel for {site} is wrong: {fault}")
+    for row in subject.comparisons:
+        change = f"{_change(row.ratio)}, from {_amount(row, row.base)} to {_amount(row, row.head)}"
+        if row.verdict == "regression":
+            accepted = f" The label {LABEL} accepts this." * report.accepted
+            yield Finding(slow, f"{name}: {_measure(row)} is {change}.{accepted}")
+        elif row.verdict == "inconclusive" and row.decides:
+            yield Finding(unsure, f"{name}: {_measure(row)} is {change}; {row.pairs} pairs could not decide.")
+    for cause in subject.causes:
+        where = f" (at {', '.join(cause.paths)})" if any(cause.paths) else ""
+        yield Finding(slow, f"{cause.site}{where} takes {duration(cause.added_us)} more a step.")
+    for site, reason in subject.stopped_bindings.items():
+        yield Finding("warning", f"{name}: the binding for {site} stopped engaging: {reason}.")
+    for doubt in subject.doubts:
+        yield Finding(unsure, f"{name}: {doubt}")
+
+
+def _measure(row: Comparison) -> str:
+    return {"time": "step time", "memory": "peak memory", "kernel": f"kernel {row.name}"}.get(
+        row.kind, row.name
+    )
+
+
+def _amount(row: Comparison, value: float) -> str:
+    return f"{number(value / 2**20)} MiB" if row.kind == "memory" else duration(value)
+
+
+def _change(ratio: float) -> str:
+    return f"{round(100 * (ratio - 1), 1) + 0:+.1f}%"
+
+
+def _ruling(row: Comparison, accepted: bool) -> str:
+    if row.verdict == "regression" and accepted:
+        return "accepted"
+    return "unchanged code" if row.verdict == "inconclusive" and not row.decides else row.verdict
