@@ -191,6 +191,16 @@ def test_closing_a_chore_holds_for_that_news_only(repository, server):
     assert run(runner) == ["left closed"] and server.tip(BASELINES) is None
 
 
+def test_a_chore_that_we_closed_comes_back_with_its_cause(repository, server, monkeypatch):
+    chore(repository, "a")
+    run(repository)
+    assert run(repository, [], {BASELINES: "the figures are back"}) == ["closed"]
+    assert run(repository) == ["left closed"]
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2040-01-01T00:00:00Z")
+    chore(repository, "a")
+    assert run(repository) == ["opened"]
+
+
 def test_a_chore_that_deletes_is_published_and_needs_its_trailer(repository, server):
     folder = f"{ROOT}/kernels/h100/old"
     commit_to_main(repository, server, f"{folder}/binding.json", "{}")

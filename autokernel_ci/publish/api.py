@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from github import Auth, Github, GithubException, RateLimitExceededException, UnknownObjectException
 from github.NamedUser import NamedUser
+from github.Organization import Organization
 from github.PullRequest import PullRequest
 
 from autokernel_ci.publish.remote import Address
@@ -124,7 +125,7 @@ class GitHub:
 
         return self._request(upsert)
 
-    def _is_us(self, user: NamedUser | None) -> bool:
+    def _is_us(self, user: NamedUser | Organization | None) -> bool:
         if user is None:
             return False
         return user.type == "Bot" if self._login is None else user.login == self._login

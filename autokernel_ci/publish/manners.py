@@ -117,10 +117,13 @@ class Manners:
             if pull.merged_at:
                 continue
             declined = self._origin.was_declined(pull)
-            if declined and isinstance(ours, Kernel):
-                return pull
-            theirs = self._origin.proposal_of(pull)
-            if theirs and (ours.says_the_same(theirs) if declined else ours.repeats(theirs)):
+            if isinstance(ours, Kernel):
+                holds = declined or ours.repeats(self._origin.proposal_of(pull))
+            elif declined:
+                holds = ours.says_the_same(self._origin.proposal_of(pull))
+            else:  # its cause may come back, in the very same words
+                holds = ours.commit == pull.head.sha
+            if holds:
                 return pull
         return None
 

@@ -28,10 +28,10 @@ class Kernel:
     report_folder: str
     tree: str | None  # of the kernel's folder: its sources and its binding
 
-    def says_the_same(self, other: "Proposal") -> bool:
+    def says_the_same(self, other: "Proposal | None") -> bool:
         return isinstance(other, Kernel) and self.tree == other.tree
 
-    def repeats(self, other: "Proposal") -> bool:
+    def repeats(self, other: "Proposal | None") -> bool:
         """Whether both come from one measurement, as when a night is published twice."""
         return isinstance(other, Kernel) and (self.tree, self.improvement) == (other.tree, other.improvement)
 
@@ -58,10 +58,10 @@ class Chore:
     message: str  # without the trailer
     news: str
 
-    def says_the_same(self, other: "Proposal") -> bool:
+    def says_the_same(self, other: "Proposal | None") -> bool:
         return isinstance(other, Chore) and self.news == other.news
 
-    def repeats(self, other: "Proposal") -> bool:
+    def repeats(self, other: "Proposal | None") -> bool:
         return isinstance(other, Chore) and (self.news, self.message) == (other.news, other.message)
 
     def supersedes(self, other: "Proposal") -> bool:
