@@ -2,7 +2,19 @@
 
 import typer
 
-from autokernel_ci.cli import bench, doctor, nightly, optimize, profile_command, verify
+from autokernel_ci.cli import (
+    baseline,
+    bench,
+    doctor,
+    fleet,
+    gate,
+    init,
+    nightly,
+    optimize,
+    profile_command,
+    report,
+    verify,
+)
 
 app = typer.Typer(
     help="Finds faster kernels for a repository's PyTorch models, and proposes them as pull requests.",
@@ -11,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
+    init.init,
     doctor.doctor,
     profile_command.profile,
     bench.extract,
@@ -19,8 +32,12 @@ for command in (
     verify.verify,
     nightly.nightly,
     nightly.publish,
+    gate.gate,
+    baseline.baseline,
+    report.report,
 ):
     app.command()(command)
+app.add_typer(fleet.app, name="fleet")
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from autokernel_ci.judge.problem import Problem, site_problem
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device
+from autokernel_ci.project.git import Repository
 from autokernel_ci.project.workload import load_workload
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -26,6 +27,15 @@ def held_device(name: str | None, deadline: float = math.inf) -> Iterator[torch.
     device = choose_device(name)
     with device_lock(device, min(LOCK_WAIT_SECONDS, max(deadline - time.monotonic(), 0) / 2)):
         yield device
+
+
+def open_repository(project: Project, at: str | None = None) -> Repository:
+    """With `at`, its HEAD must be that commit."""
+    repository = Repository.open(project.folder)
+    repository.relative(project.root)  # fails now, not in the morning, if it is outside the repository
+    if at is not None and repository.head() != at:
+        raise CannotRun(f"the plan is for commit {at[:12]}, and {repository.head()[:12]} is checked out")
+    return repository
 
 
 def find_problem(project: Project, site_id: str, device: torch.device) -> Problem:

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import re
 import sys
 import tempfile
 import time
@@ -29,6 +30,17 @@ THERMAL_POLICY = 1
 def card_uuid(device: torch.device) -> str:
     """The card's identity, which no order of CUDA_VISIBLE_DEVICES changes."""
     return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def machine_versions(device: torch.device) -> dict[str, str]:
+    """What a time depends on beyond the Python packages: a GPU's driver, or a CPU's model."""
+    if device.type == "cuda":
+        driver = CardWatch(device).driver()
+        return {"driver": driver} if driver else {}
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return {"processor": found[1]}
+    return {}
 
 
 @contextlib.contextmanager
@@ -130,6 +142,9 @@ class CardWatch:
             if seconds >= 0.1:
                 notes.append(f"The GPU was throttled by heat for {seconds:.1f} s of the run.")
         return notes
+
+    def driver(self) -> str | None:
+        return self._ask("nvmlSystemGetDriverVersion")
 
     def _connect(self) -> None:
         try:

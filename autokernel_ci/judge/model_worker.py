@@ -10,6 +10,7 @@ import torch
 
 from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.judge.tamper import Seal
+from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings, choose_device, synchronize
 from autokernel_ci.project.workload import load_workload, seed_everything
@@ -29,6 +30,9 @@ class ModelWorker:
         self._sides: dict[str, tuple[Plan, Callable[[], list[Any]]]] = {}
         self._run: Callable[[], list[Any]] = self._workload.step
         self._results: list[Any] = []
+        self._workload.reset()
+        self._resident = resident_bytes(self._workload)
+        self._memory: dict[str, tuple[int, Callable[[], list[Any]]]] = {}  # what a side keeps, and its step
         self._compiled = False
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         torch._dynamo.config.recompile_limit = 64
@@ -41,12 +45,17 @@ class ModelWorker:
     def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
         """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
         self._compiled |= run == "compile"
+        before = self._between_steps()
         plan = match(self._workload.model, files)
         plan.engage()
-        self._sides[side] = plan, self._workload.runner(run, self._pool)
-        for _ in range(2):
-            self.prepare(side)
-            self.step()
+        # A replay allocates nothing, so a graph's memory is that of the eager step that it records.
+        step = self._workload.runner("eager" if run == "cuda-graph" else run)
+        seed_everything(0)
+        step()
+        self._memory[side] = max(self._between_steps() - before, 0), step
+        self._sides[side] = plan, self._workload.runner(run, self._pool) if run == "cuda-graph" else step
+        self.prepare(side)
+        self.step()
         return {
             "hits": {kernel.binding.site: kernel.hits for kernel in plan.kernels},
             "broken": plan.broken | {k.binding.site: f"it raises {k.error}" for k in plan.kernels if k.error},
@@ -74,6 +83,17 @@ class ModelWorker:
         self._results = self._run()
         synchronize(self._device)
         return 1e6 * (time.perf_counter() - start)
+
+    def peak_bytes(self, side: str) -> int:
+        """The model, what this side's kernels keep, and the most that a step allocates on top."""
+        self.prepare(side)
+        kept, step = self._memory[side]
+        return self._resident + kept + step_bytes(self._workload, step)
+
+    def _between_steps(self) -> int:
+        self._results = []
+        self._workload.reset()
+        return resident_bytes(self._workload)
 
     def outcome(self, seed: int) -> dict[str, Any]:
         """Of the last step."""

@@ -6,6 +6,7 @@ import random
 import secrets
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -21,8 +22,10 @@ from autokernel_ci.judge.workers import Rejected, Server, Worker
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.tensors import named_tensors
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.project.workload import load_workload
+from autokernel_ci.runtime.device import device_slug, dtype_name
 from autokernel_ci.runtime.errors import CannotRun
 
 MAX_PAIRS = 300
@@ -46,6 +49,7 @@ class Verifier:
         self._worker, self._expected, self._seed, self._run = worker, expected, seed, run
         self._rng = random.Random(seed)
         self._step_seconds = 0.0
+        self._times: dict[str, list[float]] = defaultdict(list)  # of each side's settled steps
 
     def add(self, name: str, files: Sequence[Path], run: str | None = None) -> Side:
         """Raises Rejected if the bindings take the worker down, after which it is of no use."""
@@ -90,6 +94,20 @@ class Verifier:
             )
         return result
 
+    def time(self, side: Side, seconds: float) -> tuple[float, float]:
+        """The middle of the side's timed steps so far, and its interval's half-width as a fraction."""
+        times, end = self._times[side.name], time.monotonic() + seconds
+        while len(times) < stats.MIN_PAIRS or (len(times) < MIN_PAIRS and time.monotonic() < end):
+            self._step(side.name, settle=True)
+        median = stats.speedup(times, [1.0] * len(times))
+        return median.ratio, (median.high - median.low) / 2 / median.ratio
+
+    def peak_mb(self, side: Side) -> float:
+        reported = self._worker.call("peak_bytes", side.name, seconds=_WARM_UP_SECONDS)
+        if type(reported) is not int or reported < 0:
+            raise Rejected("FAIL", "the worker reports a peak of memory that is no size")
+        return reported / 2**20
+
     def _step(self, name: str, settle: bool = False) -> tuple[float, float]:
         """Microseconds by the worker's clock and by the judge's."""
         self._worker.call("prepare", name, settle, seconds=_WARM_UP_SECONDS)
@@ -100,6 +118,8 @@ class Verifier:
         seen = 1e6 * (time.perf_counter() - start)
         if type(reported) is not float or not 0 < reported <= seen:
             raise Rejected("FAIL", "the worker reports a time that the judge's clock rules out")
+        if settle:
+            self._times[name].append(reported)
         return reported, seen
 
     def _check(self) -> Comparison:
@@ -112,7 +132,9 @@ class ModelJudge:
     def __init__(
         self, project: Project, name: str, device: torch.device, read_only: Sequence[Path] = ()
     ) -> None:
-        self._project, self._name, self._device = project, name, device
+        self._project, self._device = project, device
+        self.name, self.device, self.run = name, device_slug(device), project.config.workloads[name].run
+        self.inputs = ""  # their shapes and dtypes, once entered
         self._read_only = [*project.visible(), *read_only]
         self._seed = secrets.randbits(32)
         self._cleanup = ExitStack()
@@ -121,7 +143,9 @@ class ModelJudge:
         with ExitStack() as cleanup:
             project = self._project
             folder = cleanup.enter_context(work_folder(project.scratch("work")))
-            workload = load_workload(project, self._name, self._device)
+            workload = load_workload(project, self.name, self._device)
+            tensors = named_tensors(workload.inputs).values()
+            self.inputs = ", ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in tensors)
             preload = sorted({type(module).__module__ for module in workload.model.modules()})
             self._server = Server(folder, self._device, self._read_only, preload)
             cleanup.callback(self._server.close)
@@ -137,6 +161,6 @@ class ModelJudge:
 
     @contextmanager
     def verifier(self, deadline: float = math.inf) -> Iterator[Verifier]:
-        arguments = (self._project, self._name, str(self._device), Settings.current())
+        arguments = (self._project, self.name, str(self._device), Settings.current())
         with self._server.worker("model", *arguments, deadline=deadline) as worker:
-            yield Verifier(worker, self._expected, self._seed, self._project.config.workloads[self._name].run)
+            yield Verifier(worker, self._expected, self._seed, self.run)

@@ -27,10 +27,10 @@ def merged_kernel(project: Project, problem: Problem) -> Merged | None:
         candidate = Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
     except (OSError, ValueError, CannotRun):
         return None
-    return Merged(candidate, _engages(binding, problem))
+    return Merged(candidate, engages(binding, problem))
 
 
-def _engages(binding: Binding, problem: Problem) -> bool:
+def engages(binding: Binding, problem: Problem) -> bool:
     guard, needed, target = binding.guard, problem.guard(), problem.target
     if (
         not set(target.fingerprints) <= set(binding.target.fingerprints)

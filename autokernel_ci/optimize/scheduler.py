@@ -34,13 +34,7 @@ class Scheduler:
     def turns(self, seconds_left: Callable[[], float], most_seconds: float) -> Iterator[tuple[Site, float]]:
         """Sites with their time boxes, best first. The order is worked out again after each."""
         waiting = list(self.profile.sites)
-        while True:
-            for site in waiting:
-                if reason := self.obstacle(site) or _too_large(site) or self._too_small(site):
-                    self.skipped[site.id] = reason
-            waiting = [site for site in waiting if site.id not in self.skipped]
-            if not waiting:
-                return
+        while waiting := self.worth_a_turn(waiting):
             if (left := seconds_left()) <= 0:
                 self.skipped |= dict.fromkeys((site.id for site in waiting), "time ran out before its turn")
                 return
@@ -48,6 +42,13 @@ class Scheduler:
             fair = left * self.priority(site) / sum(map(self.priority, waiting))
             waiting = [other for other in waiting if other is not site]
             yield site, min(max(fair, MIN_SECONDS), most_seconds, left)
+
+    def worth_a_turn(self, sites: list[Site]) -> list[Site]:
+        """The others go into `skipped`."""
+        for site in sites:
+            if reason := self.obstacle(site) or _too_large(site) or self._too_small(site):
+                self.skipped[site.id] = reason
+        return [site for site in sites if site.id not in self.skipped]
 
     def _too_small(self, site: Site) -> str:
         share, potential = self.profile.cost_of(site.id, outside=self.replaced), self.potential(site)

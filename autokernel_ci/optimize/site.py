@@ -46,6 +46,7 @@ class SiteResult:
     winner: Winner | None
     summary: str
     tampered: bool = False
+    merged_fault: str = ""  # of a merged kernel that engages
 
     def end(self) -> None:
         """Until this is called, the next run carries this one on."""
@@ -79,11 +80,12 @@ def optimise_site(
     rival = merged.candidate if merged and merged.engages else None
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
         loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name), confirm_by=deadline)
-        stop = Stop("exhausted")
+        stop, merged_fault = Stop("exhausted"), ""
         try:
             loop.begin()
             if merged is not None:
                 row = loop.experiment(merged.candidate, "merged", "the merged kernel")
+                merged_fault = row.reason if rival and row and row.correctness == "FAIL" else ""
                 rival = rival if row and row.correctness == "PASS" else None
             agent.run(loop)
         except Stop as raised:
@@ -97,7 +99,7 @@ def optimise_site(
         if isinstance(stop, Tampered):
             return SiteResult(journal, stop.reason, str(stop), cost, None, "nothing was confirmed", True)
         winner, summary = _confirmed(loop, rival, deadline)
-    return SiteResult(journal, stop.reason, str(stop), cost, winner, summary)
+    return SiteResult(journal, stop.reason, str(stop), cost, winner, summary, merged_fault=merged_fault)
 
 
 def _confirmed(loop: Loop, merged: Candidate | None, deadline: float) -> tuple[Winner | None, str]:

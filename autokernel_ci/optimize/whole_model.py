@@ -1,16 +1,18 @@
 """Holds each site's winner against the whole model, where alone a gain counts."""
 
 import logging
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autokernel_ci.judge.compare import Comparison
 from autokernel_ci.judge.verify import ModelJudge, Side, Verifier
 from autokernel_ci.judge.workers import OutOfTime, Rejected
+from autokernel_ci.optimize import audit
 from autokernel_ci.project.config import Config
-from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.records import Figures, Speedup, Unbinding
 from autokernel_ci.reporting.figures import interval
 
 MOST_SECONDS = 20.0  # of timing, for one comparison
@@ -21,15 +23,22 @@ log = logging.getLogger(__name__)
 class Gain:
     speedup: Speedup
     comparison: Comparison
+    peak_mb: float | None = None
 
 
 @dataclass
 class Findings:
     gains: dict[str, Gain] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
-    broken: list[str] = field(default_factory=list)  # what is wrong with merged bindings
+    disproved: set[str] = field(default_factory=set)  # of the refused, those that noise does not excuse
+    wrong: list[Unbinding] = field(default_factory=list)  # merged kernels
+    slower: list[Unbinding] = field(default_factory=list)
+    figures: Figures | None = None
     together: Speedup | None = None
     compile_alone: Speedup | None = None
+    eager_alone: Speedup | None = None
+    right_together: bool = False
+    unfinished: str = ""  # why not all of this was measured
 
 
 @dataclass
@@ -39,92 +48,123 @@ class WholeModel:
     merged: list[Path]  # the bindings of the branch that the night started from
     winners: Mapping[str, Path]  # a binding for each site, the most promising first
     deadline: float
+    overlaps: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def measure(self, compare_compile: bool) -> Findings:
         found = Findings()
+        try:
+            if not self._try(found, compare_compile):
+                self.merged, found.wrong = audit.without_wrong_kernels(self.judge, self.merged, self.deadline)
+                if not self._try(found, compare_compile):
+                    raise Rejected("FAIL", "its merged kernels are wrong now and then")
+            return found
+        except OutOfTime:
+            found.unfinished = "time ran out"
+            reason = "time ran out before it could be tried on the whole model"
+        except Rejected as error:
+            found.unfinished = str(error)
+            found.right_together &= found.together is not None  # a timed step may have been wrong
+            reason = f"on the whole model: {error}"
+            log.info("  %s", reason)
+        found.refused |= dict.fromkeys(self._untried(found), reason)
+        if not found.right_together:  # all may be merged
+            _keep_only_best(found, "faster on the whole model, but not yet tried with the others")
+        return found
+
+    def _try(self, found: Findings, compare_compile: bool) -> bool:
+        """False if a merged kernel has become wrong."""
         while True:
-            current = ""
+            base, current = None, ""
             try:
                 with self.judge.verifier(self.deadline) as verifier:
-                    base = self._base(verifier, found)
-                    for site in [site for site in self.winners if site not in found.gains | found.refused]:
+                    base = verifier.add("base", self.merged)
+                    if base.comparison.fault:
+                        return False
+                    for site in self._untried(found):
                         current = site
                         self._alone(verifier, base, site, found)
                     current = ""
+                    self._drop_overlapping(found)
                     self._together(verifier, base, found)
-                    if compare_compile and found.gains:
-                        log.info("  timing torch.compile alone")
-                        compiled = verifier.add("compile", [], "compile")
-                        found.compile_alone = verifier.speedup(base, compiled, self._seconds(1))
-                return found
-            except OutOfTime:
-                reason = "time ran out before it could be tried on the whole model"
+                    self._audit(verifier, base, found)
+                    self._peers(verifier, base, found, compare_compile)
+                return True
             except Rejected as error:
-                reason = f"on the whole model: {error}"
-                if current:  # the worker is gone, and the other sites get a new one
-                    found.refused[current] = reason
-                    continue
-                log.info("  %s", reason)
-            found.refused |= {
-                site: reason for site in self.winners if site not in found.gains | found.refused
-            }
-            return found
+                if base is None and self.merged:
+                    return False
+                if not current:
+                    raise
+                found.refused[current] = f"on the whole model: {error}"  # the others get a new worker
 
-    def _base(self, verifier: Verifier, found: Findings) -> Side:
-        """The model as the user runs it, less any merged kernel that has become wrong."""
-        base = verifier.add("base", self.merged)
-        if not base.comparison.fault:
-            return base
-        faults = {path: verifier.add("merged", [path]).comparison.fault for path in self.merged}
-        if not any(faults.values()):
-            faults = dict.fromkeys(self.merged, base.comparison.fault)
-        found.broken += [
-            f"a merged kernel is wrong; delete {p.parent}. {fault}" for p, fault in faults.items() if fault
-        ]
-        self.merged = [path for path, fault in faults.items() if not fault]
-        return verifier.add("base", self.merged)
+    def _untried(self, found: Findings) -> list[str]:
+        return [site for site in self.winners if site not in found.gains | found.refused]
 
     def _alone(self, verifier: Verifier, base: Side, site: str, found: Findings) -> None:
         side = verifier.add(site, self._with([site]))
         if side.comparison.fault:
             found.refused[site] = f"the whole model's outputs are wrong with it: {side.comparison.fault}"
+            found.disproved.add(site)
         elif not side.hits.get(site):
             found.refused[site] = (
                 f"it never ran in the whole model: {side.unused.get(site, 'its guard declined')}"
             )
+            found.disproved.add(site)
         else:
-            speedup = verifier.speedup(
-                base, side, self._seconds(len(self.winners) - len(found.gains | found.refused))
-            )
+            speedup = verifier.speedup(base, side, self._seconds(len(self._untried(found))))
             if speedup.low > 1 and speedup.ratio >= self.config.min_speedup:
-                found.gains[site] = Gain(speedup, side.comparison)
+                found.gains[site] = Gain(speedup, side.comparison, verifier.peak_mb(side))
             else:
                 found.refused[site] = f"faster alone, but the whole model is only {interval(speedup)}"
+                if speedup.high < self.config.min_speedup:
+                    found.disproved.add(site)
         log.info("  %s: %s", site, found.refused.get(site) or interval(found.gains[site].speedup))
 
+    def _drop_overlapping(self, found: Findings) -> None:
+        """A kernel for a parent undoes those for its children, so only one side of a nesting is proposed."""
+        ratios = {site: gain.speedup.ratio for site, gain in found.gains.items()}
+        kept = best_disjoint(ratios, self.overlaps)
+        for site in ratios.keys() - kept:
+            rivals = " and ".join(other for other in kept if other in self.overlaps.get(site, ()))
+            gain = interval(found.gains.pop(site).speedup)
+            found.refused[site] = f"{gain} on the whole model, but it overlaps {rivals}, with more to gain"
+
     def _together(self, verifier: Verifier, base: Side, found: Findings) -> None:
-        """All may be merged, so they must be right together. Until that is shown, only the best stands."""
-        gains = dict(found.gains)
-        if len(gains) < 2:
-            found.together = next((gain.speedup for gain in gains.values()), None)
+        if len(found.gains) < 2:
+            _keep_only_best(found, "")
             return
-        best = max(gains, key=lambda site: gains[site].speedup.ratio)
-        found.gains, found.together = {best: gains[best]}, gains[best].speedup
-        others = gains.keys() - {best}
-        found.refused |= dict.fromkeys(others, "faster on the whole model, but not yet tried with the others")
-        side = verifier.add("together", self._with(list(gains)))
+        side = verifier.add("together", self._with(list(found.gains)))
         if side.comparison.fault:
             reason = f"right alone, but not with the night's other kernels: {side.comparison.fault}"
-            found.refused |= dict.fromkeys(others, reason)
+            _keep_only_best(found, reason)
             return
-        found.refused = {site: why for site, why in found.refused.items() if site not in others}
-        found.gains = {site: gain for site, gain in gains.items() if side.hits.get(site)}
-        found.refused |= dict.fromkeys(
-            gains.keys() - found.gains.keys(), "it runs only inside a site that has a kernel"
-        )
-        found.together = None
+        for site in [site for site in found.gains if not side.hits.get(site)]:
+            del found.gains[site]
+            found.refused[site] = "it runs only inside a site that has a kernel"
+        found.right_together = True
         found.together = verifier.speedup(base, side, self._seconds(0))
         log.info("  together: %s", interval(found.together))
+
+    def _audit(self, verifier: Verifier, base: Side, found: Findings) -> None:
+        found.figures = audit.figures(self.judge, verifier, base, self._seconds(1))
+        own = [path for path in self.merged if path.parts[-3] == self.judge.device]
+        own = [path for path in own if path.parent.name.startswith(f"{self.judge.name}.")]
+        for index, path in enumerate(own):
+            site, seconds = path.parent.name, self._seconds(len(own) - index)
+            if base.hits.get(site) and (
+                reason := audit.why_slower(
+                    verifier, base, self.merged, path, self.config.min_speedup, seconds
+                )
+            ):
+                found.slower.append(Unbinding(site=site, reason=reason))
+
+    def _peers(self, verifier: Verifier, base: Side, found: Findings, compare_compile: bool) -> None:
+        if found.gains and (self.judge.run != "eager" or any(base.hits.values())):
+            found.eager_alone = verifier.speedup(base, verifier.add("eager", [], "eager"), self._seconds(2))
+        if found.gains and compare_compile:
+            log.info("  timing torch.compile alone")
+            found.compile_alone = verifier.speedup(
+                base, verifier.add("compile", [], "compile"), self._seconds(1)
+            )
 
     def _with(self, sites: list[str]) -> list[Path]:
         """The bindings as they would be after merging these sites' branches, in `apply`'s order."""
@@ -133,3 +173,23 @@ class WholeModel:
 
     def _seconds(self, later: int) -> float:
         return min((self.deadline - time.monotonic()) / (later + 2), MOST_SECONDS)
+
+
+def _keep_only_best(found: Findings, reason: str) -> None:
+    if found.gains:
+        best = max(found.gains, key=lambda site: found.gains[site].speedup.ratio)
+        found.refused |= dict.fromkeys(found.gains.keys() - {best}, reason)
+        found.gains, found.together = {best: found.gains[best]}, found.gains[best].speedup
+
+
+def best_disjoint(ratios: Mapping[str, float], overlaps: Mapping[str, Collection[str]]) -> list[str]:
+    """Of these sites, those that do not overlap and save the most time between them."""
+    if not ratios:
+        return []
+    site = max(ratios, key=lambda site: sum(other in ratios for other in overlaps.get(site, ())))
+    rest = {other: ratio for other, ratio in ratios.items() if other != site}
+    apart = {other: ratio for other, ratio in rest.items() if other not in overlaps.get(site, ())}
+    choices = [[site, *best_disjoint(apart, overlaps)]]
+    if apart != rest:
+        choices.append(best_disjoint(rest, overlaps))
+    return max(choices, key=lambda sites: math.fsum(1 - 1 / ratios[site] for site in sites))

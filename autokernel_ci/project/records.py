@@ -1,6 +1,7 @@
 """What a night measured, as it is stored and reported."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
@@ -119,7 +120,7 @@ class Figures(Record):
 
     run: str
     inputs: str  # shapes and dtypes: figures for other inputs do not compare
-    step_us: float
+    step_us: float = Field(gt=0)
     noise: float  # half the width of the time's 99% interval, as a fraction of it
     original_us: float  # with no kernels
     peak_mb: float | None = None
@@ -160,5 +161,17 @@ class Night(Record):
     improvements: list[Improvement] = []
     unbindings: list[Unbinding] = []
     obsolete: dict[str, str] = {}  # for a site whose open pull request no longer holds, the reason
+    accept_baseline: bool = False  # the user asked for its figures to become the baseline
     notes: list[str] = []
     failures: list[str] = []  # why the night is not what it should have been
+
+    def extended(
+        self, failures: Iterable[str] = (), notes: Iterable[str] = (), obsolete: Mapping[str, str] = {}
+    ) -> Self:
+        return self.model_copy(
+            update={
+                "failures": list(dict.fromkeys([*self.failures, *failures])),
+                "notes": list(dict.fromkeys([*self.notes, *notes])),
+                "obsolete": {**self.obsolete, **obsolete},
+            }
+        )

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Experiment, Improvement
 from autokernel_ci.project.results import parse_results
+from autokernel_ci.project.stored import parse_record
 from autokernel_ci.reporting import pull_request_text, report_files
 from autokernel_ci.reporting.figures import duration, times
 from autokernel_ci.runtime.errors import CannotRun
@@ -69,11 +68,5 @@ def read_report(repository: Repository, commit: str, folder: str) -> tuple[Impro
             raise CannotRun(f"{folder}/{name} is not on the branch; was it made with another root?")
         return content
 
-    try:
-        improvement = Improvement.model_validate_json(read("improvement.json"))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"])) or "top level"
-        cause = "it is in another format; upgrade autokernel-ci" if key == "version" else problem["msg"]
-        raise CannotRun(f"{folder}/improvement.json, {key}: {cause}") from error
+    improvement = parse_record(Improvement, read("improvement.json"), f"{folder}/improvement.json")
     return improvement, parse_results(read("results.tsv"), f"{folder}/results.tsv")

@@ -9,7 +9,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,8 +24,7 @@ from autokernel_ci.project.git import PLAIN_FILE, Entry, GitError, Repository
 from autokernel_ci.project.records import Experiment, Night
 from autokernel_ci.project.results import parse_results
 from autokernel_ci.publish.history import FOLDER, NIGHT_PATH, History, night_path, read_nights
-from autokernel_ci.publish.pull_requests import find_token
-from autokernel_ci.publish.remote import Remote, find_address
+from autokernel_ci.publish.remote import Remote, find_address, find_token
 from autokernel_ci.runtime.errors import CannotRun
 
 BRANCH = "autokernel-data"  # outside autokernel/, which is for pull requests
@@ -125,14 +124,19 @@ class Memory:
         self._scratch = project.folder / SCRATCH / "sites"
         self._fetched: str | None = None
 
-    def restore(self, deadline: float = math.inf) -> list[str]:
-        """Brings the scratch folder up to date, and returns those sites. It moves no ref and never fails."""
-        self._fetch(min(max((deadline - time.monotonic()) / 10, 2), FETCH_SECONDS))
+    def restore(self, deadline: float = math.inf, only: str | None = None) -> list[str]:
+        """Brings the scratch folder up to date, and returns those sites. It moves no ref and never fails.
+
+        `only` is one <device>/<site>: the others' folders may be in use.
+        """
+        self.fetch(min(max((deadline - time.monotonic()) / 10, 2), FETCH_SECONDS))
         restored: list[str] = []
         try:
             tip, room = self._tip(), MAX_RESTORED_BYTES
             for site, entries in _by_site(self._entries(tip)).items():
                 if not site.startswith(self._prefix) or site.removeprefix(self._prefix).count("/") != 1:
+                    continue
+                if only is not None and site != self._prefix + only:
                     continue
                 room -= min(sum(entry.size for entry in entries.values()), MAX_SITE_BYTES)
                 stored, local = self._stored(entries) if room >= 0 else None, self._local(site)
@@ -149,7 +153,7 @@ class Memory:
 
     def history(self) -> History:
         """All that origin's branch and the local one hold. It moves no ref."""
-        self._fetch(FETCH_SECONDS)
+        self.fetch()
         entries, experiments = self._entries(self._tip()), {}
         for site, files in _by_site(entries).items():
             device, _, name = site.removeprefix(self._prefix).partition("/")
@@ -157,11 +161,23 @@ class Memory:
                 experiments[device, name] = journal.rows
         return History(read_nights(self._repository, entries, self._top), experiments)
 
-    def save(self, nights: Sequence[Night] = ()) -> str | None:
-        """Commits these, and each journal that has moved on. Returns the branch's commit, if it has one."""
+    def night_before(self, night: Night) -> Night | None:
+        """The latest on its device."""
+        own, entries = self._top + night_path(night), self._entries(self._tip())
+        earlier = [path for path in entries if path < own and path.startswith(own.rpartition("/")[0] + "/")]
+        found = read_nights(
+            self._repository, {path: entries[path] for path in sorted(earlier)[-1:]}, self._top
+        )
+        return found[0] if found else None
+
+    def save(self, nights: Sequence[Night] = (), journals: Mapping[str, dict[str, bytes]] = {}) -> str | None:
+        """Commits these, and each journal that has moved on. Returns the branch's commit, if it has one.
+
+        `journals` holds other jobs' files, by <device>/<site>. They count as the scratch folder's do.
+        """
         for attempt in range(1, ATTEMPTS + 1):
             previous = self._repository.resolve(_REF)
-            commit = self._with_news(self._tip(), nights)
+            commit = self._with_news(self._tip(), nights, journals)
             try:
                 if commit and commit != previous:
                     self._repository.move_branch(BRANCH, commit, previous)
@@ -194,7 +210,8 @@ class Memory:
                     raise
         return True
 
-    def _fetch(self, patience: float) -> None:
+    def fetch(self, patience: float = FETCH_SECONDS) -> None:
+        """Learns what origin's branch holds, if there is a token."""
         try:
             if remote := self._remote(replace(self._repository, timeout=patience)):
                 self._fetched = remote.fetch(BRANCH)
@@ -245,13 +262,16 @@ class Memory:
             return mine is not None
         return (mine.best, mine.progress) > (other.best, other.progress)
 
-    def _with_news(self, tip: str | None, nights: Sequence[Night]) -> str | None:
+    def _with_news(
+        self, tip: str | None, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]]
+    ) -> str | None:
         entries, saved = self._entries(tip), []
         sites = _by_site(entries)
-        for folder in sorted(self._scratch.glob("*/*")):
-            name = folder.relative_to(self._scratch).as_posix()
+        here = {folder.relative_to(self._scratch).as_posix() for folder in self._scratch.glob("*/*")}
+        for name in sorted(here | journals.keys()):
             site = self._prefix + name
-            local, stored = self._local(site), self._stored(sites.get(site, {}))
+            local = _Journal.parse(journals[name]) if name in journals else self._local(site)
+            stored = self._stored(sites.get(site, {}))
             if local and stored and local.state.key == stored.state.key:
                 # A machine with no sandbox does not restore every kept kernel, and must not drop them.
                 kept = {file: content for file, content in stored.files.items() if file.startswith("kept/")}

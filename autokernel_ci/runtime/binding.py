@@ -84,8 +84,12 @@ def read_binding(path: Path) -> Binding:
     """Raises ValueError, with the cause, for a file that this release cannot use."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+    return parse_binding(path.read_bytes())
+
+
+def parse_binding(content: bytes) -> Binding:
     try:
-        data: Any = json.loads(path.read_bytes())
+        data: Any = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON ({error})") from error
     try:

@@ -28,12 +28,18 @@ def has_credentials() -> bool:
     return any(os.environ.get(name, "").strip() for name in CREDENTIALS)
 
 
+def agent_name(project: Project, name: str | None = None, has_key: bool = False) -> str:
+    """With `has_key`, the job that runs the agent will have credentials though this one has none."""
+    name = name or project.config.agent or ("claude" if has_key or has_credentials() else "search")
+    if name not in ("search", "claude", "command"):
+        raise CannotRun(f"--agent takes search, claude or command, not {name!r}")
+    return name
+
+
 def make_agent(project: Project, name: str | None = None) -> Agent:
-    name = name or project.config.agent or ("claude" if has_credentials() else "search")
+    name = agent_name(project, name)
     if name == "search":
         return SearchAgent()
-    if name not in ("claude", "command"):
-        raise CannotRun(f"--agent takes search, claude or command, not {name!r}")
     check_may_run(project.config)
     if name == "command":
         from autokernel_ci.optimize.agents.command import CommandAgent

@@ -1,0 +1,209 @@
+"""`fleet`: a night's steps as separate jobs, which pass files."""
+
+import json
+import math
+import os
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autokernel_ci.cli.night_report import fail_with, tell_workload
+from autokernel_ci.cli.running import AgentOption, DeviceOption, JsonOption, Report, command, deadline_after
+from autokernel_ci.runtime.errors import CannotRun
+
+if TYPE_CHECKING:
+    from autokernel_ci.project.handoff import Handoff
+    from autokernel_ci.project.plans import Assignment, Proposal
+
+OVERHEAD_MINUTES = 45  # of a job: installing, waiting for a card, and confirming a winner
+app = typer.Typer(help="A night's steps as separate jobs. `publish --from` ends it.", no_args_is_help=True)
+
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="What the earlier steps wrote, merged.")]
+RunnerOption = Annotated[str, typer.Option("--runner", help="The runners' label: one for each type of GPU.")]
+OutOption = Annotated[Path, typer.Option("--out", help="Files go under OUT/<label>/.")]
+
+
+@app.command()
+def plan(
+    out: OutOption,
+    runner: RunnerOption = "gpu",
+    minutes: Annotated[float, typer.Option(help="The search time, over all jobs and cards.")] = 60,
+    agent: AgentOption = None,
+    has_key: Annotated[
+        bool, typer.Option("--has-key", envvar="AUTOKERNEL_HAS_KEY", help="The search jobs get an API key.")
+    ] = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Profile, read the pull requests' standing, and share the sites out over jobs."""
+    with command(as_json) as report:
+        from autokernel_ci.cli.context import held_device, open_repository
+        from autokernel_ci.cli.review import Reviews
+        from autokernel_ci.optimize.agents import agent_name
+        from autokernel_ci.optimize.conclusion import begin_night
+        from autokernel_ci.optimize.fleet import cards_for
+        from autokernel_ci.optimize.planning import make_plan
+        from autokernel_ci.project.config import load_project
+        from autokernel_ci.project.handoff import Handoff
+
+        deadline_after(minutes)
+        project, handoff = load_project(Path.cwd()), Handoff(out, runner)
+        repository, name = open_repository(project), agent_name(project, agent, has_key)
+        with held_device(device) as chosen:
+            night = begin_night(chosen, repository.head())
+            reviews = Reviews(repository, project, night.device)
+            cards = 1 if ":" in (device or "") else len(cards_for(night.device))
+            made = make_plan(project, chosen, night, name, 60 * minutes, cards, reviews.read)
+        night = made.night.extended(notes=reviews.notes, obsolete=reviews.orphans)
+        handoff.write_plan(made.model_copy(update={"night": night}))
+        report.data = {"device": night.device, "assignments": [a.model_dump() for a in made.assignments]}
+        rows = [[a.site, f"job {a.job}, for up to {a.seconds:.0f} s"] for a in made.assignments]
+        rows += [[site, why] for workload in made.workloads for site, why in workload.skipped.items()]
+        report.table(["site", "plan"], rows)
+        fail_with(*night.failures)
+
+
+@app.command()
+def matrix(folder: FolderArgument, as_json: JsonOption = False) -> None:
+    """List the plans' jobs, in $GITHUB_OUTPUT too."""
+    with command(as_json) as report:
+        from autokernel_ci.project.handoff import Handoff
+
+        handoffs, jobs = Handoff.all_in(folder), []
+        for handoff in handoffs:
+            made = handoff.plan()
+            for job in sorted({assignment.job for assignment in made.assignments}):
+                own = [assignment for assignment in made.assignments if assignment.job == job]
+                seconds = sum(a.seconds + 2 * made.setup_seconds for a in own)  # it may get only one card
+                name, timeout = ", ".join(a.site for a in own), math.ceil(seconds / 60) + OVERHEAD_MINUTES
+                jobs.append({"runner": handoff.label, "job": job, "name": name, "timeout": timeout})
+        report.data = {"optimize": jobs, "verify": [handoff.label for handoff in handoffs]}
+        report.lines = [f"{key}={json.dumps(value)}" for key, value in report.data.items()]
+        if path := os.environ.get("GITHUB_OUTPUT"):
+            with open(path, "a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in report.lines)
+
+
+@app.command()
+def optimize(
+    folder: FolderArgument,
+    out: OutOption,
+    job: Annotated[int, typer.Option(help="Its number in the plan.")],
+    runner: RunnerOption = "gpu",
+    site: Annotated[str | None, typer.Option(help="Only this one of the job's sites.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Search a job's sites, each on a card of its own."""
+    with command(as_json) as report:
+        from autokernel_ci.optimize.fleet import cards_for, run_on_cards
+        from autokernel_ci.project.handoff import Handoff
+
+        source, target = Handoff(folder, runner), Handoff(out, runner)
+        made = source.plan()
+        own = [a for a in made.assignments if a.job == job and site in (None, a.site)]
+        if not own:
+            raise CannotRun(f"the plan has no job {job}" + (f" for {site}" if site else ""))
+        cards = [device] if device and ":" in device else list(map(str, cards_for(made.night.device)))
+        if not cards:
+            raise CannotRun(f"the plan is for {made.night.device}, and this runner has none")
+        if len(own) == 1:
+            _search(source, target, own[0], cards[0])
+        else:
+            words = [sys.executable, "-P", "-m", "autokernel_ci", "fleet", "optimize", f"--job={job}"]
+            words += [f"--runner={runner}", f"--out={out}", str(folder.absolute())]
+            run_on_cards(
+                [a.site for a in own], cards, lambda s, card: [*words, f"--site={s}", f"--device={card}"]
+            )
+        _tell_turns(report, target, [a.site for a in own])
+
+
+def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", device: str) -> None:
+    from autokernel_ci.cli.context import held_device, open_repository
+    from autokernel_ci.optimize.agents import make_agent
+    from autokernel_ci.optimize.fleet import with_share_of_budget
+    from autokernel_ci.optimize.turn import take_assigned_turn
+    from autokernel_ci.project.config import load_project
+    from autokernel_ci.project.plans import Finished, Turn
+    from autokernel_ci.publish.memory import Memory
+
+    made, site = source.plan(), assignment.site
+    planned = sum(a.seconds for handoff in source.all_in(source.top) for a in handoff.plan().assignments)
+    project = with_share_of_budget(load_project(Path.cwd()), assignment.seconds / planned)
+    repository = open_repository(project, made.night.commit)
+    Memory(repository, project).restore(only=f"{made.night.device}/{site}")
+    try:
+        agent = make_agent(project, made.agent)
+        with held_device(device) as chosen:
+            finished = take_assigned_turn(project, assignment, chosen, agent)
+    except CannotRun as error:
+        finished = Finished(Turn(site=site, outcome=str(error), failure=f"{site}: {error}"))
+    finally:  # a cancelled job hands its experiments on too
+        target.write_journal(site, project.scratch("sites", made.night.device, site))
+    target.write_turn(finished)
+
+
+def _tell_turns(report: Report, target: "Handoff", sites: list[str]) -> None:
+    turns = {site: finished.turn for site in sites if (finished := target.turn(site))}
+    report.data = {"turns": [turn.model_dump() for turn in turns.values()]}
+    report.lines = [f"{site}: {turn.outcome}" for site, turn in turns.items()]
+    lost = (f"{site}: its process ended with no result" for site in sites if site not in turns)
+    fail_with(*(turn.failure for turn in turns.values() if turn.failure), *lost)
+
+
+@app.command()
+def verify(
+    folder: FolderArgument,
+    out: OutOption,
+    runner: RunnerOption = "gpu",
+    minutes: Annotated[float, typer.Option(help="The time box, for all workloads.")] = 30,
+    accept_baseline: Annotated[
+        bool, typer.Option("--accept-baseline", help="Propose the night's figures as the baseline.")
+    ] = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Try the winners that arrived on the whole model, and check the merged kernels and the baseline."""
+    with command(as_json) as report:
+        from autokernel_ci.cli.context import held_device, open_repository
+        from autokernel_ci.judge.card import CardWatch
+        from autokernel_ci.optimize.conclusion import Concluder, begin_night
+        from autokernel_ci.optimize.fleet import cards_for
+        from autokernel_ci.project.config import load_project
+        from autokernel_ci.project.handoff import Handoff
+
+        deadline = deadline_after(minutes)
+        project, source, target = load_project(Path.cwd()), Handoff(folder, runner), Handoff(out, runner)
+        made = source.plan()
+        open_repository(project, made.night.commit)
+        cards = [device] if device and ":" in device else list(map(str, cards_for(made.night.device)))
+        proposals: list[Proposal] = []
+        with held_device(cards[0] if cards else device, deadline) as chosen:
+            here = begin_night(chosen, made.night.commit)
+            if here.device != made.night.device:
+                raise CannotRun(f"the plan is for {made.night.device}, and this runner has {here.device}")
+            night = made.night.model_copy(
+                update={"versions": here.versions, "accept_baseline": accept_baseline}
+            )
+            finished, lost = source.turns(made)
+            night = night.extended(failures=lost)
+            for index, workload in enumerate(made.workloads):
+                end = time.monotonic() + (deadline - time.monotonic()) / (len(made.workloads) - index)
+                own = {site.id: finished[site.id] for site in workload.sites if site.id in finished}
+                try:
+                    conclusion = Concluder(project, chosen, night, CardWatch(chosen), end).conclude(
+                        workload, own
+                    )
+                except CannotRun as error:
+                    night = night.extended(failures=[str(error)])
+                else:
+                    night, proposals = conclusion.added_to(night), [*proposals, *conclusion.proposals]
+                    tell_workload(report, conclusion.outcome, bool(night.failures))
+                target.write_night(night, proposals)
+        target.write_night(night, proposals)
+        report.data["proposals"] = [proposal.improvement.site for proposal in proposals]
+        report.lines += night.notes
+        fail_with(*night.failures)

@@ -1,0 +1,81 @@
+"""How the night's commands tell what happened."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from autokernel_ci.cli.running import Report
+from autokernel_ci.runtime.errors import CannotRun
+
+if TYPE_CHECKING:
+    from autokernel_ci.project.records import Night, WorkloadOutcome
+    from autokernel_ci.publish.delivery import Delivery
+
+SHOWN_SHARE = 0.005
+
+
+def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool = False) -> None:
+    from autokernel_ci.reporting.figures import dollars, interval, percent
+
+    together = workload.together
+    report.data.setdefault("sites", []).extend(
+        {"id": site.id, "outcome": site.outcome, "cost": site.cost and site.cost.model_dump()}
+        for site in workload.sites
+    )
+    report.data.setdefault("workloads", []).append(
+        {
+            "name": workload.name,
+            "speedup": together and together.ratio,
+            "interval": together and [together.low, together.high],
+            "figures": workload.figures and workload.figures.model_dump(),
+            "drift": workload.drift,
+        }
+    )
+    shown = [
+        [site.id, percent(site.share), site.outcome] for site in workload.sites if site.share >= SHOWN_SHARE
+    ]
+    report.table(["site", "share", "outcome"], shown, (1,))
+    nothing = "the search was cut short; see above" if cut_short else "nothing made the whole model faster"
+    verdict = f"{interval(together)} with all that was found" if together else nothing
+    report.lines += ["", *(f"{workload.name}: {words}." for words in (verdict, *workload.drift))]
+    costs = [site.cost for site in workload.sites if site.cost]
+    if tokens := sum(cost.input_tokens + cost.output_tokens for cost in costs):
+        amount = sum(cost.dollars or 0 for cost in costs)
+        report.lines.append(f"Spent: {tokens:,} tokens" + (f", {dollars(amount)}" if amount else ""))
+    report.lines.append("")
+
+
+def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"]) -> None:
+    from autokernel_ci.reporting.figures import interval
+
+    improvements = report.data.setdefault("improvements", [])
+    for branch, gain in delivery.kernels:
+        speedup = gain.model_speedup
+        improvements.append(
+            {
+                "branch": branch.name,
+                "site": gain.site,
+                "speedup": speedup.ratio,
+                "interval": [speedup.low, speedup.high],
+                "report": str(branch.report),
+            }
+        )
+        report.lines += [
+            f"Branch {branch.name}: {interval(speedup)} on the whole model",
+            f"  report: {branch.report}",
+        ]
+    report.data |= {"chores": delivery.chores, "memory": delivery.remembered}
+    report.lines += [f"To unbind, {u.site}: {u.reason}" for night in nights for u in night.unbindings]
+    report.lines += [f"Branch {name}" for name in delivery.chores]
+    report.lines += [note for night in nights for note in night.notes]
+    if delivery.remembered["pushed"]:
+        report.lines.append(f"{delivery.remembered['branch']}: up to date on origin")
+    if delivery.published is not None:
+        report.data["pull_requests"] = [vars(item) for item in delivery.published]
+        report.lines += [f"{item.branch}: {item.action}, {item.url}" for item in delivery.published]
+    elif delivery.kernels:
+        report.lines.append("With no GITHUB_TOKEN, each pull request's text is beside its report.")
+
+
+def fail_with(*failures: str) -> None:
+    if failures:
+        raise CannotRun("\n".join(dict.fromkeys(failures)))

@@ -1,0 +1,194 @@
+"""The end of a workload's night: from its sites' turns to proposals, figures and drift."""
+
+import gc
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+
+from autokernel_ci.judge.candidate import Candidate, write_folder
+from autokernel_ci.judge.card import CardWatch, machine_versions
+from autokernel_ci.judge.policy import check_may_run, isolation_notes
+from autokernel_ci.judge.verify import ModelJudge
+from autokernel_ci.judge.workers import OutOfTime, Rejected
+from autokernel_ci.optimize.audit import GLANCE_SECONDS
+from autokernel_ci.optimize.whole_model import Findings, WholeModel
+from autokernel_ci.project.baselines import Baseline, comparable_baseline, drifts, threshold, time_drift
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.devices import software_versions
+from autokernel_ci.project.plans import Finished, Proposal, SiteFacts, WorkloadPlan, words_for
+from autokernel_ci.project.records import Figures, Improvement, Night, Unbinding, WorkloadOutcome
+from autokernel_ci.project.work_folder import work_folder
+from autokernel_ci.reporting.figures import interval
+from autokernel_ci.runtime.binding import binding_files
+from autokernel_ci.runtime.device import device_name, device_slug
+from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import BINDING_FILE
+
+log = logging.getLogger(__name__)
+
+
+def begin_night(device: torch.device, commit: str) -> Night:
+    return Night(
+        started=datetime.now(UTC),
+        commit=commit,
+        device=device_slug(device),
+        device_name=device_name(device),
+        versions=software_versions(device) | machine_versions(device),
+    )
+
+
+@dataclass
+class Conclusion:
+    outcome: WorkloadOutcome
+    proposals: list[Proposal] = field(default_factory=list)
+    unbindings: list[Unbinding] = field(default_factory=list)
+    obsolete: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def added_to(self, night: Night) -> Night:
+        unbound = {unbinding.site: unbinding for unbinding in [*self.unbindings, *night.unbindings]}
+        improvements = [*night.improvements, *(proposal.improvement for proposal in self.proposals)]
+        replaced = {improvement.site for improvement in improvements}  # its branch rewrites the same folder
+        return night.extended(self.failures, self.notes, self.obsolete).model_copy(
+            update={
+                "workloads": [*night.workloads, self.outcome],
+                "improvements": improvements,
+                "unbindings": [unbinding for site, unbinding in unbound.items() if site not in replaced],
+            }
+        )
+
+
+@dataclass
+class Concluder:
+    project: Project
+    device: torch.device
+    night: Night
+    card: CardWatch
+    deadline: float
+    compares: bool = True  # with the accepted baseline
+
+    def conclude(self, plan: WorkloadPlan, finished: Mapping[str, Finished]) -> Conclusion:
+        turns = {site: item.turn for site, item in finished.items()}
+        failures = [turn.failure for turn in turns.values() if turn.failure]
+        baseline, notes = None, [*isolation_notes()]
+        try:
+            baseline, why_not = comparable_baseline(self.project, self.night) if self.compares else (None, [])
+            notes += why_not
+        except CannotRun as error:
+            failures.append(str(error))
+        if any(turn.tampered for turn in turns.values()):
+            found = Findings()
+        else:
+            found = self._measure(
+                plan, {site: item for site, item in finished.items() if item.kernel}, baseline
+            )
+        found.wrong += [
+            Unbinding(site=site, reason=f"it fails the judge at its site: {turn.merged_fault}")
+            for site, turn in turns.items()
+            if turn.merged_fault and site not in {wrong.site for wrong in found.wrong}
+        ]
+        if found.unfinished and not found.figures:
+            notes.append(f"{plan.name} was not measured as it is merged: {found.unfinished}")
+        failures += [f"the merged kernel for {wrong.site} must go: {wrong.reason}" for wrong in found.wrong]
+        words = {site.id: words_for(site.id, plan, turns) for site in plan.sites} | found.refused
+        words |= {site: f"{interval(gain.speedup)} on the whole model" for site, gain in found.gains.items()}
+        notes += self.card.notes()
+        return Conclusion(
+            WorkloadOutcome(
+                name=plan.name,
+                figures=found.figures,
+                together=found.together,
+                sites=[site.outcome(words[site.id], turns.get(site.id)) for site in plan.sites],
+                drift=self._drift(plan.name, found.figures, baseline),
+            ),
+            [
+                self._proposal(plan.name, site, finished[site.id], found)
+                for site in plan.sites
+                if site.id in found.gains
+            ],
+            [*found.wrong, *found.slower],
+            {
+                site: found.refused[site]
+                for site in found.disproved
+                if (winner := turns[site].winner) and plan.proposed.get(site) == winner.digest
+            },
+            notes,
+            failures,
+        )
+
+    def _measure(
+        self, plan: WorkloadPlan, winners: Mapping[str, Finished], baseline: Baseline | None
+    ) -> Findings:
+        log.info("%s: verifying on the whole model", plan.name)
+        gc.collect()
+        config, merged = self.project.config, binding_files(self.project.root / "kernels")
+        overlaps = {site.id: site.overlaps for site in plan.sites}
+        with work_folder(self.project.scratch("work")) as folder:
+            bindings = {site: self._unpack(folder, site, item.kernel) for site, item in winners.items()}
+            with ModelJudge(self.project, plan.name, self.device) as judge:
+                whole = WholeModel(judge, config, merged, bindings, self.deadline, overlaps)
+                found = whole.measure(config.compare_compile and judge.run != "compile")
+                if found.figures and baseline and (accepted := baseline.workloads.get(plan.name)):
+                    found.figures = self._second_opinion(judge, whole.merged, found.figures, accepted)
+        self.card.sample()
+        return found
+
+    def _unpack(self, folder: Path, site: str, files: Mapping[str, bytes]) -> Path:
+        code = {name: content for name, content in files.items() if name != BINDING_FILE}
+        check_may_run(self.project.config, Candidate(code))
+        return write_folder(folder / "kernels" / self.night.device / site, files) / BINDING_FILE
+
+    def _second_opinion(
+        self, judge: ModelJudge, merged: Sequence[Path], now: Figures, accepted: Figures
+    ) -> Figures:
+        """Where buffers lie moves a whole process's times, so drift must show in a second process too."""
+        if not time_drift(accepted, now, threshold(self.project, judge.name)):
+            return now
+        try:
+            with judge.verifier(self.deadline) as verifier:
+                step_us, noise = verifier.time(verifier.add("base", merged), GLANCE_SECONDS)
+        except (OutOfTime, Rejected):
+            return now
+        if abs(step_us - accepted.step_us) >= abs(now.step_us - accepted.step_us):
+            return now
+        original_us = now.original_us * step_us / now.step_us
+        return now.model_copy(update={"step_us": step_us, "noise": noise, "original_us": original_us})
+
+    def _drift(self, name: str, now: Figures | None, baseline: Baseline | None) -> list[str]:
+        if now is None or baseline is None:
+            return []
+        return [d.words for d in drifts(baseline, name, now, self.night, threshold(self.project, name))]
+
+    def _proposal(self, name: str, site: SiteFacts, item: Finished, found: Findings) -> Proposal:
+        gain, turn = found.gains[site.id], item.turn
+        assert turn.winner is not None
+        unbound = (unbinding for unbinding in [*found.wrong, *found.slower] if unbinding.site == site.id)
+        replaces = [
+            f"It replaces a merged kernel that has to go: {unbinding.reason}" for unbinding in unbound
+        ]
+        improvement = Improvement(
+            site=site.id,
+            workload=name,
+            run=self.project.config.workloads[name].run,
+            **site.model_dump(exclude={"id", "time_us"}),
+            **self.night.model_dump(include={"device", "device_name", "versions"}),
+            **turn.winner.model_dump(include={"backend", "values", "guard"}),
+            site_speedup=turn.winner.speedup,
+            model_speedup=gain.speedup,
+            together_speedup=found.together if len(found.gains) > 1 else None,
+            compile_speedup=found.compile_alone,
+            eager_speedup=found.eager_alone,
+            peak_mb=gain.peak_mb,
+            original_peak_mb=found.figures.peak_mb if found.figures else None,
+            error=gain.comparison.error,
+            original_error=gain.comparison.original_error,
+            stop_reason=turn.stop_reason,
+            cost=turn.cost,
+            notes=list(dict.fromkeys([*replaces, *self.card.notes(), *isolation_notes(), *turn.notes])),
+        )
+        return Proposal(improvement, item.experiments, item.kernel)

@@ -1,0 +1,140 @@
+"""What one step of a night hands to the next."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import Field
+
+from autokernel_ci.project.records import (
+    Bound,
+    Cost,
+    Experiment,
+    Improvement,
+    Night,
+    Record,
+    Roofline,
+    SiteOutcome,
+    Slug,
+    Speedup,
+    WorkloadOutcome,
+)
+from autokernel_ci.runtime.kernel_file import Scalar
+
+
+class SiteFacts(Record):
+    """What the profile says of a site."""
+
+    id: Slug
+    target: str
+    family: str | None
+    share: float
+    calls: int
+    time_us: float
+    bound: Bound
+    cases: list[str]
+    roofline: Roofline
+    overlaps: list[str]
+
+    def outcome(self, words: str, turn: "Turn | None" = None) -> SiteOutcome:
+        speedup = turn.winner.speedup if turn and turn.winner else None
+        return SiteOutcome(
+            id=self.id,
+            family=self.family,
+            share=self.share,
+            outcome=words,
+            roofline=self.roofline,
+            original_us=speedup.before_us if speedup else self.time_us,
+            best_us=speedup.after_us if speedup else None,
+            experiments=turn.experiments if turn else 0,
+            cost=turn.cost if turn else None,
+        )
+
+
+class WorkloadPlan(Record):
+    name: Slug
+    sites: list[SiteFacts]  # by share
+    skipped: dict[str, str] = Field(default_factory=dict)  # why a site gets no turn
+    proposed: dict[str, str] = Field(default_factory=dict)  # by site, the digest in its open pull request
+
+
+class Assignment(Record):
+    site: Slug
+    workload: Slug
+    seconds: float = Field(gt=0, allow_inf_nan=False)  # of search
+    job: int
+
+
+class Plan(Record):
+    """Stored as `plan.json`."""
+
+    version: Literal[1] = 1
+    night: Night  # as far as it is known before any search
+    agent: str
+    workloads: list[WorkloadPlan]
+    assignments: list[Assignment]
+    setup_seconds: float = Field(ge=0, allow_inf_nan=False)  # the longest that a workload took to profile
+
+    def unverified(self, turns: dict[str, "Turn"]) -> Night:
+        """The night, if it ends with these turns."""
+        workloads = [
+            WorkloadOutcome(
+                name=plan.name,
+                sites=[
+                    site.outcome(words_for(site.id, plan, turns), turns.get(site.id)) for site in plan.sites
+                ],
+            )
+            for plan in self.workloads
+        ]
+        return self.night.model_copy(update={"workloads": workloads})
+
+
+class Confirmed(Record):
+    """A kernel that won at its site twice."""
+
+    digest: str
+    backend: str
+    values: dict[str, Scalar]
+    guard: list[str]
+    speedup: Speedup
+
+
+class Turn(Record):
+    """The agent's time at one site. Stored as `turn.json`."""
+
+    version: Literal[1] = 1
+    site: Slug
+    outcome: str  # in words
+    winner: Confirmed | None = None
+    stop_reason: str = ""
+    experiments: int = 0
+    cost: Cost | None = None
+    notes: list[str] = Field(default_factory=list)
+    merged_fault: str = ""  # how the site's merged kernel failed the judge
+    failure: str = ""
+    cut_short: bool = False  # it ended before its search could show anything
+    tampered: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A turn, with its winner's files."""
+
+    turn: Turn
+    experiments: list[Experiment] = field(default_factory=list)
+    kernel: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What becomes a branch."""
+
+    improvement: Improvement
+    experiments: list[Experiment]
+    files: dict[str, bytes]
+
+
+LOST = "its job was lost"
+
+
+def words_for(site: str, plan: WorkloadPlan, turns: dict[str, Turn]) -> str:
+    return turns[site].outcome if site in turns else plan.skipped.get(site, LOST)
