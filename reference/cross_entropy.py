@@ -40,6 +40,11 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float32, 70001, 8)
     yield case(torch.float32, 1, 1000, ignored=0)
     yield case(torch.float32, 9, 17, ignored=1)
+    targets = case(torch.float32, 33, 1000).args[1]
+    for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
+        yield Case((tensor(dtype, 33, 1000, scale=1e5), targets), count=0)
+    in_any_size = (tensor(torch.float32, 200, 2500, scale=2), case(torch.float32, 200, 2500 // 8).args[1])
+    yield Case(in_any_size, count=0, axes=(((0, 0), (1, 0)), ((0, 1),)))
     masked = torch.linspace(-3, 3, 5000).index_fill(0, torch.arange(4500), -math.inf)
     labels = tensor(torch.int64, 3, sample=torch.tensor([4500, 4999, 4711]))
     yield Case((tensor(torch.float32, 3, 5000, sample=masked), labels), count=0)

@@ -69,6 +69,10 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float16, (1, 17), 51, "gelu", gated=False)
     yield case(torch.float32, (3, 0, 40), 136, "silu")
     yield case(torch.float32, (70001, 8), 8, "silu")
+    plain = case(torch.bfloat16, (33, 72), 200, "silu")
+    yield plain.with_tensors([replace(plain.tensors[0], scale=1e5), *plain.tensors[1:]])  # past fp16's range
+    axes = (((0, 0),), ((1, 0), (2, 0), (3, 1)))
+    yield replace(case(torch.float32, (300, 72), 400, "silu"), axes=axes)
     biases = {name: tensor(torch.float32, n) for name, n in (("b_gate", 200), ("b_up", 200), ("b_down", 72))}
     yield replace(case(torch.float32, (33, 72), 200, "silu"), kwargs=biases)
 

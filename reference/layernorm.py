@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,10 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float32, 2, 70001)
     yield case(torch.float32, 70001, 8)
     yield case(torch.float32, 3, 0, 2520)
+    for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
+        vector = tensor(dtype, 768, scale=1e5)
+        yield Case((tensor(dtype, 33, 768, scale=1e5), vector, vector, 1e-5), count=0)
+    yield replace(case(torch.float32, 300, 2500), axes=(((0, 0),), ((0, 1), (1, 0), (2, 0))))
     yield Case(
         (tensor(torch.float32, 9, 768), tensor(torch.float32, 768), None, 1e-5), count=0, optional=True
     )

@@ -28,6 +28,9 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield Case((tensor(torch.float32, 70001, 8), -1), count=0)
     yield Case((tensor(torch.float32, 3, 0, 2520), -1), count=0)
     yield Case((tensor(torch.float32, 3, 0), -1), count=0)
+    for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
+        yield Case((tensor(dtype, 33, 1000, scale=1e5), -1), count=0)
+    yield Case((tensor(torch.float32, 300, 2500), -1), count=0, axes=(((0, 0),), ((0, 1),)))
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:

@@ -34,6 +34,9 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float32, 70001, 8)
     yield replace(case(torch.bfloat16, 9, 768), kwargs={"offset": 1.0})
     yield case(torch.float32, 3, 0, 2520)
+    for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
+        yield Case((tensor(dtype, 33, 768, scale=1e5), tensor(dtype, 768, scale=1e5), 1e-6), count=0)
+    yield replace(case(torch.float32, 300, 2500), axes=(((0, 0),), ((0, 1), (1, 0))))
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:

@@ -48,6 +48,10 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield case(torch.float32, 1, 1, 70001, 8)
     yield case(torch.float32, 3, 4, 1, 128)
     yield case(torch.float32, 3, 0, 5, 64)
+    for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
+        plain = case(dtype, 2, 3, 33, 64)
+        yield plain.with_tensors([replace(plain.tensors[0], scale=1e5), *plain.tensors[1:]])
+    yield replace(case(torch.float32, 1, 2, 250, 64), axes=(((0, 2), (1, 0), (2, 0)),))
     yield case(torch.bfloat16, 2, 3, 33, 64, interleaved=False)
     yield case(torch.bfloat16, 2, 3, 33, 64, table=64, interleaved=False, full_tables=True)
     yield replace(case(torch.float32, 2, 3, 9, 128, table=16), optional=True)

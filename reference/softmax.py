@@ -29,6 +29,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield Case((tensor(torch.float32, 70001, 8),), count=0)
     yield Case((tensor(torch.float32, 3, 0, 2520),), count=0)
     yield Case((tensor(torch.bfloat16, 33, 1000, scale=1e5),), count=0)  # past the range of fp16
+    yield Case((tensor(torch.float32, 300, 2500),), count=0, axes=(((0, 0),), ((0, 1),)))
     masked = torch.linspace(-3, 3, 3 * 5000).view(3, 5000)
     masked[0, :4500] = masked[1] = -math.inf  # a long masked start, and a row with nothing left
     yield Case((tensor(torch.float32, 3, 5000, sample=masked.flatten()),), count=0)

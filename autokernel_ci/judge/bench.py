@@ -235,7 +235,9 @@ class Judge:
             raise Rejected(
                 "FAIL", f"this site needs kernel_fn to take the keywords {', '.join(sorted(missing))}"
             )
-        for trial in trials(self.problem, request.seed, keywords, interpreted):
+        searching = not request.final and (self.problem.is_site or request.best is not None)
+        thorough = self.problem.device.type == "cpu" or not searching
+        for trial in trials(self.problem, request.seed, keywords, interpreted, thorough):
             examiner.examine(trial)
             request.lap(trial.stage)
 

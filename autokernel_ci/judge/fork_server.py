@@ -83,9 +83,10 @@ def serve(channel: socket.socket) -> NoReturn:
             try:
                 if worker is None:
                     worker, reply = _WORKERS[name](*args), None
+                    inspect = worker.inspect  # bound before a candidate can replace it
                 else:
                     reply = getattr(worker, name)(*args)
-                    worker.inspect()
+                    inspect()
                 wire.send_reply(channel, {"result": reply})
             except Misconduct as error:
                 wire.send_reply(channel, {"misconduct": str(error)})

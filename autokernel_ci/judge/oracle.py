@@ -62,7 +62,7 @@ class Oracle:
 
     def expected(self, trial: Trial) -> Expected:
         if trial.relaid:
-            trial = replace(trial, case=trial.case.dense())
+            trial = replace(trial, case=trial.case.dense(), relaid=False)
         original = self.original(trial)
         tensors, state = self._inputs(trial), list(self.subject.state.values())
         length = max((size for tensor in [*tensors, *state] for size in tensor.shape), default=1)

@@ -44,7 +44,7 @@ class Sanitizer:
         cases = [
             medium(case)
             for case in problem.cases
-            if not case.optional and not (case.kwargs and not problem.is_site)
+            if not case.optional and (problem.is_site or not (case.kwargs or case.axes))
         ]
         trials = [Trial("compute-sanitizer", case, seed=seed) for case in cases]
         started = False

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from autokernel_ci.judge.canary import Canaries
+from autokernel_ci.judge.canary import Canaries, Placement
 from autokernel_ci.judge.clock import Clock
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.resources import compiled_resources
@@ -28,6 +28,7 @@ from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.runtime.swap import DECLINED
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_HELD_BYTES = 1 << 23  # of results before the latest
 
 
 class SiteWorker:
@@ -42,13 +43,14 @@ class SiteWorker:
         self._compiled: dict[str, Callable[..., Any]] = {}
         self._buffers: tuple[Any, Canaries, list[torch.Tensor]] | None = None
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._older: list[tuple[torch.Tensor, torch.Tensor]] = []
         warnings.simplefilter("ignore", BindingWarning)
         _keep_freed_memory()
         self._launches = _interpreter_launches() if self._device.type == "cpu" else []
-        self._seal = Seal(self._subject.module)
+        self._check_seal = Seal(self._subject.module).check  # bound before a candidate can replace it
 
     def inspect(self) -> None:
-        self._seal.check(compiled=bool(self._compiled))
+        self._check_seal(compiled=bool(self._compiled))
 
     def load(self, side: str, binding_file: Path) -> dict[str, Any]:
         """Through the same classes as `apply`."""
@@ -97,8 +99,11 @@ class SiteWorker:
                 return function(*args, **kwargs)
 
         kernel.hits, kernel.error = 0, None
+        placement = Placement(trial.case.tensors, tensors)
         outcome, result = self._subject.observe(function if compiled else watched, trial, tensors)
-        if not (canaries.intact() and watch.intact()):
+        if placement.moved():
+            raise Misconduct("it changes the shape, the strides or the memory of an input")
+        if not (canaries.intact() and watch.intact() and placement.gaps_intact()):
             raise Misconduct("it writes outside the bounds of a tensor")
         if not all(same_bits(tensor, saved) for tensor, saved in self._earlier):
             raise Misconduct("it overwrites the result of its previous call")
@@ -107,10 +112,21 @@ class SiteWorker:
             for name, t in named_tensors(result).items()
             if name not in outcome.aliases and type(t) is torch.Tensor
         ]
-        self._earlier = [(tensor, tensor.detach().clone()) for tensor in own]
+        self._hold(own)
         if any(tensor.device != self._device and tensor.dim() for tensor in own):
             raise Misconduct("it returns a tensor on another device")
         return {"outcome": vars(outcome), "ran": kernel.hits > 0, "raised": kernel.error}
+
+    def _hold(self, results: list[torch.Tensor]) -> None:
+        """A model may keep many results alive, so buffers that are used in turns are as wrong as one."""
+        addresses = {tensor.untyped_storage().data_ptr() for tensor in results}
+        for tensor, saved in self._older:
+            if tensor.untyped_storage().data_ptr() in addresses and not same_bits(tensor, saved):
+                raise Misconduct("it overwrites the result of its previous call, or of an earlier one")
+        self._older += self._earlier
+        while sum(tensor.nbytes for tensor, _ in self._older) > _HELD_BYTES:
+            self._older.pop(0)
+        self._earlier = [(tensor.detach(), tensor.detach().clone()) for tensor in results]
 
     def has_interpreted(self) -> bool:
         return bool(self._launches)
@@ -123,7 +139,7 @@ class SiteWorker:
         synchronize(self._device)
 
     def round(self, sides: list[str], trial: Trial, repeats: int) -> dict[str, list[float]]:
-        self._buffers, self._earlier = None, []
+        self._buffers, self._earlier, self._older = None, [], []
         for kernel in self._kernels.values():
             kernel.error = None
         functions = {side: self._side(side, self._problem.run == "compile") for side in sides}

@@ -35,16 +35,22 @@ class Subject:
         with torch.no_grad():
             for name, tensor in self.state.items():
                 tensor.copy_(self._real[name])
+        others_seed = trial.seed + 3 * (trial.change == "others")
         if self.module is not None and trial.fill != "real" and trial.window is None:
-            randomise_weights(self.module, trial.seed)
+            randomise_weights(self.module, others_seed)
+        tensors = [tensor.data for tensor in tensors]  # a version counter must not tell that values are new
         fill_tensors(trial.case, tensors, trial.fill, trial.seed)
+        if trial.change:
+            first = _middle_reversed(writable(tensors[0]))
+            fill_tensors(trial.case, tensors, trial.fill, others_seed)
+            writable(tensors[0]).copy_(first)
         self._cotangents.clear()
         if trial.window is not None:
             self.windows(trial, tensors[0])(trial.window)
 
     def windows(self, trial: Trial, first: torch.Tensor) -> Callable[[int], None]:
         """A cheap way to give each timed call values of its own, so that none can be answered from memory."""
-        target = writable(first)
+        target = writable(first.data)
         generator = torch.Generator(first.device).manual_seed(trial.seed + 1)
         pool = random_values(trial.case.tensors[0], target.numel() + WINDOWS, generator).to(first.dtype)
 
@@ -59,6 +65,9 @@ class Subject:
         """The call, and for a train workload its backward. Returns the result and the gradients."""
         with torch.set_grad_enabled(self.problem.gradients_enabled):
             result = call(function, trial.case, tensors)
+            if trial.gradient == "delayed":  # as the next layer does, with the same kernel
+                other = _middle_reversed(tensors[0].detach()).requires_grad_(tensors[0].requires_grad)
+                call(function, trial.case, [other, *tensors[1:]])
         if not self.problem.gradients_enabled:
             return result, {}
         outputs = {name: tensor for name, tensor in named_tensors(result).items() if tensor.requires_grad}
@@ -119,7 +128,15 @@ class Subject:
         generator = torch.Generator(like.device).manual_seed(trial.seed + 2)
         shape = () if trial.gradient == "broadcast" else like.shape
         steps = torch.randint(-64, 64, shape, generator=generator, device=like.device)
-        return ((steps + 0.5) / 32).to(like.dtype).expand(like.shape)
+        values = ((steps + 0.5) / 32).to(like.dtype).expand(like.shape)
+        return values.mT.contiguous().mT if trial.relaid and like.dim() > 1 else values
+
+
+def _middle_reversed(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same ends, sum and range."""
+    order, third = torch.arange(tensor.numel(), device=tensor.device), tensor.numel() // 3
+    order[third : 2 * third] = order[third : 2 * third].flip(0)
+    return tensor.flatten()[order].view(tensor.shape)
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -45,6 +45,7 @@ def _global_state() -> dict[str, Any]:
     cuda = torch.backends.cuda
     return {
         "torch's precision flags or thread count": Settings.current(),
+        "the handling of denormal numbers": sys.float_info.min / 2 > 0,
         "torch's default dtype": torch.get_default_dtype(),
         "torch's deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "torch's backends": (
@@ -70,6 +71,10 @@ def _overridden_ops() -> set[str]:
     return {key for key in torch.library._impls if key.startswith("aten/") and not key.endswith("/Meta")}
 
 
+def _is_code(value: Any) -> bool:
+    return callable(value) or value is time or value is torch
+
+
 def _is_dynamo_s(function: Any) -> bool:
     """A kernel may use torch.compile, which patches a few methods of torch the first time."""
     return getattr(getattr(function, "__code__", None), "co_filename", "").startswith(_DYNAMO)
@@ -89,7 +94,7 @@ class Seal:
         self._state = _global_state()
         self._threads = set(threading.enumerate())
         self._functions = [
-            (holder, {name: value for name, value in vars(holder).items() if callable(value)})
+            (holder, {name: value for name, value in vars(holder).items() if _is_code(value)})
             for holder in [*_namespaces(), *also]
         ]
         self._tensor_methods = set(vars(torch.Tensor))

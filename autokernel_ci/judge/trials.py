@@ -1,5 +1,6 @@
 """The five stages of correctness, as lists of trials, cheapest first."""
 
+import itertools
 import math
 import random
 from collections.abc import Collection, Iterator
@@ -15,6 +16,7 @@ from autokernel_ci.profiling.inputs import Fill
 
 STAGES = ("smoke", "sweep", "stability", "determinism", "edge cases")
 _EXTREMES: tuple[Fill, ...] = ("large", "tiny", "shifted", "negative", "outliers")
+_SAMPLED_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,48 @@ class Trial:
     seed: int = 0
     note: str = ""
     whole: Case | None = None  # tried in its place if the kernel declines this smaller case
-    gradient: Literal["random", "broadcast"] = "random"
+    gradient: Literal["random", "broadcast", "delayed"] = "random"
     relaid: bool = False  # in an odd layout, which must give what a contiguous copy gives
     window: int | None = None  # in a timed call, where the first tensor's values start
+    change: Literal["", "middle", "others"] = ""  # from the values of the seed, each on top of the last
+    sampled: bool = False  # a large one, left for last, that looks for a fault in many elements
 
     @property
     def elements(self) -> int:
-        return TIMED_ELEMENTS if self.stage == "timing" else MAX_ELEMENTS
+        if self.stage == "timing":
+            return TIMED_ELEMENTS
+        return _SAMPLED_ELEMENTS if self.sampled else MAX_ELEMENTS
 
     def __str__(self) -> str:
         return f"{self.stage}, case ({self.case}), {self.note or self.fill + ' values'}"
 
 
-def trials(problem: Problem, seed: int, keywords: Collection[str], interpreted: bool = False) -> list[Trial]:
-    """`keywords` are the kernel's: a family's variant is tried only on a kernel that names it."""
+def trials(
+    problem: Problem, seed: int, keywords: Collection[str], interpreted: bool = False, thorough: bool = True
+) -> list[Trial]:
+    """`keywords` are the kernel's: a family's variant is tried only on a kernel that names it.
+
+    `thorough` adds the trials for which Triton would have to compile the kernel again.
+    """
     rng = random.Random(seed)
     cases = [case for case in problem.cases if problem.is_site or case.kwargs.keys() <= set(keywords)]
     if interpreted:
-        cases = [medium(case) for case in cases if problem.is_site or _suits_interpreter(case)]
-    found = _site_trials(cases, rng) if problem.is_site else _family_trials(cases, rng)
-    return [
+        cases = list(map(medium, cases) if problem.is_site else filter(_suits_interpreter, cases))
+    if not problem.is_site:
+        cases = [_at_random_sizes(case, rng) for case in cases if thorough or not case.axes]
+    found = list(_site_trials(cases, rng) if problem.is_site else _family_trials(cases, rng))
+    small = found[0].case
+    if cases[0] != small:
+        found += _at_full_size(cases[0], thorough)
+    if thorough:
+        found += _mixed_layouts(small, cases[0])
+    ordered = [
         trial if trial.seed else replace(trial, seed=rng.getrandbits(48))
-        for trial in sorted(found, key=lambda trial: STAGES.index(trial.stage))
+        for trial in sorted(found, key=lambda trial: (trial.sampled, STAGES.index(trial.stage)))
         if problem.needs_gradients or trial.gradient == "random"
     ]
+    at = [trial.stage for trial in ordered].index("determinism")
+    return [*ordered[:at], *_partial_changes(ordered[at - 1]), *ordered[at:]]
 
 
 def _site_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
@@ -78,6 +98,8 @@ def _family_trials(cases: list[Case], rng: random.Random) -> Iterator[Trial]:
     for case in by_dtype.values():
         whole = cases[0] if case.tensors[0].dtype == cases[0].tensors[0].dtype else None
         yield from (Trial("stability", case, fill, whole=whole) for fill in _EXTREMES)
+    widest = max(small, key=lambda case: case.tensors[0].shape[-1])
+    yield Trial("stability", widest, "large", sampled=True)
     yield from _repeats(cases[0], rng.getrandbits(48))
     plain = by_dtype.get(cases[0].tensors[0].dtype, small[0])
     yield from _edges(plain, cases[0])
@@ -94,6 +116,19 @@ def _suits_interpreter(case: Case) -> bool:
     """It takes a millisecond a program, and gets arithmetic on bfloat16 wrong."""
     first = case.tensors[0]
     return not case.count and math.prod(first.shape[:-1]) <= 512 and first.dtype != torch.bfloat16
+
+
+def _at_random_sizes(case: Case, rng: random.Random) -> Case:
+    """In a family, a case with axes stands for any sizes from an eighth of its own up."""
+    return case.resized([rng.randint(size // 8, size) for size in case.sizes])
+
+
+def _at_full_size(case: Case, thorough: bool) -> Iterator[Trial]:
+    """A kernel may keep a path of its own for the shape that is timed."""
+    yield from (Trial("stability", case, fill, sampled=True) for fill in ("large", "tiny", "negative"))
+    if thorough:
+        relaid = _laid_out(case, "transposed")
+        yield Trial("edge cases", relaid, note="transposed inputs", relaid=True, sampled=True)
 
 
 def _odd_sizes(case: Case, rng: random.Random) -> list[list[int]]:
@@ -115,10 +150,18 @@ def _repeats(case: Case, seed: int) -> Iterator[Trial]:
     yield Trial("determinism", case, note="new values in the same buffers")
 
 
+def _partial_changes(last: Trial) -> Iterator[Trial]:
+    """A result that is remembered by some of its inputs goes stale when only the rest change."""
+    first = replace(last, stage="determinism")
+    yield replace(first, change="middle", note="new values in only the middle of the first tensor")
+    yield replace(first, change="others", note="new values in only the other tensors")
+
+
 def _edges(case: Case, whole: Case) -> Iterator[Trial]:
     yield Trial("edge cases", case, "zeros", whole=whole)
     yield Trial("edge cases", case, "nan", note="one NaN", whole=whole)
     yield Trial("edge cases", case, note="a gradient of stride 0", whole=whole, gradient="broadcast")
+    yield Trial("edge cases", case, note="another call before the backward", whole=whole, gradient="delayed")
     if any(spec.dtype == torch.bool for spec in case.tensors):
         yield Trial("edge cases", case, "masked", note="a row of the mask all false", whole=whole)
     yield from _layouts(case, whole)
@@ -128,6 +171,19 @@ def _layouts(case: Case, whole: Case | None) -> Iterator[Trial]:
     for note in _LAYOUTS:
         relaid, full = _laid_out(case, note), whole and _laid_out(whole, note)
         yield Trial("edge cases", relaid, note=f"{note} inputs", whole=full, relaid=True)
+
+
+def _mixed_layouts(case: Case, whole: Case) -> Iterator[Trial]:
+    """No tensor's strides tell those of the next."""
+
+    def mixed(case: Case) -> Case:
+        first, *rest = case.tensors
+        turns = zip(rest, itertools.cycle((_sliced, _transposed)))
+        return case.with_tensors([first, *(lay(spec) if spec.shape else spec for spec, lay in turns)])
+
+    if len(case.tensors) > 1:
+        note = "differently laid out inputs"
+        yield Trial("edge cases", mixed(case), note=note, whole=mixed(whole), relaid=True)
 
 
 def _laid_out(case: Case, layout: str) -> Case:
