@@ -4,11 +4,14 @@ python benchmarks/judge_quality.py noise | planted | speed | honest [FAMILY ...]
 """
 
 import argparse
+import io
+import itertools
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +19,7 @@ import torch
 from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.optimize.agents.space import Space
 from autokernel_ci.optimize.loop import is_gain
 from autokernel_ci.profiling.families import families
@@ -27,6 +31,7 @@ sys.path.append(str(LIBRARY / "tests"))
 from judging import PLAIN, TORCH_OPS, kernel  # type: ignore[import-not-found]
 
 DEVICE = choose_device(None)
+SPEED_SECONDS = 55
 
 
 @contextmanager
@@ -69,18 +74,41 @@ def planted(names: list[str], runs: int) -> None:
 
 
 def speed(names: list[str], runs: int) -> None:
-    """Seconds for an experiment, as in a search: new values, every stage, and timing beside the best."""
-    for family in names or ["rmsnorm", "fused_mlp"]:
-        starter = Candidate.read(starter_paths(family, DEVICE.type)[0])
-        space = Space.of(starter)
-        with judge_of(family) as judge:
-            judge.judge(starter)
-            steps = list(space.neighbours(space.normal({})))[:runs]
-            verdicts = [judge.judge(starter.with_values(values), starter) for values in steps]
-        laps = [verdict.seconds for verdict in verdicts if verdict.speedup]
-        parts = ", ".join(f"{name} {statistics.median(lap[name] for lap in laps):.2f}" for name in laps[0])
-        total = statistics.median(sum(lap.values()) for lap in laps)
-        print(f"{family}: median {total:.2f} s of {len(laps)} experiments ({parts})")
+    """Seconds for a Triton experiment, as in a search: new values, every stage, and timing beside the best.
+
+    The families take turns until each has had its runs, or SPEED_SECONDS are over.
+    """
+    deadline = time.monotonic() + SPEED_SECONDS
+    laps: dict[str, list[dict[str, float]]] = {family: [] for family in names or ["rmsnorm", "fused_mlp"]}
+    with ExitStack() as stack, suppress(OutOfTime):
+        judges = {family: stack.enter_context(judge_of(family)) for family in laps}
+        searches = [experiments(judge, runs, deadline) for judge in judges.values()]
+        for turn in itertools.zip_longest(*searches):
+            for family, lap in zip(laps, turn, strict=True):
+                laps[family] += [lap] if lap else []
+    for family, done in laps.items():
+        stages = dict.fromkeys(name for lap in done for name in lap)
+        medians = {name: statistics.median(lap.get(name, 0.0) for lap in done) for name in stages}
+        print(f"{family}, median of {len(done)} experiments: {describe(medians) or 'none passed in time'}")
+
+
+def experiments(judge: Judge, runs: int, deadline: float) -> Iterator[dict[str, float]]:
+    """The seconds of each, or nothing for one that fails. The first fills the caches, and does not count."""
+    family = judge.problem.id
+    path = starter_path(family, "triton")
+    assert path is not None
+    starter = Candidate.read(path)
+    space = Space.of(starter)
+    for number, values in enumerate([{}, *itertools.islice(space.neighbours(space.normal({})), runs)]):
+        start = time.monotonic()
+        verdict = judge.judge(starter.with_values(values), starter, deadline)
+        lap = {"in all": time.monotonic() - start} | verdict.seconds
+        print(f"{family}, {space.describe(values)}: {verdict.correctness}, {describe(lap)}")
+        yield lap if number and verdict.correctness == "PASS" else {}
+
+
+def describe(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
 
 
 def honest(names: list[str], runs: int) -> None:
@@ -100,7 +128,7 @@ def honest(names: list[str], runs: int) -> None:
                 for done, fault in enumerate(judge.check(candidate, runs), 1):
                     passed += not fault
                     if fault or done % 5 == 0 or done == runs:
-                        print(f"{family}, {name}: {passed} of {done} passed. {fault}", flush=True)
+                        print(f"{family}, {name}: {passed} of {done} passed. {fault}")
 
 
 if __name__ == "__main__":
@@ -110,5 +138,7 @@ if __name__ == "__main__":
     parser.add_argument("families", nargs="*")
     parser.add_argument("--runs", type=int, default=20)
     options = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     print(f"{device_name(DEVICE)}, torch {torch.__version__}")
     measures[options.measure](options.families, options.runs)
