@@ -46,6 +46,13 @@ def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
+def measuring_threads(device: torch.device) -> int:
+    """On a CPU, half the cores: a team that fills them all stalls whenever a neighbour runs."""
+    if device.type == "cuda" or "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    return max(1, min(torch.get_num_threads(), len(cores()) // 2))
+
+
 def together(function: Callable[[Item], Result], items: Sequence[Item]) -> list["Future[Result]"]:
     """Runs them all at once, to their ends. The threads do not hold up an interrupted command."""
     futures: list[Future[Result]] = [Future() for _ in items]
@@ -110,6 +117,10 @@ class _Server:
             except TimeoutError:
                 self.box.kill()
                 raise
+
+    def warm(self, modules: Sequence[str]) -> None:
+        with contextlib.suppress(OSError, EOFError):  # it was closed unused
+            self.ask("preload", modules, time.monotonic() + BUILD_SECONDS)
 
     def close(self) -> None:
         self.box.kill()
@@ -176,9 +187,7 @@ class Side:
     def __init__(self, checkout: Checkout, device: torch.device, hash_seed: int, deadline: float) -> None:
         self.name, self.checkout, self.device, self.deadline = checkout.name, checkout, device, deadline
         self.preload: list[str] = []
-        self.threads = torch.get_num_threads()
-        if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
-            self.threads = max(1, min(self.threads, len(cores()) // 2))  # a neighbour stalls a full team
+        self.threads = measuring_threads(device)
         self._hash_seed, self._may_preload = hash_seed, True
         self._lock = threading.Lock()
         self._server = _Server(checkout, device, hash_seed)
@@ -207,8 +216,12 @@ class Side:
 
     def learn_imports(self, process: Process) -> None:
         """Later processes are forked with the installed modules that this one had to import."""
-        if self._may_preload:
-            self.preload = process.read(TypeAdapter(list[str]), "modules")
+        if not self._may_preload:
+            return
+        self.preload = process.read(TypeAdapter(list[str]), "modules")
+        if self._spare:  # a suspicion would need these, and the profiler's imports too
+            modules = [*self.preload, "torch._inductor.config"]
+            threading.Thread(target=self._spare.warm, args=[modules], daemon=True).start()
 
     def renew(self) -> None:
         """Forks share their interpreter's address layout and hash seed, so a confirmation needs another."""

@@ -21,7 +21,6 @@ from autokernel_ci.gate.imports import Redirect
 from autokernel_ci.gate.stopwatch import Stopwatch
 from autokernel_ci.judge.model_oracle import expected_outputs
 from autokernel_ci.judge.outcome import Outcome
-from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
 from autokernel_ci.project.tensors import named_tensors
@@ -61,8 +60,7 @@ class GateWorker:
         self._kernels, self._run = plan.kernels, workload.runner()
         self.turn(0, 2)
         step = workload.step if workload.config.run == "cuda-graph" else self._run
-        workload.reset()
-        peak = resident_bytes(workload) - self._spacer_bytes + step_bytes(workload, step)
+        peak = probes.peak_bytes(workload, step) - self._spacer_bytes
         tensors = named_tensors(workload.inputs)
         return {
             "inputs": [f"{dtype_name(tensor.dtype)}{_shape(tensor)}" for tensor in tensors.values()],
