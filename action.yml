@@ -63,14 +63,19 @@ runs:
         MORE: ${{ inputs.requirements }}
         PIP_DISABLE_PIP_VERSION_CHECK: "1"
       # -I keeps the checkout's files from being imported. The package goes in first, so that a
-      # requirement that names it is never looked up in an index.
+      # requirement that names it is never looked up in an index. requirements.txt goes in alone,
+      # since it may have hashes or an index of its own.
       run: |
         venv=$(mktemp -d "$RUNNER_TEMP/autokernel-XXXXXX")
         python -I -m venv "$venv"
-        "$venv/bin/python" -I -m pip install --quiet --no-deps -- "$SOURCE"
+        add() { "$venv/bin/python" -I -m pip install --quiet --no-warn-conflicts "$@"; }
+        add --no-deps -- "$SOURCE"
         cd -- "$PROJECT"
+        if [[ $INSTALL == full && -f requirements.txt ]]; then
+          add --requirement requirements.txt
+        fi
         "$venv/bin/python" -I -m autokernel_ci.setup.requirements "$INSTALL" "$MORE" > "$venv/wanted.txt"
-        "$venv/bin/python" -I -m pip install --quiet --no-warn-conflicts --requirement "$venv/wanted.txt"
+        add --requirement "$venv/wanted.txt"
         echo "bin=$venv/bin" >> "$GITHUB_OUTPUT"
     - name: Add it to the PATH
       shell: bash

@@ -25,7 +25,7 @@ def checkout():
     assert ENV["WITH_PERSIST_CREDENTIALS"] == "false"
     bare, ref = f"file://{ENV['STAND_IN_BARE']}", ENV["WITH_REF"] or ENV["STAND_IN_COMMIT"]
     git("init", "--quiet", "--initial-branch=main")
-    git("remote", "add", "origin", f"{ENV['GITHUB_SERVER_URL']}/{ENV['GITHUB_REPOSITORY']}")
+    git("remote", "add", "origin", f"{ENV['GITHUB_SERVER_URL']}/{ENV['GITHUB_REPOSITORY']}.git")
     if ENV["WITH_FETCH_DEPTH"] == "0":
         git("fetch", "--quiet", bare, ref, "+refs/heads/*:refs/remotes/origin/*")
     else:

@@ -121,8 +121,9 @@ def test_the_action_hands_pip_the_source_as_text_and_then_the_dependencies(tmp_p
     assert run_step(step, tmp_path, INSTALL=install, SOURCE=source, PROJECT="a b", **env) == 0
     words = (tmp_path / "pip").read_text().splitlines()
     assert words[words.index("--no-deps") + 2] == source and not (tmp_path / "planted").exists()
+    assert ("requirements.txt" in words) == (install == "full")
     names = {re.split(r"[^\w-]", line)[0] for line in Path(words[-1]).read_text().splitlines()}
-    only_full = {"torch", "triton", "einops", "transformers", "scipy", "timm", "--requirement"}
+    only_full = {"torch", "triton", "einops", "transformers", "scipy", "timm"}
     assert names & only_full == (only_full if install == "full" else set())
     assert {"pygithub", "pandas"} <= names and not names & {"Autokernel_CI", "pytest"}
 

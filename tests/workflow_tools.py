@@ -34,7 +34,7 @@ def new_repository(folder):
 
 
 def commit_all(folder, message="Change"):
-    git(folder, "add", ".")
+    git(folder, "add", "--all")
     git(folder, "commit", "--quiet", "-m", message)
     return git(folder, "rev-parse", "HEAD")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from autokernel_ci.cli.running import DeviceOption, JsonOption, command
 from autokernel_ci.project.git import Repository
-from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.setup.installed import Advice, check_workflows, find_workflows, runner_labels
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
                 rows.append([name, "ok", check()])
             except Advice as advice:
                 rows.append([name, "warning", str(advice)])
-            except CannotRun as error:
-                rows.append([name, "error", str(error)])
+            except Exception as error:  # such as a broken torch, which must not hide the other checks
+                rows.append([name, "error", str(error) if isinstance(error, CannotRun) else describe(error)])
                 report.status = 2
         report.data = {"checks": [dict(zip(("name", "status", "detail"), row, strict=True)) for row in rows]}
         report.table(["check", "status", "detail"], rows)

@@ -5,7 +5,6 @@ the standard library.
 """
 
 import re
-import shlex
 import sys
 from importlib.metadata import requires
 from pathlib import Path
@@ -31,8 +30,6 @@ def full(folder: Path) -> list[str]:
     lines = [*_own(), *(line for line in theirs if line not in ours)]
     if any("model" in entry for entry in workloads.values()) or any("[models]" in line for line in ours):
         lines += _own("models")
-    if (listed := folder / "requirements.txt").is_file():
-        lines.append(f"--requirement {shlex.quote(str(listed.absolute()))}")
     return lines
 
 
