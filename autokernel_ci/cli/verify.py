@@ -24,13 +24,19 @@ def verify(
     """Compare the whole model with and without its bindings."""
     with command(as_json) as report:
         from autokernel_ci.cli.context import held_device
+        from autokernel_ci.judge.candidate import Candidate
         from autokernel_ci.judge.card import CardWatch
-        from autokernel_ci.judge.policy import isolation_notes
+        from autokernel_ci.judge.policy import check_may_run, isolation_notes
         from autokernel_ci.project.config import load_project
         from autokernel_ci.runtime.apply import kernels_folder
+        from autokernel_ci.runtime.binding import binding_files
+        from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
         project = load_project(Path.cwd())
         kernels = kernels_folder(root.resolve()) if root else project.root / "kernels"
+        if kernels != project.root / "kernels":  # nobody need have reviewed these
+            for path in binding_files(kernels):
+                check_may_run(project.config, Candidate.read(path.with_name(KERNEL_FILE)))
         with held_device(device) as chosen:
             card = CardWatch(chosen)
             results = [

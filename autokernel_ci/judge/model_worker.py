@@ -37,10 +37,10 @@ class ModelWorker:
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         torch._dynamo.config.recompile_limit = 64
         warnings.simplefilter("ignore", BindingWarning)
-        self._seal = Seal(self._workload.model)
+        self._check_seal = Seal(self._workload.model).check  # bound before a kernel can replace it
 
     def inspect(self) -> None:
-        self._seal.check(self._compiled)
+        self._check_seal(self._compiled)
 
     def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
         """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
