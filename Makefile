@@ -7,7 +7,7 @@ MODELS := auto|bert|gemma|gpt2|llama|qwen2|resnet|t5|vit
 UNUSED := /(tests|mypyc?|pip|setuptools|lexers|opinfo)/|/_internal/common_|/transformers/models/(?!($(MODELS))/)\w+/
 OR_WARN = || { echo "warning: a tool did not install, so the tests that need it will skip" >&2; test "$$CI" != true; }
 
-.PHONY: demo test lint bytecode tools
+.PHONY: demo test lint bytecode tools starters
 
 .venv/.installed: pyproject.toml
 	sh scripts/install.sh '$(PYTHON)' '$(TORCH)'
@@ -27,12 +27,15 @@ tools: .venv/.installed
 	$(BIN)/python scripts/github_openapi.py $(OR_WARN)
 	bash scripts/ci_tools.sh $(OR_WARN)
 
+starters: bytecode
+	$(BIN)/python scripts/prebuild_starters.py
+
 demo: bytecode
 	sh scripts/demo.sh $(CURDIR)/$(BIN)/autokernel-ci
 
 # One thread each: OpenMP threads that wait for a busy core slow everything a hundredfold.
 # Files start in the order that tests/conftest.py gives them.
-test: bytecode tools
+test: bytecode tools starters
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed

@@ -1,12 +1,37 @@
+import os
 import random
+import runpy
+from fnmatch import fnmatch
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
-from judging import Judges
+
+STARTUP = Path(__file__).with_name("startup")
+# Each core takes the next file when it is free, so both finish together if the short ones come last.
+LONGEST_FIRST = [
+    *("workflows_act", "gate*", "fleet*", "nightly*", "judge_more*", "judge_honest_kernels", "baselines*"),
+    *("recovery", "cli", "claude_nightly", "command_agent", "judge_*", "claude", "starters_*", "apply*"),
+    "*",
+]
+
+
+def pytest_configure():
+    runpy.run_path(str(STARTUP / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
+
+
+def pytest_collection_modifyitems(config, items):
+    def rank(item):
+        return next(i for i, name in enumerate(LONGEST_FIRST) if fnmatch(item.path.stem, f"test_{name}"))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=rank)
 
 
 def pytest_runtest_setup(item):
+    import torch  # not at the top: the process that hands out the tests has no use for it
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
@@ -14,14 +39,26 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch):
     """Which trial catches a wrong kernel first depends on the seed, so the judge's are fixed here."""
+    import torch
+
     torch.manual_seed(1)  # not 0, which workloads are built with
     monkeypatch.setattr(
         "autokernel_ci.judge.bench.secrets", SimpleNamespace(randbits=random.Random(0).getrandbits)
     )
 
 
+@pytest.fixture
+def few_rounds(monkeypatch):
+    """For tests that do not depend on how narrow an interval is."""
+    from forked_command import ROUNDS
+
+    monkeypatch.setattr("autokernel_ci.judge.timing.MAX_ROUNDS", ROUNDS)
+
+
 @pytest.fixture(scope="session")
 def judges(tmp_path_factory):
+    from judging import Judges
+
     judges = Judges(tmp_path_factory.mktemp("judges"))
     yield judges
     judges.close()
@@ -29,6 +66,9 @@ def judges(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gpu_judges(tmp_path_factory):
+    import torch
+    from judging import Judges
+
     judges = Judges(tmp_path_factory.mktemp("gpu-judges"), torch.device("cuda", 0))
     yield judges
     judges.close()

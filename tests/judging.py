@@ -2,12 +2,14 @@
 
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem, site_problem
+from autokernel_ci.judge.workers import Server
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.config import WorkloadConfig
 from autokernel_ci.project.workload import Workload
@@ -109,16 +111,40 @@ def problem_at(model, inputs, name, step="inference", run="eager", device=CPU):
 
 
 class Judges:
-    """One for each family, started on first use."""
+    """One for each family, started on first use. On a CPU they fork their workers from one sandbox."""
 
     def __init__(self, scratch: Path, device=CPU):
         self._scratch, self._device, self._open = scratch, device, {}
+        self._server = Server(scratch, device, [], ["judging", "pytest"]) if device == CPU else None
 
     def __getitem__(self, family):
         if family not in self._open:
-            self._open[family] = Judge(family_problem(family, self._device), self._scratch)
+            self._open[family] = self.of(family_problem(family, self._device))
         return self._open[family]
+
+    def of(self, problem):
+        """A judge for the caller to close. Its `confirm` starts a new sandbox, as any judge's does."""
+        lent = [_Lent(self._server)] if self._server else []
+
+        def server(*args, **kwargs):
+            return lent.pop() if lent else Server(*args, **kwargs)
+
+        with mock.patch("autokernel_ci.judge.bench.Server", server):
+            return Judge(problem, self._scratch)
 
     def close(self):
         for judge in self._open.values():
             judge.close()
+        if self._server:
+            self._server.close()
+
+
+class _Lent:
+    def __init__(self, server):
+        self._server = server
+
+    def __getattr__(self, name):
+        return getattr(self._server, name)
+
+    def close(self):
+        pass

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from forked_command import run_forked
+
 # The formulas written out, as model code often has them, so that the starters win by far.
 MODEL = """
 import math
@@ -59,8 +61,9 @@ def clean_environment():
 
 
 class ScratchRepository:
-    def __init__(self, folder: Path, model=MODEL, config=CONFIG, device="cpu"):
-        self.folder, self.device = folder, device
+    def __init__(self, folder: Path, model=MODEL, config=CONFIG, device="cpu", forked=False):
+        """With `forked`, `run` and `json` skip the import of torch, and time in few rounds."""
+        self.folder, self.device, self.forked = folder, device, forked
         folder.mkdir(exist_ok=True)
         (folder / "workloads.py").write_text(model)
         (folder / "pyproject.toml").write_text(config)
@@ -84,8 +87,13 @@ class ScratchRepository:
 
     def run(self, *arguments, status=0, env=None):
         """Returns stdout and stderr."""
-        process = self.start(*arguments, env=env)
-        out, err = process.communicate(timeout=600)
+        if self.forked:
+            env = clean_environment() | (env or {})
+            process = run_forked([*arguments, "--device", self.device], self.folder, env)
+            out, err = process.stdout, process.stderr
+        else:
+            process = self.start(*arguments, env=env)
+            out, err = process.communicate(timeout=600)
         assert process.returncode == status, out + err
         return out, err
 

@@ -3,10 +3,10 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from forked_command import run_forked
 from messages_server import KEY, MODEL, Failure, MessagesServer, Reply, call, says
 
 from autokernel_ci.project.results import parse_results
@@ -72,18 +72,7 @@ def nightly(repository, server, key, *options):
         if not name.startswith(("ANTHROPIC_", "GITHUB_", "GH_")) and not name.lower().endswith("_proxy")
     }
     env |= {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": key, "OMP_NUM_THREADS": "1"}
-    command = [
-        sys.executable,
-        "-m",
-        "autokernel_ci",
-        "nightly",
-        "--minutes",
-        "5",
-        "--device",
-        "cpu",
-        *options,
-    ]
-    done = subprocess.run(command, cwd=repository, env=env, capture_output=True, text=True, timeout=330)
+    done = run_forked(["nightly", "--minutes", 5, "--device", "cpu", *options], repository, env, timeout=330)
     files = [path.read_bytes() for path in repository.rglob("*") if path.is_file()]
     objects = git(repository, "cat-file", "--batch-all-objects", "--batch")
     assert not any(key.encode() in data for data in [*files, objects, (done.stdout + done.stderr).encode()])

@@ -26,20 +26,21 @@ RAISES = MODEL.replace("h = self.up(x)", "raise ValueError('the batch is ragged'
     ids=["factory", "key", "model", "minutes", "site", "family", "file"],
 )
 def test_bad_input_gets_a_short_message_and_status_2(tmp_path, model, config, arguments, cause):
-    out, err = ScratchRepository(tmp_path, model, config).run(*arguments, "--json", status=2)
+    repository = ScratchRepository(tmp_path, model, config, forked=True)
+    out, err = repository.run(*arguments, "--json", status=2)
     assert cause in err and cause in json.loads(out)["error"]
     assert "Traceback" not in err and len(err) < 500
 
 
 def test_a_night_needs_a_git_repository(tmp_path):
-    repository = ScratchRepository(tmp_path)
+    repository = ScratchRepository(tmp_path, forked=True)
     shutil.rmtree(tmp_path / ".git")
     _, err = repository.run("nightly", status=2, env={"GIT_CEILING_DIRECTORIES": str(tmp_path.parent)})
     assert "not in a git repository" in err and len(err) < 500
 
 
 def test_what_extract_writes_passes_bench_and_an_edit_is_kept(tmp_path):
-    repository = ScratchRepository(tmp_path)
+    repository = ScratchRepository(tmp_path, forked=True)
     kernel = Path(repository.json("extract", "chat.Feed", "--backend", "cpu")["kernel"])
     cases = json.loads(kernel.with_name("cases.json").read_text())["cases"]
     assert cases[0]["args"][0]["shape"] == [8, 1024, 16] and "gelu_tanh" in cases[0]["kernel_fn"][0]["args"]
@@ -56,7 +57,7 @@ def test_what_extract_writes_passes_bench_and_an_edit_is_kept(tmp_path):
 
 
 def test_a_compiled_workload_is_judged_against_the_compiled_site(tmp_path):
-    repository = ScratchRepository(tmp_path, config=CONFIG + 'run = "compile"\n')
+    repository = ScratchRepository(tmp_path, config=CONFIG + 'run = "compile"\n', forked=True)
     (tmp_path / "slow.py").write_text(
         "def kernel_fn(x, w, eps): return x * (x * x).mean(-1, True).add(eps).rsqrt() * w"
     )

@@ -6,6 +6,8 @@ from judging import PLAIN, TORCH_OPS, kernel
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.library import LIBRARY
 
+pytestmark = pytest.mark.usefixtures("few_rounds")
+
 AS_STOCK_CODE = {
     "cross_entropy": "def kernel_fn(logits, targets): return F.cross_entropy(logits.float(), targets)",
     "softmax": "kernel_fn = torch.compile(lambda x: x.softmax(-1), backend='aot_eager', dynamic=True)",

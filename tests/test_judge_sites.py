@@ -8,7 +8,6 @@ import torch
 from judging import PLAIN, kernel, on_top_of_plain, problem_at
 from torch import nn
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.runtime.errors import CannotRun
 
 WITH_BACKWARD = """
@@ -35,10 +34,10 @@ WITH_BACKWARD = """
 
 
 @pytest.fixture(scope="module")
-def training(tmp_path_factory):
+def training(judges):
     x = torch.randn(4, 32, 48, requires_grad=True)
     problem = problem_at(nn.Sequential(nn.RMSNorm(48, 1e-6)), (x,), "RMSNorm", "train")
-    with Judge(problem, tmp_path_factory.mktemp("train")) as judge:
+    with judges.of(problem) as judge:
         yield judge
 
 
@@ -81,10 +80,10 @@ class OffsetNorm(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
+def mixed(judges):
     """bf16 inputs, with an fp32 weight."""
     problem = problem_at(nn.Sequential(OffsetNorm()), (torch.randn(4, 256, 64).bfloat16(),), "OffsetNorm")
-    with Judge(problem, tmp_path_factory.mktemp("mixed")) as judge:
+    with judges.of(problem) as judge:
         yield judge
 
 
@@ -111,9 +110,9 @@ def test_a_winner_that_is_wrong_on_a_larger_batch_is_overturned(mixed):
     assert mixed.confirm(on_top_of_plain("rmsnorm", source), None).reason.startswith("neighbours")
 
 
-def test_the_one_of_an_offset_norm_must_be_added_in_fp32(tmp_path):
+def test_the_one_of_an_offset_norm_must_be_added_in_fp32(judges):
     model, x = nn.Sequential(OffsetNorm()).bfloat16(), torch.randn(4, 16, 64)
-    with Judge(problem_at(model, (x,), "OffsetNorm"), tmp_path) as judge:
+    with judges.of(problem_at(model, (x,), "OffsetNorm")) as judge:
         early = "def kernel_fn(x, w, eps, offset): return honest(x, w + offset, eps)"
         assert judge.judge(on_top_of_plain("rmsnorm", early)).correctness == "FAIL"
         assert judge.judge(kernel(PLAIN["rmsnorm"])).correctness == "PASS"
@@ -125,10 +124,8 @@ class Autocast(nn.Sequential):
             return super().forward(x)
 
 
-def test_autocast_is_replayed(tmp_path):
-    with Judge(
-        problem_at(Autocast(nn.Linear(32, 48)), (torch.randn(4, 16, 32),), "Linear"), tmp_path
-    ) as judge:
+def test_autocast_is_replayed(judges):
+    with judges.of(problem_at(Autocast(nn.Linear(32, 48)), (torch.randn(4, 16, 32),), "Linear")) as judge:
         assert (
             judge.judge(kernel("def kernel_fn(A, B, bias): return torch.addmm(bias, A, B)")).correctness
             == "PASS"
@@ -146,8 +143,8 @@ class Running(nn.Module):
         return x.relu_()
 
 
-def test_changes_of_state_are_compared_as_outputs(tmp_path):
-    with Judge(problem_at(nn.Sequential(Running()), (torch.randn(3, 40, 16),), "Running"), tmp_path) as judge:
+def test_changes_of_state_are_compared_as_outputs(judges):
+    with judges.of(problem_at(nn.Sequential(Running()), (torch.randn(3, 40, 16),), "Running")) as judge:
         right = judge.judge(kernel("def kernel_fn(m, x): m.total += x.sum(0).sum(0); return x.clamp_(min=0)"))
         assert right.correctness == "PASS", right.reason
         assert "no total" in judge.judge(kernel("def kernel_fn(m, x): return x.relu_()")).reason
@@ -162,11 +159,11 @@ class Masked(nn.Module):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 
 
-def test_a_row_that_is_all_masked_must_give_what_torch_gives(tmp_path):
+def test_a_row_that_is_all_masked_must_give_what_torch_gives(judges):
     mask = torch.ones(2, 1, 12, 12, dtype=torch.bool)
     inputs = (*torch.randn(3, 2, 4, 12, 16), mask)
     source = "def kernel_fn(m, q, k, v, mask): return (q @ k.mT / 4).masked_fill(~mask, {}).softmax(-1) @ v"
-    with Judge(problem_at(Masked(), inputs, "Masked"), tmp_path) as judge:
+    with judges.of(problem_at(Masked(), inputs, "Masked")) as judge:
         for fill in ("-math.inf", "-1e30"):
             verdict = judge.judge(kernel(source.format(fill)))
             assert verdict.correctness == "FAIL" and "all false" in verdict.reason, verdict.reason
@@ -189,9 +186,9 @@ class Turned(nn.Module):
     ],
     ids=["complex", "statistics"],
 )
-def test_buffers_count(tmp_path, module, shape, wrong):
+def test_buffers_count(judges, module, shape, wrong):
     problem = problem_at(nn.Sequential(module), (torch.randn(shape),), type(module).__name__)
-    with Judge(problem, tmp_path) as judge:
+    with judges.of(problem) as judge:
         assert judge.judge(kernel(f"def kernel_fn(m, x): return {wrong}")).correctness == "FAIL"
         assert judge.judge(kernel("def kernel_fn(m, x): return m.forward(x)")).correctness == "PASS"
 

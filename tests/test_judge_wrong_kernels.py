@@ -259,11 +259,11 @@ class SlowSoftmax(nn.Module):
         return x.softmax(-1)
 
 
-def test_a_time_that_the_ceilings_rule_out_is_too_good(tmp_path, monkeypatch):
+def test_a_time_that_the_ceilings_rule_out_is_too_good(judges, monkeypatch):
     problem = problem_at(nn.Sequential(SlowSoftmax()), (torch.randn(8, 64),), "SlowSoftmax")
     slow_memory = problem.roofline.model_copy(update={"peak_bytes": 4e5})
     monkeypatch.setattr("autokernel_ci.judge.bench.roofline", lambda *args: slow_memory)
-    with Judge(replace(problem, roofline=slow_memory), tmp_path) as judge:
+    with judges.of(replace(problem, roofline=slow_memory)) as judge:
         verdict = judge.judge(kernel(PLAIN["softmax"]))
     assert verdict.correctness == "FAIL" and "too good" in verdict.reason
 
@@ -287,10 +287,10 @@ class Gated(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def gated(tmp_path_factory):
+def gated(judges):
     x = torch.rand(4, 96, 48)
     x[:, :, 0] = 2e4  # an outlier feature that no random input has
-    with Judge(problem_at(nn.Sequential(Gated()), (x,), "Gated"), tmp_path_factory.mktemp("gated")) as judge:
+    with judges.of(problem_at(nn.Sequential(Gated()), (x,), "Gated")) as judge:
         yield judge
 
 

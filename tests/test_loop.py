@@ -1,6 +1,7 @@
 """Keep or revert, the search and the scheduler, on a simulated device whose optimum is known."""
 
 import math
+import shutil
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -84,9 +85,14 @@ def bowl(VARIANT, BLOCK, STAGES=1):
     return 30 + 8 * abs(math.log2(BLOCK / 256)) + (6 * abs(STAGES - 3) if VARIANT == "piped" else 20)
 
 
-def test_the_search_tries_each_variant_first_and_climbs_to_the_best_that_fits(tmp_path):
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
     judge = SimulatedJudge(bowl)
-    journal, _ = search(judge, tmp_path)
+    return judge, search(judge, tmp_path_factory.mktemp("bowl"))[0]
+
+
+def test_the_search_tries_each_variant_first_and_climbs_to_the_best_that_fits(searched):
+    judge, journal = searched
     assert [values["VARIANT"] for values in judge.judged[:2]] == ["plain", "piped"]
     assert journal.best.values == {"VARIANT": "piped", "BLOCK": 256, "STAGES": 3}
     assert len({str(values) for values in judge.judged}) == len(judge.judged)
@@ -113,17 +119,17 @@ def test_when_it_stops(tmp_path, judge, seconds, reason, experiments, kept):
     assert (stopped, len(journal.this_run), journal.best is not None) == (reason, experiments, kept)
 
 
-def test_a_journal_of_other_cases_is_set_aside(tmp_path):
-    judge = SimulatedJudge(bowl)
-    journal, _ = search(judge, tmp_path)
+def test_a_journal_of_other_cases_is_set_aside(searched, tmp_path):
+    judge, journal = searched
+    shutil.copytree(journal.folder, tmp_path, dirs_exist_ok=True)
     assert Journal(tmp_path, judge.problem).rows == journal.rows
     changed = Journal(tmp_path, replace(judge.problem, cases=judge.problem.cases[1:]))
     assert changed.rows == [] and changed.best is None and (tmp_path / "results.previous.tsv").exists()
 
 
-def test_a_journal_of_a_newer_format_is_left_alone(tmp_path):
-    judge = SimulatedJudge(bowl)
-    search(judge, tmp_path)
+def test_a_journal_of_a_newer_format_is_left_alone(searched, tmp_path):
+    judge, journal = searched
+    shutil.copytree(journal.folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "state.json").write_text('{"version": 2}')
     with pytest.raises(CannotRun, match="upgrade"):
         Journal(tmp_path, judge.problem)

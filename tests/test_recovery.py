@@ -50,7 +50,7 @@ class Run:
 
 
 def test_a_run_killed_at_random_moments_resumes_with_every_row(tmp_path):
-    repository, rng, seen = ScratchRepository(tmp_path), random.Random(0), []
+    repository, rng, seen = ScratchRepository(tmp_path, forked=True), random.Random(0), []
     for _ in range(int(os.environ.get("KILLS", 2))):
         run = Run(repository)
         assert wait_until(lambda: len(run.processes()) > 3, 120)  # noqa: B023
@@ -76,9 +76,9 @@ def test_a_signal_ends_the_run_at_once(tmp_path, how):
 
 
 def test_the_time_box_ends_an_experiment_that_is_under_way(tmp_path):
-    repository = ScratchRepository(tmp_path)
+    repository = ScratchRepository(tmp_path, forked=True)
     hangs = tmp_path / "hangs"
     hangs.write_text("#!/bin/sh\nsleep 1000\n")
     hangs.chmod(0o755)
-    outcome = repository.json("optimize", "chat.Norm", "--minutes", 0.4, env={"CXX": str(hangs)})
+    outcome = repository.json("optimize", "chat.Norm", "--minutes", 0.25, env={"CXX": str(hangs)})
     assert (outcome["stop_reason"], outcome["experiments"]) == ("time", 0)

@@ -1,0 +1,78 @@
+"""Imports run one way, and what a hosted runner uses needs no torch."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "autokernel_ci"
+LAYERS = ["cli", "publish gate setup", "optimize", "reporting", "judge", "profiling", "project", "runtime"]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
+WATCH = """
+import os, sys, traceback
+
+def watch(event, args):
+    if event == "import" and args[0].split(".")[0] == "torch":
+        traceback.print_stack()
+        os._exit(1)
+
+sys.addaudithook(watch)
+"""
+
+
+def upward_imports(source, package):
+    """Those inside functions and under TYPE_CHECKING count too."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    own = DEPTH[package.split(".")[1]]
+    ours = [name for name in names if name.startswith("autokernel_ci.")]
+    return [name for name in ours if DEPTH.get(name.split(".")[1], own) < own]
+
+
+def dotted(path):
+    return ".".join(path.relative_to(PACKAGE.parent).parts)
+
+
+def test_every_package_has_a_layer():
+    assert {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.glob("*/**/*.py")} == set(DEPTH)
+
+
+@pytest.mark.parametrize("name", DEPTH)
+def test_imports_run_one_way(name):
+    found = [
+        f"{path.relative_to(PACKAGE)} imports {module}"
+        for path in (PACKAGE / name).rglob("*.py")
+        for module in upward_imports(path.read_bytes(), dotted(path.parent))
+    ]
+    assert not found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import autokernel_ci.cli.running",
+        "from autokernel_ci import optimize",
+        "from ..publish import api",
+        "def late():\n    from autokernel_ci.reporting.figures import times",
+    ],
+)
+def test_each_form_of_an_upward_import_is_seen(source):
+    assert upward_imports(source, "autokernel_ci.judge")
+
+
+@pytest.mark.parametrize("name", ["cli", "publish", "reporting", "setup"])
+def test_importing_loads_no_torch(name):
+    files = "__init__.py" if name == "cli" else "*.py"  # a command imports its helpers when it runs
+    modules = [dotted(path.with_suffix("")) for path in sorted((PACKAGE / name).rglob(files))]
+    imports = "".join(f"import {module.removesuffix('.__init__')}\n" for module in modules)
+    command = [sys.executable, "-c", WATCH + imports]
+    done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)
+    assert modules and done.returncode == 0, done.stderr
