@@ -6,42 +6,26 @@ from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
-import jinja2
-
 from autokernel_ci.project.records import Experiment, Improvement
 from autokernel_ci.project.results import format_results
 from autokernel_ci.reporting import figures
-from autokernel_ci.reporting.markdown import Markdown, code, plain, prose
+from autokernel_ci.reporting.markdown import Markdown, plain
+from autokernel_ci.reporting.progress import Progress, most_telling, progress_image
 from autokernel_ci.reporting.roofline import roofline_image
+from autokernel_ci.reporting.templating import markdown_templates
 
 MAX_BODY = 60_000  # GitHub takes 65,536 characters
 MAX_ROWS = 64  # of any table or list; the committed files hold the rest
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    undefined=jinja2.StrictUndefined,
-    finalize=prose,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters.update(
-    code=code,
-    prose=prose,
-    dollars=figures.dollars,
-    duration=figures.duration,
-    number=figures.number,
-    percent=figures.percent,
-    quantity=figures.quantity,
-    times=figures.times,
-)
+MAX_EXPERIMENTS = 25
 
 
 def report_files(improvement: Improvement, experiments: Sequence[Experiment]) -> dict[str, bytes]:
     """The files of a report's folder, by name."""
+    progress = Progress.of(experiments)
     return {
         "report.md": _render("report.md.jinja", improvement, experiments, None, MAX_ROWS).encode(),
         "roofline.svg": roofline_image(improvement),
+        **({"progress.svg": progress_image(progress)} if progress.last else {}),
         "results.tsv": format_results(experiments).encode(),
         "improvement.json": f"{improvement.model_dump_json(indent=2)}\n".encode(),
     }
@@ -64,9 +48,10 @@ def pull_request_text(
 
 
 def headline(improvement: Improvement) -> str:
+    short_site = improvement.site.removeprefix(f"{improvement.workload}.")
     workload, device, site = (
         re.sub(r"[`<>]", "", plain(name, 60))
-        for name in (improvement.workload, improvement.device_name, improvement.site)
+        for name in (improvement.workload, improvement.device_name, short_site)
     )
     gain = figures.times(improvement.model_speedup.ratio)
     return f"Make {workload} {gain} faster on {device} with a kernel for {site}"[:256]
@@ -85,24 +70,26 @@ def _render(
         return Markdown(f"{quote(link_base.rstrip('/'), safe='/:%')}/{name}{query}")
 
     candidates = [row for row in experiments if row.experiment > 0]
-    return _TEMPLATES.get_template(template).render(
-        dict(improvement),
-        headline=headline(improvement),
-        # The line starts with our own words, so nothing in it can close the code fence.
-        command=Markdown(f"autokernel-ci verify {shlex.quote(plain(improvement.workload))}"),
-        link=link,
-        rows=rows,
-        tried=len(candidates),
-        kept=sum(row.kept for row in candidates),
-        verdicts=Counter(row.correctness for row in candidates),
-        shown=_most_telling(experiments, rows),
-        total=len(experiments),
+    return (
+        markdown_templates()
+        .get_template(template)
+        .render(
+            dict(improvement),
+            headline=headline(improvement),
+            # The line starts with our own words, so nothing in it can close the code fence.
+            command=Markdown(f"autokernel-ci verify {shlex.quote(plain(improvement.workload))}"),
+            link=link,
+            rows=rows,
+            tried=len(candidates),
+            kept=sum(row.kept for row in candidates),
+            verdicts=Counter(row.correctness for row in candidates),
+            shown=most_telling(experiments, min(rows, MAX_EXPERIMENTS)),
+            plotted=bool(candidates) and (link_base is None or _has_progress_plot(improvement)),
+            total=len(experiments),
+        )
     )
 
 
-def _most_telling(experiments: Sequence[Experiment], count: int) -> list[Experiment]:
-    """The original, then what was kept, then the fastest of the rest; in the order they ran."""
-    ranked = sorted(
-        experiments, key=lambda row: (row.experiment > 0, not row.kept, -(row.speedup_vs_pytorch or 0))
-    )
-    return sorted(ranked[:count], key=lambda row: row.experiment)
+def _has_progress_plot(improvement: Improvement) -> bool:
+    """Whether its committed report has one. The plot is as old as this key of `improvement.json`."""
+    return "peak_mb" in improvement.model_fields_set

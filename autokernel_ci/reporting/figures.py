@@ -59,3 +59,8 @@ def megabytes(amount: float | None) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def change(ratio: float) -> str:
+    """A ratio of new to old, as in +3.1%."""
+    return "no change" if abs(ratio - 1) < 0.0005 else f"{ratio - 1:+.1%}".replace("-", "−")

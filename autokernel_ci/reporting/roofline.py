@@ -1,44 +1,21 @@
 """The roofline picture: where a site stood, where it stands, and what the device allows."""
 
-import io
-
-import matplotlib.style
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from typing import TYPE_CHECKING
 
 from autokernel_ci.project.records import Improvement
 from autokernel_ci.reporting.figures import duration, percent, quantity, times
 from autokernel_ci.reporting.markdown import plain
+from autokernel_ci.reporting.plotting import CEILING, KERNEL, MUTED, ORIGINAL, PAPER, picture
 
-INK, MUTED, GRID = "#1f2328", "#59636e", "#e6e9ed"
-ORIGINAL, KERNEL, CEILING = "#818b98", "#0969da", "#bc4c00"
-
-_STYLE = {
-    "svg.hashsalt": "autokernel-ci",  # element ids are random without it
-    "figure.constrained_layout.h_pad": 0.08,
-    "figure.constrained_layout.w_pad": 0.12,
-    "font.size": 10,
-    "text.color": INK,
-    "text.parse_math": False,
-    "axes.edgecolor": "#d1d9e0",
-    "axes.labelcolor": MUTED,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
-    "xtick.color": MUTED,
-    "ytick.color": MUTED,
-}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 def roofline_image(improvement: Improvement, image_format: str = "svg") -> bytes:
     """The same improvement always gives the same bytes."""
-    with matplotlib.style.context(["default", _STYLE]):
-        figure = Figure(figsize=(9, 3.6), layout="constrained")
-        title = f"{plain(improvement.site, 48)} on {plain(improvement.device_name, 48)}"
-        figure.suptitle(title, x=0.013, ha="left", fontsize=11, color=MUTED)
+
+    def draw(figure: "Figure") -> None:
         # With no FLOPs or no bytes, a site has no place on logarithmic axes; its floor still shows.
         if improvement.roofline.flops > 0 and improvement.roofline.bytes > 0:
             left, right = figure.subplots(1, 2, width_ratios=(3, 2), gridspec_kw={"wspace": 0.06})
@@ -46,30 +23,31 @@ def roofline_image(improvement: Improvement, image_format: str = "svg") -> bytes
         else:
             right = figure.subplots()
         _draw_times(right, improvement)
-        image = io.BytesIO()
-        figure.savefig(image, format=image_format, dpi=130, metadata={"Date": None, "Creator": None})
-    return image.getvalue()
+
+    return picture(draw, 2.6, image_format)
 
 
-def _draw_roofline(axes: Axes, improvement: Improvement) -> None:
+def _draw_roofline(axes: "Axes", improvement: Improvement) -> None:
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
     roofline, speedup = improvement.roofline, improvement.site_speedup
     unit, size = ("TFLOP/s", 1e12) if roofline.peak_flops >= 1e13 else ("GFLOP/s", 1e9)
     peak, slope = roofline.peak_flops / size, roofline.peak_bytes / size
     intensity, ridge = roofline.flops / roofline.bytes, peak / slope
     before, after = (1e6 * roofline.flops / us / size for us in (speedup.before_us, speedup.after_us))
     left, right = min(intensity, ridge) / 8, max(intensity, ridge) * 16
-    bottom, top = min(before, after, peak / 4) / 4, max(peak, before, after) * 2.2
+    bottom, top = min(before, after, peak / 4) / 6, max(peak, before, after) * 3.5
 
-    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top), title="Roofline")
+    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top))
+    axes.set_title(f"Roofline on {plain(improvement.device_name, 40)}")
     axes.set(xlabel="Arithmetic intensity (FLOP per byte)", ylabel=unit)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-        axis.set_minor_formatter(NullFormatter())
-    if top / bottom < 300:
+        axis.set_minor_locator(NullLocator())
+    if top / bottom < 200:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.tick_params(which="both", length=0, pad=5)
-    axes.grid(color=GRID)
-    axes.set_axisbelow(True)
+    axes.grid()
 
     roof = [left, ridge, right], [left * slope, peak, peak]
     axes.plot(*roof, color=CEILING, linewidth=2)
@@ -83,13 +61,13 @@ def _draw_roofline(axes: Axes, improvement: Improvement) -> None:
 
     axes.plot([intensity] * 2, [before, after], color=KERNEL, linewidth=1.2, linestyle=":")
     for rate, color in ((before, ORIGINAL), (after, KERNEL)):
-        axes.plot(intensity, rate, "o", color=color, markersize=9, markeredgecolor="white")
+        axes.plot(intensity, rate, "o", color=color, markersize=9, markeredgecolor=PAPER)
     # One label beside and one below, so that they stay apart when the points nearly meet.
-    label("kernel", (intensity, after), (9, -10), KERNEL, weight="bold")
-    label("original", (intensity, before), (0, -21), MUTED, weight="bold", ha="center")
+    label("kernel", (intensity, after), (8, -8), KERNEL, weight="bold")
+    label("original", (intensity, before), (0, -16), MUTED, weight="bold", ha="center")
 
 
-def _draw_times(axes: Axes, improvement: Improvement) -> None:
+def _draw_times(axes: "Axes", improvement: Improvement) -> None:
     roofline, speedup = improvement.roofline, improvement.site_speedup
     floor = roofline.floor_us
     bars = [

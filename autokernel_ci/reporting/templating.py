@@ -5,10 +5,13 @@ from typing import Any
 
 import jinja2
 
+from autokernel_ci.project.records import Speedup
 from autokernel_ci.reporting import figures
-from autokernel_ci.reporting.markdown import code, prose
+from autokernel_ci.reporting.markdown import Markdown, code, one_line, prose
 
+MAX_HTML_TEXT = 1000
 _FIGURES = {
+    "change": figures.change,
     "count": figures.count,
     "dollars": figures.dollars,
     "duration": figures.duration,
@@ -37,5 +40,26 @@ def _environment(**options: Any) -> jinja2.Environment:
 @functools.cache
 def markdown_templates() -> jinja2.Environment:
     environment = _environment(finalize=prose)
-    environment.filters.update(code=code, prose=prose)
+    environment.filters.update(cells=_cells, code=code, prose=prose, unbroken=_unbroken)
     return environment
+
+
+@functools.cache
+def html_templates() -> jinja2.Environment:
+    return _environment(autoescape=True, finalize=_tidy)
+
+
+def _tidy(value: object) -> object:
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return one_line(value, MAX_HTML_TEXT) if is_text else value
+
+
+def _unbroken(text: str) -> Markdown:
+    return Markdown(prose(text).replace(" ", "&nbsp;"))
+
+
+def _cells(speedup: Speedup) -> Markdown:
+    """Before, after, the speedup and its interval, as four cells of a table."""
+    before, after = map(figures.duration, (speedup.before_us, speedup.after_us))
+    ratio, low, high = map(figures.times, (speedup.ratio, speedup.low, speedup.high))
+    return Markdown(f"{before} | {after} | {ratio} | {low} to {high}")
