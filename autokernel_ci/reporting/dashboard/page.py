@@ -1,0 +1,127 @@
+"""Gathers each device's nights and experiments into what the page shows."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from autokernel_ci.project.records import Experiment, Night
+from autokernel_ci.reporting.dashboard.sites import of_peak, progress_chart, roofline_chart
+from autokernel_ci.reporting.dashboard.timeline import measurements, memory_chart, spend_chart, step_chart
+from autokernel_ci.reporting.night import sites_that_matter
+from autokernel_ci.reporting.progress import Progress, most_telling
+from autokernel_ci.reporting.spend import Spend
+from autokernel_ci.reporting.templating import html_templates
+
+GENERATOR = '<meta name="generator" content="autokernel-ci">'
+MAX_SITES = 12
+MAX_ROWS = 30  # of any other table
+View = dict[str, Any]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Repeated(Generic[T]):
+    """Something that several nights may have reported."""
+
+    latest: T
+    first: datetime
+    last: datetime
+    nights: int
+
+
+def dashboard_page(
+    name: str, nights: Sequence[Night], experiments: Mapping[tuple[str, str], Sequence[Experiment]]
+) -> str:
+    """`experiments` holds the rows for each device and site. The same history always gives the same page."""
+    ordered = sorted(nights, key=lambda night: night.started)
+    slugs = sorted({night.device for night in nights} | {device for device, _ in experiments})
+    devices = [
+        _device(
+            slug,
+            [night for night in ordered if night.device == slug],
+            {site: rows for (device, site), rows in experiments.items() if device == slug},
+        )
+        for slug in slugs
+    ]
+    template = html_templates().get_template("dashboard/page.html.jinja")
+    return template.render(name=name, nights=ordered, devices=devices, generator=GENERATOR, rows=MAX_ROWS)
+
+
+def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[Experiment]]) -> View:
+    names = dict.fromkeys(workload.name for night in reversed(nights) for workload in night.workloads)
+    searches = [_search(site, rows) for site, rows in sorted(experiments.items())]
+    troubles = ((night, trouble, trouble) for night in nights for trouble in dict.fromkeys(_troubles(night)))
+    gains = (
+        (night, (gain.site, gain.backend, str(gain.values)), gain)
+        for night in nights
+        for gain in night.improvements
+    )
+    return {
+        "slug": slug,
+        "name": nights[-1].device_name if nights else slug,
+        "nights": nights,
+        "alerts": _troubles(nights[-1]) if nights else [],
+        "workloads": [_workload(name, nights) for name in names],
+        "searches": sorted(
+            filter(lambda search: search["tried"], searches), key=lambda search: -search["best"]
+        ),
+        "gains": _gathered(gains),
+        "troubles": _gathered(troubles),
+        "spend": Spend.of(nights),
+        "spend_chart": spend_chart(nights),
+    }
+
+
+def _workload(name: str, nights: list[Night]) -> View:
+    table = measurements(nights, name)
+    outcomes = [
+        (night, workload) for night in nights for workload in night.workloads if workload.name == name
+    ]
+    profiled_on, profiled = next((entry for entry in reversed(outcomes) if entry[1].sites), outcomes[-1])
+    sites, rows = sites_that_matter(profiled, MAX_SITES), table.to_dict("records")
+    return {
+        "name": name,
+        "rows": rows[::-1],
+        "changes": [row for row in rows[::-1] if row["change"]],
+        "together": outcomes[-1][1].together if outcomes[-1][0] is nights[-1] else None,
+        "step_chart": step_chart(table) if rows else None,
+        "memory_chart": memory_chart(table) if rows else None,
+        "profiled": profiled_on.started,
+        "sites": [(site, of_peak(site)) for site in sites],
+        "smaller_sites": len(profiled.sites) - len(sites),
+        "roofline_chart": roofline_chart(sites),
+    }
+
+
+def _search(site: str, rows: Sequence[Experiment]) -> View:
+    progress, tried = Progress.of(rows), [row for row in rows if row.experiment > 0]
+    return {
+        "site": site,
+        "tried": len(tried),
+        "kept": sum(row.kept for row in tried),
+        "failed": sum(row.correctness != "PASS" for row in tried),
+        "best": progress.steps[-1][1],
+        "sampled": progress.sampled,
+        "chart": progress_chart(progress),
+        "shown": most_telling(rows, MAX_ROWS),
+        "total": len(rows),
+    }
+
+
+def _troubles(night: Night) -> list[tuple[str, str]]:
+    return [
+        *(("Failure", failure) for failure in night.failures),
+        *(("Drift", f"{workload.name}: {text}") for workload in night.workloads for text in workload.drift),
+        *(("Kernel to remove", f"{gone.site}: {gone.reason}") for gone in night.unbindings),
+    ]
+
+
+def _gathered(reports: Iterable[tuple[Night, object, T]]) -> list[_Repeated[T]]:
+    """One entry for each key, the most recent first."""
+    groups: dict[object, list[tuple[datetime, T]]] = defaultdict(list)
+    for night, key, item in reports:
+        groups[key].append((night.started, item))
+    gathered = (_Repeated(seen[-1][1], seen[0][0], seen[-1][0], len(seen)) for seen in groups.values())
+    return sorted(gathered, key=lambda entry: entry.last, reverse=True)
