@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from autokernel_ci.project.records import Experiment
 from autokernel_ci.reporting.figures import times
@@ -87,7 +87,7 @@ def progress_image(progress: Progress) -> bytes:
             times(end[1]), end, (0, 7), textcoords="offset points", ha="right", color=KERNEL, weight="bold"
         )
         if progress.kept or progress.reverted or progress.failed:
-            place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+            place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
             axes.legend(**place, ncols=3, frameon=False, handletextpad=0, columnspacing=1, labelcolor=INK)
 
     return picture(draw, height=2.7)
