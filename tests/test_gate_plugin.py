@@ -8,6 +8,7 @@ ON_GPU = """
 import torch
 
 def test_queued_work(gpu_benchmark):
+    torch.cuda.init()  # any tensor would; the private call below does not
     gpu_benchmark(torch.cuda._sleep, 20_000_000)
 """
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -269,13 +270,16 @@ def test_a_crash_at_head_is_an_error(kernel_run):
 
 def test_an_unchanged_kernel_that_a_change_elsewhere_makes_wrong(tmp_path):
     history, files = bound_history(tmp_path)
+    binding = json.loads(Path(files["Kept"]).with_name("binding.json").read_text())
+    elsewhere = json.dumps(binding | {"device": "another-card"})
     kernel = "from scale import SCALE\n" + KERNEL.format(0.002, "x * SCALE")
     history.git("branch", "--force", "main", history.commit({files["Kept"]: kernel, "scale.py": "SCALE = 3"}))
-    history.commit({"scale.py": "SCALE = 4"})
+    history.commit({"scale.py": "SCALE = 4", "kernels/another-card/w.Kept/binding.json": elsewhere})
     report = gate_in_process(history)
     ((sites, fault),) = report.workloads[0].wrong_kernels.items()
     assert "w.Kept" in sites and "in the whole model" in fault
     assert report.exit_status == 1
+    assert report.notes[0] == "No workload ran these changed kernels here: another-card/w.Kept."
 
 
 SUITE = """

@@ -90,7 +90,7 @@ def _gate(
         deadline = math.inf if minutes is None else deadline_after(minutes)
         _measure(result, _revisions(base), device, deadline)
         result.conclude(accept)
-        if result.verdict == "regression" and not accept:
+        if result.exit_status == 1 and not accept:
             accept = _has_label()
     except BaseException as error:
         result.error = str(error) if isinstance(error, CannotRun) else describe(error)

@@ -7,12 +7,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, Side, one_process
 from autokernel_ci.judge.compare import Expected, compare
 from autokernel_ci.judge.correctness import read_outcome
 from autokernel_ci.judge.workers import Rejected
 from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.runtime.binding import binding_files
 
 _FAULTS = TypeAdapter(dict[str, str | None])
 log = logging.getLogger(__name__)
@@ -22,6 +24,21 @@ def changed_kernels(head: Side, built: Built, changed: list[str]) -> dict[str, s
     """Those that ran, and whose folders the change touches."""
     touched = {(head.checkout.top / path).parent for path in changed}
     return {site: folder for site, folder in built.ran.items() if Path(folder) in touched}
+
+
+def unchecked_kernels(head: Checkout, changed: list[str], subjects: list[Subject]) -> list[str]:
+    """Changed kernels that no workload ran, such as those for another device."""
+    touched = {(head.top / path).parent for path in changed}
+    folders = [file.parent for file in binding_files(head.project.root / "kernels") if file.parent in touched]
+    checked = {label for subject in subjects for label in subject.checked_kernels}
+    wrong = {site for subject in subjects for site in subject.wrong_kernels}
+    return [
+        _label(folder) for folder in folders if _label(folder) not in checked and folder.name not in wrong
+    ]
+
+
+def _label(folder: Path) -> str:
+    return f"{folder.parent.name}/{folder.name}"
 
 
 def check_kernels(subject: Subject, sides: list[Side], built: dict[str, Built], changed: list[str]) -> None:
@@ -43,6 +60,7 @@ def check_kernels(subject: Subject, sides: list[Side], built: dict[str, Built], 
     if edited:
         log.info("%s: judging the changed kernels: %s", subject.name, ", ".join(edited))
         _examine(subject, head, edited)
+        subject.checked_kernels = [_label(Path(folder)) for folder in edited.values()]
     if subject.wrong_kernels or not (fault := _model_fault(head, subject.name, bound=True)):
         return
     if _model_fault(head, subject.name, bound=False):

@@ -23,6 +23,10 @@ CONTEXT_BYTES = 1 << 30  # what CUDA itself takes in each process
 Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
 _STEPS = TypeAdapter(Annotated[list[Positive], Field(min_length=1)])
 _KERNELS = TypeAdapter(dict[str, Positive])
+_BOTH_FAIL = (
+    "The base fails too, so this change may not be the cause. Each side has no network, "
+    "and sees only its commit and the `read-only` paths of the config."
+)
 log = logging.getLogger(__name__)
 
 
@@ -76,7 +80,8 @@ class Pairs:
                 raise
             self._take_turns_alone()
             for side in reversed(self.sides):
-                self._start([side])[0].process.end()
+                with self.runner(side) as runner:
+                    side.learn_imports(runner.process)
             return
         for runner in self._waiting:
             runner.process.side.learn_imports(runner.process)
@@ -137,7 +142,10 @@ class Pairs:
         futures = together(start, sides)
         if errors := [error for future in futures if (error := future.exception())]:
             together(Process.end, processes)
-            raise max(errors, key=lambda error: getattr(error, "side", "head") == "head")
+            first = max(errors, key=lambda error: getattr(error, "side", "head") == "head")
+            if len({error.side for error in errors if isinstance(error, Failed)}) == 2:
+                raise Failed("head", f"{first}. {_BOTH_FAIL}")
+            raise first
         return [future.result() for future in futures]
 
     def _build(self, process: Process) -> Runner:

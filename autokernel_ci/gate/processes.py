@@ -77,6 +77,7 @@ def _ask(channel: socket.socket, name: str, args: Sequence[Any], deadline: float
 class _Server:
     def __init__(self, checkout: Checkout, device: torch.device, hash_seed: int) -> None:
         self._control, theirs = socket.socketpair()
+        self.has_preloaded = False
         self._lock = threading.Lock()
         search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {
@@ -88,8 +89,8 @@ class _Server:
             "TRITON_INTERPRET": "1" if device.type == "cpu" else "0",
             "KINETO_LOG_LEVEL": "6",
             # By default glibc tunes these from a process's past, and a side can stay on the slow path.
-            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-            "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+            "MALLOC_MMAP_THRESHOLD_": os.environ.get("MALLOC_MMAP_THRESHOLD_", str(32 << 20)),
+            "MALLOC_TRIM_THRESHOLD_": os.environ.get("MALLOC_TRIM_THRESHOLD_", str(1 << 30)),
         }
         places = [checkout.user_top, checkout.top, checkout.project.folder, *map(os.path.abspath, sys.path)]
         with theirs:
@@ -111,6 +112,7 @@ class _Server:
 
     def ask(self, name: str, args: Sequence[Any], deadline: float, descriptors: Sequence[int] = ()) -> Any:
         with self._lock:
+            self.has_preloaded |= name == "preload" and bool(args)
             try:
                 socket.send_fds(self._control, [b"r"], descriptors)
                 return _ask(self._control, name, args, deadline)["result"]
@@ -192,24 +194,27 @@ class Side:
         self._lock = threading.Lock()
         self._server = _Server(checkout, device, hash_seed)
         self._spare = _Server(checkout, device, hash_seed + 1) if len(cores()) >= SPARE_CORES else None
+        self._warm_spare(["torch._inductor.config"])  # the profiler imports it
 
     def process(self) -> Process:
         """A new one, which the caller must end."""
         with self._lock:
             if self._server.box.returncode is not None:
                 self.renew()
-            process, preloaded = Process(self, self._server), bool(self.preload)
+            process, server = Process(self, self._server), self._server
         try:
             process.start()
         except Failed as error:
             process.end()
             if error.lacked_memory:
                 raise
-            if not preloaded:
+            if not server.has_preloaded:
                 raise CannotRun(f"a measuring process could not start: {error}") from None
             with self._lock:  # an import may have started CUDA, which no forked process can then use
-                if self.preload:
-                    self.preload, self._may_preload = [], False
+                if self._server is server:
+                    if self._spare:
+                        self._spare.close()
+                    self.preload, self._may_preload, self._spare = [], False, None
                     self.renew()
             return self.process()
         return process
@@ -219,8 +224,10 @@ class Side:
         if not self._may_preload:
             return
         self.preload = process.read(TypeAdapter(list[str]), "modules")
-        if self._spare:  # a suspicion would need these, and the profiler's imports too
-            modules = [*self.preload, "torch._inductor.config"]
+        self._warm_spare(self.preload)
+
+    def _warm_spare(self, modules: Sequence[str]) -> None:
+        if self._spare:
             threading.Thread(target=self._spare.warm, args=[modules], daemon=True).start()
 
     def renew(self) -> None:

@@ -28,7 +28,7 @@ class Revisions:
         project, head = repository.relative(folder), repository.head()
         base = _merge_base(repository, ref, head)
         names = repository.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", base, head)
-        config, problem = Config(), ""
+        config, problem = Config.model_validate({}), ""
         try:
             config = _config_at(repository, base, project)
         except NotConfigured:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from autokernel_ci.gate.checkout import check_out
+from autokernel_ci.gate.kernels import unchecked_kernels
 from autokernel_ci.gate.processes import open_sides
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import MIN_PAIRS
@@ -52,6 +53,8 @@ def measure(
                 else:
                     report.workloads.append(gate_workload(name, revisions, sides, allowance))
                 card.sample()
+        if unchecked := unchecked_kernels(checkouts[1], revisions.changed, report.workloads):
+            report.notes.append(f"No workload ran these changed kernels here: {', '.join(unchecked)}.")
     if built := checkouts[0].built:
         report.notes.append(
             f"Git ignores {', '.join(built[:3])}{', ...' * (len(built) > 3)}; both sides got your copy."

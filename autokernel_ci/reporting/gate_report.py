@@ -41,6 +41,7 @@ class Subject(_Record):
     reason: str = ""
     comparisons: list[Comparison] = []
     causes: list[Cause] = []
+    checked_kernels: list[str] = []  # the changed ones that ran, as device/site
     wrong_kernels: dict[str, str] = {}
     stopped_bindings: dict[str, str] = {}
     doubts: list[str] = []  # each leaves it inconclusive
@@ -78,6 +79,9 @@ class GateReport(_Record):
         found = {subject.verdict(self.accepted) for subject in self.workloads}
         order: tuple[Verdict, ...] = ("error", "regression", "inconclusive")
         self.verdict = "error" if self.error else next((v for v in order if v in found), "pass")
+        if accept_slowdown and self.verdict == "inconclusive" and self.fail_on_inconclusive:
+            self.fail_on_inconclusive = False  # or a change of inputs could never be merged
+            self.notes.append(f"The label {LABEL} lets this inconclusive run through.")
 
     @property
     def exit_status(self) -> int:
