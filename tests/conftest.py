@@ -49,10 +49,8 @@ def _seeded(monkeypatch):
 
 @pytest.fixture
 def few_rounds(monkeypatch):
-    """For tests that do not depend on how narrow an interval is."""
-    from forked_command import ROUNDS
-
-    monkeypatch.setattr("autokernel_ci.judge.timing.MAX_ROUNDS", ROUNDS)
+    """Only for tests that need no narrow interval. ROUNDS=40 restores what users get."""
+    monkeypatch.setattr("autokernel_ci.judge.timing.MAX_ROUNDS", int(os.environ.get("ROUNDS", 10)))
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROUNDS = int(os.environ.get("ROUNDS", 10))  # of each timing, at most. ROUNDS=40 is what users get.
-
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo"])
 
@@ -40,8 +38,4 @@ def _main(arguments, cwd, env, out, err):
             os.dup2(file.fileno(), descriptor)
     sys.argv[1:] = arguments
     sys.path.insert(0, cwd)
-
-    from autokernel_ci.judge import timing
-
-    timing.MAX_ROUNDS = ROUNDS
     runpy.run_module("autokernel_ci", run_name="__main__")

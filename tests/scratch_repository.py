@@ -62,7 +62,7 @@ def clean_environment():
 
 class ScratchRepository:
     def __init__(self, folder: Path, model=MODEL, config=CONFIG, device="cpu", forked=False):
-        """With `forked`, `run` and `json` skip the import of torch, and time in few rounds."""
+        """With `forked`, `run` and `json` start from a process that has already imported torch."""
         self.folder, self.device, self.forked = folder, device, forked
         folder.mkdir(exist_ok=True)
         (folder / "workloads.py").write_text(model)
