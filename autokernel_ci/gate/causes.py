@@ -44,7 +44,13 @@ def slower_sites(
         if sum(paths.values()) >= LEAST_SHARE * added_us
     ]
     causes.sort(key=lambda cause: -cause.added_us)
-    return [cause for cause in causes[:MAX_CAUSES] if cause.added_us >= causes[0].added_us / 3]
+    return [
+        cause.model_copy(
+            update={"added_us": min(cause.added_us, added_us)}
+        )  # a profile is the rougher figure
+        for cause in causes[:MAX_CAUSES]
+        if cause.added_us >= causes[0].added_us / 3
+    ]
 
 
 def _own_times(profiles: Sequence[Mapping[str, float]], steady: set[str]) -> dict[str, float]:

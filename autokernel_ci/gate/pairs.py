@@ -70,7 +70,7 @@ class Pairs:
         try:
             self._waiting = self._start(self.sides)
         except OutOfTime:
-            if self.built.keys() == {"base"} and time.monotonic() - began > 60 + 10 * self._seconds["base"]:
+            if self.built.keys() == {"base"} and time.monotonic() - began > 10 + 5 * self._seconds["base"]:
                 raise Failed(
                     "head", "it was still starting when the time ran out, long after the base"
                 ) from None
@@ -169,8 +169,8 @@ class Pairs:
         step = self._step_seconds
         if self._on_gpu:
             settle = count = math.ceil(min(max(5 * step, 0.01), 0.25) / step)
-        else:
-            settle, count = 0, max(math.ceil(0.04 / step), 2 if step < 0.1 else 1)
+        else:  # short turns, since a shared core changes speed many times a second
+            settle, count = 0, max(math.ceil(0.01 / step), 2 if step < 0.02 else 1)
         patience = 120 + 100 * (settle + count) * step
         order = random.sample(runners, len(runners))
         end = time.monotonic() + PAIR_SECONDS[self._device.type] * len(runners) / 2

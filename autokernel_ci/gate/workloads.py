@@ -1,6 +1,8 @@
 """One workload's verdict."""
 
 import logging
+import time
+from dataclasses import replace
 
 from pydantic import TypeAdapter
 
@@ -31,37 +33,48 @@ def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance:
     elif keys := [key for key, value in before.model_dump().items() if after.model_dump()[key] != value]:
         subject.status, subject.reason = "changed", f"its config entry has changed ({', '.join(keys)})."
     try:
+        _build(subject, pairs)
+        if pairs.built["head"].ran:
+            pairs.release()  # the checks need the device's memory
+        began = time.monotonic()
+        check_kernels(subject, sides, pairs.built, revisions.changed)
+        if subject.status == "compared":
+            _compare(
+                subject,
+                pairs,
+                revisions,
+                replace(allowance, until=allowance.until + time.monotonic() - began),
+            )
+    except Failed as error:
+        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
+    except OutOfTime:
+        subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
+    finally:
+        pairs.release()
+    return subject
+
+
+def _build(subject: Subject, pairs: Pairs) -> None:
+    """HEAD must run, whether or not there is a base to compare it with."""
+    log.info("%s: building", subject.name)
+    if subject.status == "compared":
         try:
-            if subject.status == "compared":
-                _compare(subject, pairs, revisions, allowance)
+            pairs.scout()
         except Failed as error:
             if error.side == "head":
                 raise
             subject.status, subject.reason = "broken-base", str(error)
-        finally:
-            pairs.release()
-        if "head" not in pairs.built:
-            with pairs.runner(sides[1]):
-                pass
-        check_kernels(subject, sides, pairs.built, revisions.changed)
-    except Failed as error:
-        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
-    except OutOfTime:
-        if not subject.comparisons:
-            subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
-        else:
-            subject.doubts.append("the time ran out before its kernels were checked.")
-    return subject
+    if "head" not in pairs.built:
+        with pairs.runner(pairs.sides[1]):
+            pass
+    shapes = [sorted(pairs.built[side].inputs) for side in ("base", "head") if side in pairs.built]
+    if subject.status == "compared" and shapes[0] != shapes[1]:
+        before, after = (", ".join(inputs)[:200] for inputs in shapes)
+        subject.status, subject.reason = "changed", f"its inputs were {before} and are now {after}."
 
 
 def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Allowance) -> None:
-    log.info("%s: building both sides", subject.name)
-    pairs.scout()
     base, head = pairs.built["base"], pairs.built["head"]
-    if sorted(base.inputs) != sorted(head.inputs):
-        shapes = (", ".join(built.inputs)[:200] for built in (base, head))
-        subject.status, subject.reason = "changed", "its inputs were {} and are now {}.".format(*shapes)
-        return
     config = revisions.base_config
     threshold = config.workloads[subject.name].threshold or config.gate.threshold
     memory = max(config.gate.memory_threshold or threshold, LEAST_BYTES / base.peak_bytes)

@@ -105,7 +105,7 @@ def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
             yield Finding(unsure, f"{name}: {_measure(row)} is {change}; {row.pairs} pairs could not decide.")
     for cause in subject.causes:
         where = f" (at {', '.join(cause.paths)})" if any(cause.paths) else ""
-        yield Finding(slow, f"{cause.site}{where} takes {duration(cause.added_us)} more a step.")
+        yield Finding(slow, f"{cause.site}{where} takes about {duration(cause.added_us)} more a step.")
     for site, reason in subject.stopped_bindings.items():
         yield Finding("warning", f"{name}: the binding for {site} stopped engaging: {reason}.")
     for doubt in subject.doubts:
