@@ -43,7 +43,7 @@ def table(report: GateReport) -> list[list[str]]:
             *(_amount(row, value) for value in (row.base, row.head)),
             _change(row.ratio),
             " to ".join(map(_change, row.interval)) if row.interval else MISSING,
-            f"{100 * row.threshold:.3g}%",
+            f"{100 * row.threshold:.3g}%" if row.threshold < 1 else f"{row.threshold:.0%}",
             str(row.pairs),
             _ruling(row, report.accepted),
         ]
