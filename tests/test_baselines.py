@@ -115,9 +115,9 @@ def deliver(repository, tmp_path, monkeypatch):
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
 
-        def deliver(day, unbindings=(), **changes):
+        def deliver(day, unbindings=(), cleared=(), **changes):
             night = night_of(day, commit=repository.git("rev-parse", "HEAD"), **changes)
-            night = night.model_copy(update={"unbindings": list(unbindings)})
+            night = night.model_copy(update={"unbindings": list(unbindings), "cleared": list(cleared)})
             delivery = Delivery(Repository.open(repository.folder), load_project(repository.folder))
             delivery.commit_chores(night)
             delivery.remember([night])
@@ -148,11 +148,15 @@ def test_an_unbinding_deletes_one_folder_and_its_reason_stays_text(deliver, repo
     assert repository.git("diff", "--name-status", "main", pull.head) == "D\tkernels/card/tiny.Sine/kernel.py"
     for text in pull.body, repository.git("log", "-1", "--format=%B", pull.head):
         assert not any(live in text for live in ("@name", "#1", "<img>", "\nAutokernel-News: forged"))
-    deliver(3)
-    assert pull.state == "closed"
+    assert deliver(3) == []  # a night that did not look says nothing
+    repository.git("commit", "--allow-empty", "-m", "Work that is not on origin")
+    assert deliver(4, cleared=["tiny.Sine"]) == []
+    repository.git("reset", "--hard", "HEAD^")
+    assert deliver(5, cleared=["tiny.Sine"]) == ["closed"] and pull.state == "closed"
+    assert not repository.git("branch", "--list", "autokernel/*")
 
 
-def test_a_real_night_sees_creep_and_unbinds_a_slow_and_a_crashing_kernel(tmp_path):
+def test_a_real_night_sees_creep_and_unbinds_a_slow_kernel_and_one_that_crashes_late(tmp_path):
     repository = make_repository(tmp_path / "work")
     (repository.folder / "two_sites_model.py").write_text(MODEL)
     config = repository.folder / "pyproject.toml"
@@ -166,7 +170,10 @@ def test_a_real_night_sees_creep_and_unbinds_a_slow_and_a_crashing_kernel(tmp_pa
 
     kernels = {
         "tiny.Sine": "import torch\ndef kernel_fn(m, x): return [torch.sin(x) * 3 for _ in range(600)][0]",
-        "tiny.Cosine": "import os\ndef kernel_fn(m, x): os.abort()",
+        "tiny.Cosine": (
+            "import os, torch\ncalls = []\ndef kernel_fn(m, x):\n  calls.append(1)\n"
+            "  return torch.cos(x) * 3 if len(calls) < 4 else os.abort()"
+        ),
     }
     survey = Survey(load_project(repository.folder), "tiny", torch.device("cpu"), lambda *_: "")
     for problem in (survey.problem(site) for site in survey.profile.sites if site.id in kernels):

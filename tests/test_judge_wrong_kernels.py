@@ -217,8 +217,10 @@ WRONG = {
 
 
 @pytest.mark.parametrize("name", WRONG)
-def test_wrong_kernel_is_rejected(judges, name):
+def test_wrong_kernel_is_rejected(judges, name, monkeypatch):
     family, source, reason = WRONG[name]
+    if name == "idle when called in a row":  # on a busy machine, a round has too few calls to tempt it
+        monkeypatch.setattr("autokernel_ci.judge.timing.ROUND_SECONDS", 10)
     verdict = judges[family].judge(on_top_of_plain(family, source))
     assert verdict.correctness in ("FAIL", "CRASH") and verdict.speedup is None
     assert re.search(reason, verdict.reason), verdict.reason

@@ -25,7 +25,7 @@ assert not {"pandas", "anthropic", "github"} & set(sys.modules)
 @pytest.fixture(scope="module")
 def night(tmp_path_factory):
     folder = tmp_path_factory.mktemp("night")
-    repository = ScratchRepository(folder / "work")
+    repository = ScratchRepository(folder / "work", forked=True)
     (repository.folder / "notes.txt").write_text("staged")
     repository.git("add", "notes.txt")
     status = repository.git("status", "--porcelain", "--branch")
@@ -57,7 +57,7 @@ def test_a_branch_holds_its_own_kernel_binding_and_report(night):
             *(f"kernels/{own}/{name}" for name in ("kernel.py", "kernel.cpp", "binding.json")),
             *(
                 f"reports/{own}/{name}"
-                for name in ("report.md", "roofline.svg", "results.tsv", "improvement.json")
+                for name in ("report.md", "roofline.svg", "progress.svg", "results.tsv", "improvement.json")
             ),
         }
         rows = parse_results(
@@ -107,7 +107,7 @@ def test_a_night_that_finds_nothing_says_why_for_each_site(tmp_path):
         "    print('::error::from the model')\n"
         "    return nn.Sequential(nn.Conv1d(8, 8, 3), nn.Linear(254, 64)), (torch.randn(32, 8, 256),)"
     )
-    repository = ScratchRepository(tmp_path, model)
+    repository = ScratchRepository(tmp_path, model, forked=True)
     result = repository.json("nightly", "--minutes", 1)
     outcomes = {site["id"]: site["outcome"] for site in result["sites"]}
     assert result["improvements"] == [] and repository.git("branch", "--list", "autokernel/*") == ""

@@ -82,7 +82,9 @@ def test_an_obsolete_pull_request_is_closed_once_and_blocks_nothing(repository, 
     assert "broke it" in comment.body
     assert not [live for live in ("@octocat", "<img", "#1") if live in comment.body]
 
-    assert run(repository) == ["left closed"]  # the local branch is the one that was closed
+    assert run(repository) == []  # the local branch went with it
+    night(repository)
+    assert run(repository) == ["left closed"]  # the very result that was closed
     assert standing(repository, "rmsnorm").blocked == {}
     night(repository, after=43_400, source=43_500)
     assert run(repository) == ["opened"] and open_heads(server) == [BRANCH]
@@ -195,7 +197,7 @@ def test_a_chore_that_we_closed_comes_back_with_its_cause(repository, server, mo
     chore(repository, "a")
     run(repository)
     assert run(repository, [], {BASELINES: "the figures are back"}) == ["closed"]
-    assert run(repository) == ["left closed"]
+    assert run(repository) == []
     monkeypatch.setenv("GIT_COMMITTER_DATE", "2040-01-01T00:00:00Z")
     chore(repository, "a")
     assert run(repository) == ["opened"]

@@ -54,7 +54,7 @@ def test_the_first_screen_holds_what_a_reviewer_decides_on():
     )
     title, body = pull_request_text(gain, experiments(), LINK)
     first, folded = body.split("<details>", 1)
-    assert title == "Make prefill 1.18× faster on NVIDIA H100 with a kernel for rmsnorm"
+    assert title == "Make prefill 1.18× faster on NVIDIA H100 with a kernel for prefill.rmsnorm"
     assert "| 51.2 ms | 43.5 ms | **1.18×** | 1.17× to 1.19× |" in first
     assert "`torch.compile` alone | 51.2 ms | 45.3 ms | 1.13× |" in first
     assert "eager with no kernels | 51.2 ms | 56.1 ms | 0.91× |" in first and "at 1.29× the speed" in first

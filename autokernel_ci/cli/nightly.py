@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from autokernel_ci.publish.delivery import Delivery
 
 BRANCH_SECONDS = 6  # kept back for drawing reports and committing
+NO_CHORES = "With uncommitted changes, a night closes nothing and proposes no unbinding or baseline."
 DIRTY = "Measured with uncommitted changes, which this branch does not hold."
 
 
@@ -71,8 +72,12 @@ def nightly(
                     tell_workload(report, conclusion.outcome, work.cut_short)
                     if work.tampered:
                         break
-            nights = [night.extended(notes=reviews.notes, obsolete=reviews.orphans)]
-            delivery.commit_chores(nights[0])
+            night = night.extended(notes=reviews.notes, obsolete=reviews.orphans)
+            if repository.has_uncommitted_changes():
+                night = night.extended(notes=[NO_CHORES])
+            else:
+                delivery.commit_chores(night)
+            nights = [night]
         finally:  # failed ideas are worth keeping too
             delivery.remember([night for night in nights if night.workloads])
             if not nights:

@@ -107,7 +107,8 @@ class Timer:
                     "FAIL", f"timing: it slows the original from {undisturbed_us:.0f} to {theirs:.0f} µs"
                 )
         peak = self._worker.call("stage", replace(trial, window=0), seconds=self._patience)
-        for _ in range(5):
+        for attempt in range(10):  # a busy machine stretches some bursts, and a false report all of them
+            time.sleep(0.03 * attempt)
             reported = statistics.median(times["candidate"])
             calls = min(math.ceil(2e4 / reported), 50)
             start = time.perf_counter()

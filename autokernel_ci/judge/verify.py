@@ -31,6 +31,7 @@ from autokernel_ci.runtime.errors import CannotRun
 MAX_PAIRS = 300
 MIN_PAIRS = 20  # unless time runs out first
 PRECISION = 0.003
+WRONG = "wrong outputs"  # the kind of a rejection that no noise or busy card explains
 _WARM_UP_SECONDS = 1800  # torch.compile of a large model
 
 
@@ -82,17 +83,28 @@ class Verifier:
                     and not after.comparison.fault
                     and (fault := self._check().fault)
                 ):
-                    raise Rejected("FAIL", f"a timed step is wrong: {fault}")
+                    raise Rejected("FAIL", f"a timed step is wrong: {fault}", WRONG)
             if pair >= stats.MIN_PAIRS:
                 result = stats.speedup(times[before.name], times[after.name])
                 if time.monotonic() > end or (pair >= MIN_PAIRS and stats.is_precise(result, PRECISION)):
                     break
         hidden = statistics.median(gaps[after.name]) - statistics.median(gaps[before.name])
-        if hidden > max(1000, (result.before_us - result.after_us) / 2, 0.02 * result.before_us):
+        if result.ratio > 1 and hidden > max(
+            1000, (result.before_us - result.after_us) / 2, 0.02 * result.before_us
+        ):
             raise Rejected(
                 "FAIL", f"the judge's clock sees {hidden:.0f} µs a step that the worker does not report"
             )
         return result
+
+    def fault_after_steps(self, side: Side, seconds: float) -> str:
+        """A kernel may be right at first, and wrong once it has run for a while."""
+        end = time.monotonic() + seconds
+        for _ in range(2 * MIN_PAIRS):
+            self._step(side.name)
+            if time.monotonic() > end:
+                break
+        return self._check().fault
 
     def time(self, side: Side, seconds: float) -> tuple[float, float]:
         """The middle of the side's timed steps so far, and its interval's half-width as a fraction."""

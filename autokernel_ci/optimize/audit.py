@@ -1,16 +1,19 @@
 """The model as it is merged: its figures, and the kernels that should no longer be in it."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from autokernel_ci.judge.verify import ModelJudge, Side, Verifier
 from autokernel_ci.judge.workers import Rejected
-from autokernel_ci.project.records import Figures, Unbinding
-from autokernel_ci.reporting.figures import interval
+from autokernel_ci.project.records import Figures, Speedup, Unbinding
 
 GLANCE_SECONDS = 2.0  # the fewest pairs are taken however long they take
-log = logging.getLogger(__name__)
+
+
+def fault_of(verifier: Verifier, side: Side) -> str:
+    if side.comparison.fault or not any(side.hits.values()):
+        return side.comparison.fault
+    return verifier.fault_after_steps(side, GLANCE_SECONDS)
 
 
 def without_wrong_kernels(
@@ -24,7 +27,7 @@ def without_wrong_kernels(
     for path in merged:
         try:
             with judge.verifier(deadline) as verifier:
-                fault = verifier.add("merged", [*sound, path]).comparison.fault
+                fault = fault_of(verifier, verifier.add("merged", [*sound, path]))
         except Rejected as error:
             fault = str(error)
         if fault:
@@ -49,15 +52,14 @@ def figures(judge: ModelJudge, verifier: Verifier, base: Side, seconds: float) -
     )
 
 
-def why_slower(
+def gain_without(
     verifier: Verifier, base: Side, merged: Sequence[Path], path: Path, margin: float, seconds: float
-) -> str:
-    """Empty, unless the model is faster by `margin` without this kernel in two measurements."""
-    site = path.parent.name
-    without = verifier.add(f"without {site}", [other for other in merged if other != path])
-    for box in min(seconds, GLANCE_SECONDS), seconds:
-        gain = verifier.speedup(base, without, box)
-        if gain.low <= 1 or gain.ratio < margin:
-            return ""
-    log.info("  %s: the model is %s as fast without it", site, interval(gain))
-    return f"it is slower than the original: without it, the whole model is {interval(gain)} as fast"
+) -> Speedup:
+    """The model's speedup from dropping one kernel. Only the second of two measurements can show a gain."""
+    without = verifier.add(f"without {path.parent.name}", [other for other in merged if other != path])
+    gain = verifier.speedup(base, without, min(seconds, GLANCE_SECONDS))
+    return verifier.speedup(base, without, seconds) if is_real(gain, margin) else gain
+
+
+def is_real(gain: Speedup, margin: float) -> bool:
+    return gain.low > 1 and gain.ratio >= margin

@@ -19,7 +19,7 @@ from autokernel_ci.optimize.whole_model import Findings, WholeModel
 from autokernel_ci.project.baselines import Baseline, comparable_baseline, drifts, threshold, time_drift
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
-from autokernel_ci.project.plans import Finished, Proposal, SiteFacts, WorkloadPlan, words_for
+from autokernel_ci.project.plans import Finished, Proposal, SiteFacts, Turn, WorkloadPlan, words_for
 from autokernel_ci.project.records import Figures, Improvement, Night, Unbinding, WorkloadOutcome
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.reporting.figures import interval
@@ -46,19 +46,19 @@ class Conclusion:
     outcome: WorkloadOutcome
     proposals: list[Proposal] = field(default_factory=list)
     unbindings: list[Unbinding] = field(default_factory=list)
+    cleared: list[str] = field(default_factory=list)
     obsolete: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
     def added_to(self, night: Night) -> Night:
         unbound = {unbinding.site: unbinding for unbinding in [*self.unbindings, *night.unbindings]}
-        improvements = [*night.improvements, *(proposal.improvement for proposal in self.proposals)]
-        replaced = {improvement.site for improvement in improvements}  # its branch rewrites the same folder
         return night.extended(self.failures, self.notes, self.obsolete).model_copy(
             update={
                 "workloads": [*night.workloads, self.outcome],
-                "improvements": improvements,
-                "unbindings": [unbinding for site, unbinding in unbound.items() if site not in replaced],
+                "improvements": [*night.improvements, *(proposal.improvement for proposal in self.proposals)],
+                "unbindings": list(unbound.values()),
+                "cleared": [site for site in [*night.cleared, *self.cleared] if site not in unbound],
             }
         )
 
@@ -84,41 +84,35 @@ class Concluder:
         if any(turn.tampered for turn in turns.values()):
             found = Findings()
         else:
-            found = self._measure(
-                plan, {site: item for site, item in finished.items() if item.kernel}, baseline
-            )
-        found.wrong += [
-            Unbinding(site=site, reason=f"it fails the judge at its site: {turn.merged_fault}")
-            for site, turn in turns.items()
-            if turn.merged_fault and site not in {wrong.site for wrong in found.wrong}
-        ]
-        if found.unfinished and not found.figures:
-            notes.append(f"{plan.name} was not measured as it is merged: {found.unfinished}")
+            found = self._measure(plan, {s: item for s, item in finished.items() if item.kernel}, baseline)
+        unbindings = _unbindings(found, turns)
         failures += [f"the merged kernel for {wrong.site} must go: {wrong.reason}" for wrong in found.wrong]
+        if found.failure:
+            failures.append(f"{plan.name} could not be checked as it is merged: {found.failure}")
+        elif found.unfinished and not found.figures:
+            notes.append(f"{plan.name} was not measured as it is merged: {found.unfinished}")
         words = {site.id: words_for(site.id, plan, turns) for site in plan.sites} | found.refused
         words |= {site: f"{interval(gain.speedup)} on the whole model" for site, gain in found.gains.items()}
-        notes += self.card.notes()
         return Conclusion(
-            WorkloadOutcome(
+            outcome=WorkloadOutcome(
                 name=plan.name,
                 figures=found.figures,
                 together=found.together,
                 sites=[site.outcome(words[site.id], turns.get(site.id)) for site in plan.sites],
                 drift=self._drift(plan.name, found.figures, baseline),
             ),
-            [
+            proposals=[
                 self._proposal(plan.name, site, finished[site.id], found)
                 for site in plan.sites
                 if site.id in found.gains
             ],
-            [*found.wrong, *found.slower],
-            {
-                site: found.refused[site]
-                for site in found.disproved
-                if (winner := turns[site].winner) and plan.proposed.get(site) == winner.digest
-            },
-            notes,
-            failures,
+            unbindings=unbindings,
+            cleared=sorted(
+                site for site in found.helpful if site in turns and turns[site].merged_fault == ""
+            ),
+            obsolete=_disproved(plan, turns, found),
+            notes=[*notes, *self.card.notes()],
+            failures=failures,
         )
 
     def _measure(
@@ -167,10 +161,6 @@ class Concluder:
     def _proposal(self, name: str, site: SiteFacts, item: Finished, found: Findings) -> Proposal:
         gain, turn = found.gains[site.id], item.turn
         assert turn.winner is not None
-        unbound = (unbinding for unbinding in [*found.wrong, *found.slower] if unbinding.site == site.id)
-        replaces = [
-            f"It replaces a merged kernel that has to go: {unbinding.reason}" for unbinding in unbound
-        ]
         improvement = Improvement(
             site=site.id,
             workload=name,
@@ -189,6 +179,33 @@ class Concluder:
             original_error=gain.comparison.original_error,
             stop_reason=turn.stop_reason,
             cost=turn.cost,
-            notes=list(dict.fromkeys([*replaces, *self.card.notes(), *isolation_notes(), *turn.notes])),
+            notes=list(dict.fromkeys([*self.card.notes(), *isolation_notes(), *turn.notes])),
         )
         return Proposal(improvement, item.experiments, item.kernel)
+
+
+def _unbindings(found: Findings, turns: Mapping[str, Turn]) -> list[Unbinding]:
+    """A new kernel at such a site waits: the branches would conflict, and it was not timed against none."""
+    found.wrong += [
+        Unbinding(site=site, reason=f"it fails the judge at its site: {turn.merged_fault}")
+        for site, turn in turns.items()
+        if turn.merged_fault and site not in {wrong.site for wrong in found.wrong}
+    ]
+    unbindings = {unbinding.site: unbinding for unbinding in [*found.slower, *found.wrong]}
+    for site in unbindings.keys() & found.gains.keys():
+        del found.gains[site]
+        found.refused[site] = "a new kernel will be proposed once the merged one is unbound"
+        found.together = next(iter(found.gains.values())).speedup if len(found.gains) == 1 else None
+    return sorted(unbindings.values(), key=lambda unbinding: unbinding.site)
+
+
+def _disproved(plan: WorkloadPlan, turns: Mapping[str, Turn], found: Findings) -> dict[str, str]:
+    """The sites whose open pull request holds a kernel that has now been shown wrong, or no gain."""
+    reasons = {}
+    for site in plan.proposed.keys() & turns.keys():
+        digest, turn = plan.proposed[site], turns[site]
+        if digest in turn.overturned:
+            reasons[site] = f"its kernel is wrong when judged again: {turn.overturned[digest]}"
+        elif site in found.disproved and turn.winner and turn.winner.digest == digest:
+            reasons[site] = found.refused[site]
+    return reasons

@@ -95,7 +95,8 @@ class Loop:
         # On an earlier night, a starter may have lacked its compiler, or noise may have hidden a gain.
         crashed = row.tag in ("variant", "confirm") and row.correctness in ("CRASH", "TIMEOUT")
         unlucky = self.journal.best_row is None and (row.speedup_vs_pytorch or 0) >= MIN_GAIN
-        return None if crashed or unlucky else row
+        accused = row.tag == "merged" and row.correctness != "PASS"
+        return None if crashed or unlucky or accused else row
 
     def record(
         self, candidate: Candidate, tag: str, description: str, verdict: Verdict, rival: str

@@ -17,7 +17,7 @@ from autokernel_ci.optimize.loop import PLATEAU, Loop, Stop, StopReason, Tampere
 from autokernel_ci.optimize.merged import merged_kernel
 from autokernel_ci.optimize.scheduler import MIN_SECONDS
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.records import Cost, Speedup
+from autokernel_ci.project.records import Cost, Experiment, Speedup
 from autokernel_ci.reporting.figures import times
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import describe
@@ -46,7 +46,7 @@ class SiteResult:
     winner: Winner | None
     summary: str
     tampered: bool = False
-    merged_fault: str = ""  # of a merged kernel that engages
+    merged_fault: str | None = None  # of a merged kernel that engages; empty if it passed
 
     def end(self) -> None:
         """Until this is called, the next run carries this one on."""
@@ -80,12 +80,13 @@ def optimise_site(
     rival = merged.candidate if merged and merged.engages else None
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
         loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name), confirm_by=deadline)
-        stop, merged_fault = Stop("exhausted"), ""
+        stop, merged_fault = Stop("exhausted"), None
         try:
             loop.begin()
             if merged is not None:
                 row = loop.experiment(merged.candidate, "merged", "the merged kernel")
-                merged_fault = row.reason if rival and row and row.correctness == "FAIL" else ""
+                if rival and row and (row.correctness == "PASS" or is_wrong(row)):
+                    merged_fault = row.reason if is_wrong(row) else ""
                 rival = rival if row and row.correctness == "PASS" else None
             agent.run(loop)
         except Stop as raised:
@@ -100,6 +101,11 @@ def optimise_site(
             return SiteResult(journal, stop.reason, str(stop), cost, None, "nothing was confirmed", True)
         winner, summary = _confirmed(loop, rival, deadline)
     return SiteResult(journal, stop.reason, str(stop), cost, winner, summary, merged_fault=merged_fault)
+
+
+def is_wrong(row: Experiment) -> bool:
+    """A crash, or a doubt about its timing, may be the machine's doing."""
+    return row.correctness == "FAIL" and not row.reason.startswith("timing:")
 
 
 def _confirmed(loop: Loop, merged: Candidate | None, deadline: float) -> tuple[Winner | None, str]:

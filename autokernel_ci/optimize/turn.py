@@ -12,7 +12,7 @@ from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.workers import NoWorker
 from autokernel_ci.optimize.agents import Agent
-from autokernel_ci.optimize.site import SiteResult, Winner, optimise_site
+from autokernel_ci.optimize.site import SiteResult, Winner, is_wrong, optimise_site
 from autokernel_ci.optimize.survey import Survey
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import Assignment, Confirmed, Finished, Turn
@@ -73,6 +73,9 @@ def _finished(site: str, result: SiteResult, notes: list[str]) -> Finished:
         failure=result.stop_detail if reason == "agent error" else "",
         cut_short=reason in ("tokens", "money", "refusal") or (reason == "time" and not experiments),
         merged_fault=result.merged_fault,
+        overturned={
+            row.candidate: row.reason for row in experiments if row.tag == "confirm" and is_wrong(row)
+        },
         tampered=result.tampered,
     )
     files = (

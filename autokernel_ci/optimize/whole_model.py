@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autokernel_ci.judge.compare import Comparison
-from autokernel_ci.judge.verify import ModelJudge, Side, Verifier
+from autokernel_ci.judge.verify import WRONG, ModelJudge, Side, Verifier
 from autokernel_ci.judge.workers import OutOfTime, Rejected
 from autokernel_ci.optimize import audit
 from autokernel_ci.project.config import Config
@@ -33,12 +33,14 @@ class Findings:
     disproved: set[str] = field(default_factory=set)  # of the refused, those that noise does not excuse
     wrong: list[Unbinding] = field(default_factory=list)  # merged kernels
     slower: list[Unbinding] = field(default_factory=list)
+    helpful: set[str] = field(default_factory=set)  # merged kernels that surely still gain
     figures: Figures | None = None
     together: Speedup | None = None
     compile_alone: Speedup | None = None
     eager_alone: Speedup | None = None
     right_together: bool = False
     unfinished: str = ""  # why not all of this was measured
+    failure: str = ""  # a fault of the model as it is merged, which no one kernel could be blamed for
 
 
 @dataclass
@@ -54,7 +56,9 @@ class WholeModel:
         found = Findings()
         try:
             if not self._try(found, compare_compile):
+                found.failure = "it is wrong with its merged kernels"
                 self.merged, found.wrong = audit.without_wrong_kernels(self.judge, self.merged, self.deadline)
+                found.failure = ""
                 if not self._try(found, compare_compile):
                     raise Rejected("FAIL", "its merged kernels are wrong now and then")
             return found
@@ -63,6 +67,8 @@ class WholeModel:
             reason = "time ran out before it could be tried on the whole model"
         except Rejected as error:
             found.unfinished = str(error)
+            if found.figures is None and self.merged and (found.right_together or len(found.gains) < 2):
+                found.failure = str(error)
             found.right_together &= found.together is not None  # a timed step may have been wrong
             reason = f"on the whole model: {error}"
             log.info("  %s", reason)
@@ -74,12 +80,13 @@ class WholeModel:
     def _try(self, found: Findings, compare_compile: bool) -> bool:
         """False if a merged kernel has become wrong."""
         while True:
-            base, current = None, ""
+            sound, current = False, ""
             try:
                 with self.judge.verifier(self.deadline) as verifier:
                     base = verifier.add("base", self.merged)
-                    if base.comparison.fault:
+                    if audit.fault_of(verifier, base):
                         return False
+                    sound = True
                     for site in self._untried(found):
                         current = site
                         self._alone(verifier, base, site, found)
@@ -90,11 +97,13 @@ class WholeModel:
                     self._peers(verifier, base, found, compare_compile)
                 return True
             except Rejected as error:
-                if base is None and self.merged:
+                if not sound and self.merged:
                     return False
                 if not current:
                     raise
                 found.refused[current] = f"on the whole model: {error}"  # the others get a new worker
+                if error.kind == WRONG:
+                    found.disproved.add(current)
 
     def _untried(self, found: Findings) -> list[str]:
         return [site for site in self.winners if site not in found.gains | found.refused]
@@ -111,11 +120,11 @@ class WholeModel:
             found.disproved.add(site)
         else:
             speedup = verifier.speedup(base, side, self._seconds(len(self._untried(found))))
-            if speedup.low > 1 and speedup.ratio >= self.config.min_speedup:
+            if audit.is_real(speedup, self.config.min_speedup):
                 found.gains[site] = Gain(speedup, side.comparison, verifier.peak_mb(side))
             else:
                 found.refused[site] = f"faster alone, but the whole model is only {interval(speedup)}"
-                if speedup.high < self.config.min_speedup:
+                if speedup.ratio <= 1 and speedup.high < self.config.min_speedup:
                     found.disproved.add(site)
         log.info("  %s: %s", site, found.refused.get(site) or interval(found.gains[site].speedup))
 
@@ -150,12 +159,14 @@ class WholeModel:
         own = [path for path in own if path.parent.name.startswith(f"{self.judge.name}.")]
         for index, path in enumerate(own):
             site, seconds = path.parent.name, self._seconds(len(own) - index)
-            if base.hits.get(site) and (
-                reason := audit.why_slower(
-                    verifier, base, self.merged, path, self.config.min_speedup, seconds
-                )
-            ):
+            if not base.hits.get(site):
+                continue
+            gain = audit.gain_without(verifier, base, self.merged, path, self.config.min_speedup, seconds)
+            if audit.is_real(gain, self.config.min_speedup):
+                reason = f"it is slower than the original: the whole model gains {interval(gain)} without it"
                 found.slower.append(Unbinding(site=site, reason=reason))
+            elif gain.high < 1:
+                found.helpful.add(site)
 
     def _peers(self, verifier: Verifier, base: Side, found: Findings, compare_compile: bool) -> None:
         if found.gains and (self.judge.run != "eager" or any(base.hits.values())):

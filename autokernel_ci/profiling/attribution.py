@@ -1,5 +1,6 @@
 """Gives each microsecond of a step to the one stack of places that was running."""
 
+import bisect
 import statistics
 import time
 from collections import defaultdict
@@ -71,14 +72,18 @@ def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path |
     if trace is not None:
         profiler.export_chrome_trace(str(trace))
     events = [event for event in profiler.events() or [] if event.device_type == DeviceType.CPU]
-    device: dict[Stack, float] = defaultdict(float)
-    host: dict[Stack, float] = defaultdict(float)
+    on_device: dict[Stack, list[float]] = defaultdict(lambda: [0.0] * steps)
+    on_host: dict[Stack, list[float]] = defaultdict(lambda: [0.0] * steps)
+    starts = sorted(event.time_range.start for event in events if event.name == _PREFIX)
     for event, stack in _stacks(events):
-        host[stack] += max(event.self_cpu_time_total, 0) / steps
-        device[stack] += sum(k.duration for k in event.kernels if not k.name.startswith(_PREFIX)) / steps
+        step = bisect.bisect_right(starts, event.time_range.start) - 1
+        on_host[stack][step] += max(event.self_cpu_time_total, 0)
+        on_device[stack][step] += sum(k.duration for k in event.kernels if not k.name.startswith(_PREFIX))
+    # A stall in one step is no part of a site's time.
+    device, host = ({s: statistics.median(us) for s, us in times.items()} for times in (on_device, on_host))
     if on_gpu and not sum(device.values()):
         raise CannotRun("the profiler saw no GPU work. Is another profiler, such as ncu, attached?")
-    return Times(step_us, dict(device if on_gpu else host), dict(host))
+    return Times(step_us, device if on_gpu else host, host)
 
 
 def _stacks(events: list[Any]) -> list[tuple[Any, Stack]]:

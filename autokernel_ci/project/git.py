@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
@@ -158,6 +158,14 @@ class Repository:
         """Raises GitError if someone has moved it from `previous` meanwhile."""
         self._check_not_checked_out(branch)
         self.git("update-ref", "-m", NAME, f"refs/heads/{branch}", commit, previous or "", env=_IDENTITY)
+
+    def drop_own_branch(self, branch: str) -> None:
+        """Deletes it, unless it is checked out or holds anyone else's commit."""
+        tip = self.resolve(f"refs/heads/{branch}")
+        if tip and self.is_ours(tip):
+            with suppress(CannotRun):
+                self._check_not_checked_out(branch)
+                self.git("update-ref", "-d", f"refs/heads/{branch}", tip)
 
     def commit_files(
         self, branch: str, base: str, files: Mapping[str, bytes], message: str, replace: Sequence[str] = ()

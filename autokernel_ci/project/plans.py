@@ -109,7 +109,10 @@ class Turn(Record):
     experiments: int = 0
     cost: Cost | None = None
     notes: list[str] = Field(default_factory=list)
-    merged_fault: str = ""  # how the site's merged kernel failed the judge
+    merged_fault: str | None = None  # of the site's merged kernel: empty if it passed, None with no verdict
+    overturned: dict[str, str] = Field(
+        default_factory=dict
+    )  # by digest, why a kept kernel is wrong after all
     failure: str = ""
     cut_short: bool = False  # it ended before its search could show anything
     tampered: bool = False

@@ -160,6 +160,7 @@ class Night(Record):
     workloads: list[WorkloadOutcome] = []
     improvements: list[Improvement] = []
     unbindings: list[Unbinding] = []
+    cleared: list[Slug] = []  # merged kernels that passed at their sites, and surely still gain
     obsolete: dict[str, str] = {}  # for a site whose open pull request no longer holds, the reason
     accept_baseline: bool = False  # the user asked for its figures to become the baseline
     notes: list[str] = []

@@ -85,21 +85,12 @@ def wants_baseline(night: Night, previous: Night | None) -> bool:
 
 
 def lapsed_chores(night: Night, previous: Night | None) -> dict[str, str]:
-    """The branches that the night before had cause for and this one has not, with the reason."""
+    """The branches whose cause this night has shown to be gone, with the reason."""
+    reason = "the kernel is right and faster again"
+    lapsed = {unbind_name(night.device, site): reason for site in night.cleared}
     measured = {workload.name for workload in night.workloads if workload.figures}
-    if previous is None:
-        return {}
-    unbound = {unbinding.site for unbinding in night.unbindings}
-    lapsed = {
-        unbind_name(night.device, site): "the latest night found no cause to remove this kernel"
-        for site in {unbinding.site for unbinding in previous.unbindings} - unbound
-        if site.partition(".")[0] in measured
-    }
-    if (
-        _drifted(previous)
-        and _drifted(previous) <= measured
-        and not (_drifted(night) or night.accept_baseline)
-    ):
+    before = _drifted(previous) if previous else set()
+    if before and before <= measured and not (_drifted(night) or night.accept_baseline):
         lapsed[baseline_name(night.device)] = "the figures are back at those that were accepted"
     return lapsed
 

@@ -32,6 +32,7 @@ class Delivery:
         self.memory = Memory(self.repository, self.project)
         self.remembered: dict[str, Any] = {"branch": BRANCH, "pushed": False}
         self._obsolete: dict[str, str] = {}
+        self._commits: list[str] = []
 
     def commit(self, proposal: Proposal, base: str) -> None:
         gain = proposal.improvement
@@ -41,6 +42,8 @@ class Delivery:
             self.kernels.append((create_branch(self.repository, self.project.root, *arguments), gain))
 
     def commit_chores(self, night: Night) -> None:
+        """Also notes what the night has made obsolete. It must have run on its commit, as committed."""
+        self._commits.append(night.commit)
         previous = None
         with self._noting("could not read the night before: {}"):
             previous = self.memory.night_before(night)
@@ -71,7 +74,12 @@ class Delivery:
         settings = self.project.config.pull_requests
         try:
             self.published = publish(
-                self.repository, self.project.root, branches, settings=settings, obsolete=self._obsolete
+                self.repository,
+                self.project.root,
+                branches,
+                settings=settings,
+                obsolete=self._obsolete,
+                found_at=self._commits,
             )
         except CannotRun as error:
             self.published = getattr(error, "published", [])

@@ -87,6 +87,7 @@ class Manners:
     def _retire(self, branch: str, reason: str) -> None:
         if self._origin.may_close(branch):
             self._note(branch, "closed", self._origin.close(branch, reason))
+            self._repository.drop_own_branch(branch)  # or the next `publish` would offer it again
         else:
             self._note(branch, "left alone")
 

@@ -37,11 +37,13 @@ def publish(
     *,
     settings: PullRequests = PullRequests(),  # noqa: B008  (it is frozen)
     obsolete: Mapping[str, str] = MappingProxyType({}),
+    found_at: Sequence[str] = (),
 ) -> list[Published]:
     """Push each branch and open or update its pull request; by default, all that HEAD has not merged.
 
     `obsolete` gives the reason for each branch whose open pull request no longer holds. That one is
     closed, unless `branches` names the branch too: then the new commit takes the old one's place.
+    It counts only if the commits that it was `found_at` are on the default branch.
     A branch that fails does not stop the others: PublishFailed is raised once all were tried.
     """
     if branches is None:
@@ -54,6 +56,8 @@ def publish(
     from autokernel_ci.publish.routing import route
 
     origin = Origin(repository, root, token)
+    if not all(repository.contains(origin.default, commit) for commit in found_at):
+        obsolete = {}
     manners = Manners(origin, settings, obsolete)
     manners.publish(branches)
     for pull in origin.open.values():

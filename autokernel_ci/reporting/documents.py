@@ -48,10 +48,9 @@ def pull_request_text(
 
 
 def headline(improvement: Improvement) -> str:
-    short_site = improvement.site.removeprefix(f"{improvement.workload}.")
     workload, device, site = (
         re.sub(r"[`<>]", "", plain(name, 60))
-        for name in (improvement.workload, improvement.device_name, short_site)
+        for name in (improvement.workload, improvement.device_name, improvement.site)
     )
     gain = figures.times(improvement.model_speedup.ratio)
     return f"Make {workload} {gain} faster on {device} with a kernel for {site}"[:256]
