@@ -76,7 +76,7 @@ def test_only_jobs_that_run_no_model_can_write_and_only_the_search_gets_the_key(
 
 def test_the_verdict_passes_only_what_was_measured_or_needs_no_measurement(tmp_path):
     verdict, results = GATE["jobs"]["verdict"], ("success", "failure", "cancelled", "skipped")
-    assert (verdict["name"], verdict["if"]) == (CHECK, "always()")
+    assert (verdict["name"], verdict["if"]) == (CHECK, "always() && !github.event.pull_request.merged")
     passed = {
         (changes, needed, measure)
         for changes, needed, measure in itertools.product(results, ("true", "false", ""), results)

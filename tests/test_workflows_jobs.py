@@ -48,9 +48,10 @@ def received(run, artifact):
     return arguments, {name for name in files if " " not in name}
 
 
-def pull_request(owner):
+def pull_request(owner, merged=False):
     head = {"ref": "change", "repo": {"full_name": f"{owner}/{NAME}"}}
-    return {"pull_request": {"number": 1, "head": head, "base": {"ref": "main"}, "user": {"login": "user"}}}
+    pull = {"number": 1, "head": head, "base": {"ref": "main"}, "user": {"login": "user"}, "merged": merged}
+    return {"pull_request": pull}
 
 
 def test_a_lost_job_or_type_of_gpu_loses_only_its_own_part(run):
@@ -91,6 +92,11 @@ def test_a_night_with_nothing_to_verify_is_still_published(run):
 def test_the_gates_jobs(run, owner, env, results):
     gate = run(GATE, "pull_request", pull_request(owner), **env)
     assert gate.results == results, gate.log
+
+
+def test_a_label_on_a_merged_pull_request_starts_no_job(run):
+    gate = run(GATE, "pull_request", pull_request(OWNER, merged=True), NEEDED="true")
+    assert gate.results == {}, gate.log
 
 
 def test_a_merge_queue_is_measured_against_its_base_and_gets_no_comment(run):

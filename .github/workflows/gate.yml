@@ -28,6 +28,7 @@ defaults:
 jobs:
   changes:
     name: read the changes
+    if: ${{ !github.event.pull_request.merged }} # a label starts a run after the merge too
     runs-on: "ubuntu-latest"
     timeout-minutes: 15
     permissions:
@@ -129,11 +130,11 @@ jobs:
           GITHUB_TOKEN: ${{ github.token }}
         run: exec autokernel-ci gate --comment "$RUNNER_TEMP/in"
 
-  # GitHub counts a skipped job as a pass, so this one always runs, and passes in two cases only.
+  # GitHub counts a skipped job as a pass, so this one runs until the merge, and passes in two cases only.
   verdict:
     name: autokernel gate
     needs: [changes, measure]
-    if: always()
+    if: always() && !github.event.pull_request.merged
     runs-on: "ubuntu-latest"
     timeout-minutes: 5
     steps:
