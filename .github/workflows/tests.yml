@@ -15,7 +15,7 @@ concurrency:
 jobs:
   tests:
     name: tests
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04 # its conda installs act and actionlint
     timeout-minutes: 30
     permissions:
       contents: read
