@@ -116,6 +116,7 @@ def test_workflows_that_could_not_run(tmp_path):
         ({"/rules/branches/main": []}, "required_check", f'Require "{CHECK}"'),
         ({"/actions/runners": runners("offline")}, "runners", "label gpu"),
         ({"/actions/variables/AUTOKERNEL_RUNNERS": {"value": '["gpu", "a100"]'}}, "runners", "label a100"),
+        ({"/actions/variables/AUTOKERNEL_RUNNERS": {"value": '"gpu", "a100"'}}, "runners", "a JSON list"),
     ],
 )
 def test_a_wrong_setting_is_named_with_its_fix(github, changes, check, fix):

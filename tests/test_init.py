@@ -45,6 +45,14 @@ def test_an_empty_folder_gets_everything_and_a_second_run_changes_nothing(tmp_pa
     assert contents(tmp_path) == before
 
 
+def test_the_advice_follows_the_files_that_are_there(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.poetry.dependencies]\neinops = "*"\n')
+    assert "requirements.txt" in str(init(tmp_path, "--runner", "h100")["next"])
+    (tmp_path / "requirements.txt").write_text("einops\n")
+    again = init(tmp_path)
+    assert "requirements.txt" not in str(again["next"]) and "labelled h100." in str(again["settings"])
+
+
 def test_the_users_files_index_and_links_are_kept(tmp_path):
     folder = new_repository(tmp_path)
     (folder / "real.toml").write_text(THEIRS)

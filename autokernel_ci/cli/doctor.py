@@ -99,7 +99,9 @@ def _device(name: str | None) -> str:
     if card.notes():
         raise Advice(f"{found}. {' '.join(card.notes())}")
     if name is None and device.type == "cpu":
-        raise Advice(f"{found}. torch sees no GPU, so nights tune C++ kernels for the CPU")
+        raise Advice(
+            f"{found}. torch sees no GPU: `nightly` here tunes for the CPU, and a cuda job would fail"
+        )
     return found
 
 

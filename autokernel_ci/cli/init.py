@@ -28,7 +28,13 @@ def init(
 ) -> None:
     """Write the config, a workload to edit, and the nightly and gate workflows. Overwrites nothing."""
     with command(as_json) as report:
-        from autokernel_ci.setup.scaffold import plan_changes, repository_top, write_changes
+        from autokernel_ci.setup.installed import find_workflows, runner_labels
+        from autokernel_ci.setup.scaffold import (
+            lists_dependencies,
+            plan_changes,
+            repository_top,
+            write_changes,
+        )
         from autokernel_ci.setup.source import concern, given_source, installed_source
         from autokernel_ci.setup.workflows import ACTION, CHECK, Settings
 
@@ -53,12 +59,20 @@ def init(
             for name, action in files.items()
             if name.endswith(".py") and action == "created"
         ]
+        if not lists_dependencies(folder):
+            steps.append(
+                "List what your model needs, with your version of torch, in requirements.txt or "
+                "[project] dependencies. The workflows read no other list."
+            )
         if "kept" in files.values():
-            steps.append("To have a kept file written afresh, delete it and run init again.")
+            steps.append(
+                "A kept file ignores this run's options. To have it written afresh, delete it first."
+            )
         if files[os.path.relpath(top / ACTION)] != "kept" and (reason := concern(settings.source)):
             steps.append(f"{reason}. Set `source` in {ACTION} to an https git URL.")
         steps.append("Run `autokernel-ci doctor`, then commit these files to the default branch.")
-        labels = " and one labelled ".join(settings.runners)
+        nightly = find_workflows(top).get("nightly")
+        labels = " and one labelled ".join((nightly and runner_labels(nightly)) or settings.runners)
         on_github = [
             'Actions > General: turn on "Allow GitHub Actions to create and approve pull requests".',
             f"Actions > Runners: add a self-hosted Linux runner labelled {labels}.",

@@ -10,7 +10,7 @@ from github import Auth, Github, GithubException
 
 from autokernel_ci.publish.remote import Address
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.setup.installed import Advice
+from autokernel_ci.setup.installed import Advice, parse_labels
 from autokernel_ci.setup.workflows import CHECK
 
 TIMEOUT_SECONDS = 10
@@ -55,8 +55,10 @@ class RepositorySettings:
         return "Actions may open them"
 
     def runners(self, labels: Sequence[str]) -> str:
-        if chosen := self._variable("AUTOKERNEL_RUNNERS"):
-            labels = re.findall(r'"([^"]+)"', chosen)
+        if (chosen := self._variable("AUTOKERNEL_RUNNERS")) and not (labels := parse_labels(chosen)):
+            raise Advice(
+                'the variable AUTOKERNEL_RUNNERS breaks both workflows. Make it a JSON list, such as ["gpu"]'
+            )
         if not labels:
             raise Advice("no nightly workflow names any. Run `autokernel-ci init`")
         runners: list[Any] = []

@@ -32,8 +32,15 @@ def project_folder(workflow: Path) -> str | None:
 
 
 def runner_labels(workflow: Path) -> list[str]:
-    with suppress(ValueError):
-        return json.loads(_value(workflow, r"AUTOKERNEL_RUNNERS \|\| '(\[.*\])'") or "[]")
+    return parse_labels(_value(workflow, r"AUTOKERNEL_RUNNERS \|\| '(\[.*\])'") or "")
+
+
+def parse_labels(text: str) -> list[str]:
+    """Empty unless `text` is a JSON list of labels."""
+    with suppress(ValueError, RecursionError):
+        labels = json.loads(text)
+        if isinstance(labels, list) and all(isinstance(label, (str, int)) for label in labels):
+            return list(map(str, labels))
     return []
 
 

@@ -13,6 +13,7 @@ from autokernel_ci.project.config import project_if_configured
 from autokernel_ci.project.git import GitError, Repository
 from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.setup.config_file import with_workload
 from autokernel_ci.setup.installed import find_workflows, project_folder
 from autokernel_ci.setup.workflows import ACTION, GATE, NIGHTLY, Settings, render
@@ -81,6 +82,14 @@ def write_changes(changes: list[Change]) -> None:
             with suppress(OSError):
                 made.unlink()
         raise CannotRun(f"could not write {path}: {error.strerror}. No file was changed") from error
+
+
+def lists_dependencies(folder: Path) -> bool:
+    """Whether they are where the action looks for them."""
+    project = parse_pyproject((folder / "pyproject.toml").read_bytes()).get("project")
+    return (isinstance(project, dict) and "dependencies" in project) or (
+        folder / "requirements.txt"
+    ).is_file()
 
 
 def _config(folder: Path) -> list[Change]:
