@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from gate_repository import CONFIG, History
+from gate_repository import CONFIG, History, workloads
 
 from autokernel_ci.gate.checkout import check_out
 from autokernel_ci.gate.revisions import Revisions
@@ -89,6 +89,21 @@ def test_ignored_paths_are_the_base_s(history, files, needed):
     assert Revisions.find(history.top, "main").needs_measuring == needed
 
 
+def test_a_factory_is_never_ignored(tmp_path):
+    history = History(tmp_path, {"pyproject.toml": workloads("chat", module="docs/demo.py")})
+    history.commit({"docs/demo.py": ""})
+    assert Revisions.find(history.top, "main").needs_measuring
+
+
+def test_a_renamed_workload_keeps_the_base_s_threshold(tmp_path):
+    history = History(tmp_path, {"pyproject.toml": CONFIG + "threshold = 0.01\n" + workloads("dropped")})
+    renamed = CONFIG.replace("workloads.chat", "workloads.talk")
+    history.commit({"pyproject.toml": workloads("added") + renamed + "threshold = 0.9\n"})
+    revisions, names = Revisions.find(history.top, "main").following_renames()
+    thresholds = {name: entry.threshold for name, entry in revisions.base_config.workloads.items()}
+    assert (names, thresholds) == ({"talk": "chat"}, {"talk": 0.01, "dropped": None})
+
+
 def copies(history, work, folder="."):
     revisions = Revisions.find(history.top / folder, "main")
     configs = {"base": revisions.base_config, "head": revisions.head_config()}
@@ -130,6 +145,18 @@ def test_each_side_has_its_own_commit_of_a_submodule(history, tmp_path):
         "old",
         "new",
     ]
+
+
+def test_a_submodule_counts_whatever_gitmodules_ignores_and_a_missing_commit_is_named(history, tmp_path):
+    library = History(tmp_path / "library", {"ops.py": ""})
+    history.git("-c", "protocol.file.allow=always", "submodule", "add", library.top, "library")
+    history.git("config", "--file", ".gitmodules", "submodule.library.ignore", "all")
+    history.git("branch", "--force", "main", history.commit({}))
+    history.commit({"README.md": ""})
+    history.git("update-index", "--cacheinfo", f"160000,{library.commit({'new.py': ''})},library")
+    history.git("commit", "--allow-empty", "-m", "Move the submodule")
+    assert Revisions.find(history.top, "main").needs_measuring
+    assert [copy.lacking for copy in copies(history, tmp_path / "work")] == [[], ["library"]]
 
 
 IMPORTS = """

@@ -27,13 +27,14 @@ class Checkout:
     visible: list[Path]  # what its processes may read
     scratch: Path
     built: list[str]  # modules that git ignores, copied from the user's tree
+    lacking: list[str]  # submodules that are checked out, but whose clones lack this side's commit
 
 
 def check_out(revisions: Revisions, name: str, config: Config, work: Path) -> Checkout:
     """The copy has the tree's whole path under `work`, so that a path such as ../data works there too."""
     repository, mirror = revisions.repository, work / name
     top = _under(mirror, repository.top)
-    _write_files(repository, getattr(revisions, name), top)
+    lacking = _write_files(repository, getattr(revisions, name), top)
     (top / revisions.project).mkdir(parents=True, exist_ok=True)
     data = _data_paths(revisions, config)
     for path in data:
@@ -48,7 +49,7 @@ def check_out(revisions: Revisions, name: str, config: Config, work: Path) -> Ch
     folder = repository.top / revisions.project
     visible = [mirror, folder, *_editable_folders(repository.top), *(path.resolve() for path in data)]
     project = Project(top / revisions.project, config)
-    return Checkout(name, repository.top, top, project, visible, work / f"{name}-scratch", built)
+    return Checkout(name, repository.top, top, project, visible, work / f"{name}-scratch", built, lacking)
 
 
 def _under(mirror: Path, path: Path) -> Path:
@@ -66,17 +67,22 @@ def _make_room(path: Path, mirror: Path) -> bool:
     return True
 
 
-def _write_files(repository: Repository, commit: str, folder: Path) -> None:
+def _write_files(repository: Repository, commit: str, folder: Path) -> list[str]:
+    """Returns the submodules whose commits it could not find."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="autokernel-index-") as index:
         whole = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
         for command in ("read-tree", commit), ("checkout-index", "--all", f"--prefix={folder}/"):
             repository.git(*whole, *command, env={"GIT_INDEX_FILE": f"{index}/index"})
+    lacking = []
     for path, entry in repository.entries(commit).items():
         if entry.mode == _SUBMODULE and (repository.top / path / ".git").exists():
             inner = Repository(repository.top / path)
             if inner.resolve(entry.blob):
-                _write_files(inner, entry.blob, folder / path)
+                lacking += [f"{path}/{name}" for name in _write_files(inner, entry.blob, folder / path)]
+            else:
+                lacking.append(path)
+    return lacking
 
 
 def _data_paths(revisions: Revisions, config: Config) -> list[Path]:

@@ -1,7 +1,7 @@
 """The two commits that the gate compares, their configs, and what differs between them."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -27,7 +27,8 @@ class Revisions:
         repository = Repository.open(folder)
         project, head = repository.relative(folder), repository.head()
         base = _merge_base(repository, ref, head)
-        names = repository.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", base, head)
+        every_path = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
+        names = repository.git("diff-tree", *every_path, base, head)
         config, problem = Config.model_validate({}), ""
         try:
             config = _config_at(repository, base, project)
@@ -40,6 +41,16 @@ class Revisions:
     def head_config(self) -> Config:
         return _config_at(self.repository, self.head, self.project)
 
+    def following_renames(self) -> tuple["Revisions", dict[str, str]]:
+        """Gives the base's workloads the names that they have at HEAD. Also returns each one's old name."""
+        before, after = dict(self.base_config.workloads), self.head_config().workloads
+        renamed = {}
+        for new in [name for name in after if name not in before]:
+            gone = (name for name in before if name not in after)
+            if old := next((n for n in gone if before[n].model_dump() == after[new].model_dump()), None):
+                before[new], renamed[new] = before.pop(old), old
+        return replace(self, base_config=self.base_config.model_copy(update={"workloads": before})), renamed
+
     @property
     def needs_measuring(self) -> bool:
         """Two equal trees are measured, which shows a machine's noise."""
@@ -47,6 +58,9 @@ class Revisions:
 
     def _is_ignored(self, path: str) -> bool:
         names = {path, path.removeprefix(f"{self.project}/")}
+        factories = (entry.factory or "" for entry in self.base_config.workloads.values())
+        if any(str(self.project / factory.rpartition(":")[0]) == path for factory in factories):
+            return False
         patterns = [pattern + "*" * pattern.endswith("/") for pattern in self.base_config.gate.ignore]
         patterns += [pattern.removeprefix("**/") for pattern in patterns]
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)

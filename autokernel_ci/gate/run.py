@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from autokernel_ci.gate.checkout import check_out
+from autokernel_ci.gate.downloads import fetch_models
 from autokernel_ci.gate.kernels import unchecked_kernels
 from autokernel_ci.gate.processes import open_sides
 from autokernel_ci.gate.revisions import Revisions
@@ -31,6 +32,8 @@ def measure(
     report: GateReport, revisions: Revisions, device: torch.device, deadline: float = math.inf
 ) -> None:
     """Adds to `report` as it goes, so that an error loses nothing. The caller holds the device."""
+    revisions, renamed = revisions.following_renames()
+    report.notes += [f"{new} is compared with {old}, its name at the base." for new, old in renamed.items()]
     base, head = revisions.base_config, revisions.head_config()
     names: list[str | None] = [*(head.workloads | base.workloads)]
     names += [None] * bool(base.gate.benchmarks or head.gate.benchmarks)
@@ -41,6 +44,12 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="autokernel-gate-", ignore_cleanup_errors=True) as folder:
         work = Path(folder).resolve()
         checkouts = [check_out(revisions, "base", base, work), check_out(revisions, "head", head, work)]
+        report.notes += [
+            f"The submodule {path} is empty at the {copy.name}: its clone lacks that commit, so fetch it."
+            for copy in checkouts
+            for path in copy.lacking
+        ]
+        uncached = fetch_models(checkouts[0].project, checkouts[1].project, deadline)
         with open_sides(checkouts, device, deadline) as sides:
             for index, name in enumerate(names):
                 seconds, pairs = DEFAULT_ALLOWANCE[device.type]
@@ -51,7 +60,9 @@ def measure(
                 if name is None:
                     report.workloads.append(gate_suite(revisions, sides, allowance))
                 else:
-                    report.workloads.append(gate_workload(name, revisions, sides, allowance))
+                    report.workloads.append(subject := gate_workload(name, revisions, sides, allowance))
+                    if subject.status == "crashed" and name in uncached:
+                        subject.reason = uncached[name]
                 card.sample()
         if unchecked := unchecked_kernels(checkouts[1], revisions.changed, report.workloads):
             report.notes.append(f"No workload ran these changed kernels here: {', '.join(unchecked)}.")
