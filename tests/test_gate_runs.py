@@ -11,10 +11,13 @@ from binding_helpers import profiled
 from gate_repository import History, workloads
 
 from autokernel_ci.gate import pairs
+from autokernel_ci.gate.processes import Failed
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
+from autokernel_ci.gate.workloads import _clear_bystanders
+from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.project.workload import import_factory
-from autokernel_ci.reporting.gate_report import GateReport
+from autokernel_ci.reporting.gate_report import Cause, Comparison, GateReport, Subject
 
 WIDE = "[tool.autokernel.gate]\nthreshold = 0.5\n"
 LAYERS = """
@@ -241,7 +244,9 @@ def kernel_run(tmp_path_factory):
         "return Kept(),", "__import__('os').abort(); return Kept(),"
     )
     # Right on the workload's own inputs, which are small, so the whole model cannot tell.
-    history.commit({"gated.py": models, files["Edited"]: KERNEL.format(0.01, "x.abs().clamp(max=9) * 2")})
+    wrong = KERNEL.format(0.01, "x.abs().clamp(max=9) * 2")
+    renamed = (history.top / "pyproject.toml").read_text().replace("workloads.w]", "workloads.renamed]")
+    history.commit({"pyproject.toml": renamed, "gated.py": models, files["Edited"]: wrong})
     return gate_in_process(history)
 
 
@@ -280,6 +285,28 @@ def test_an_unchanged_kernel_that_a_change_elsewhere_makes_wrong(tmp_path):
     assert "w.Kept" in sites and "in the whole model" in fault
     assert report.exit_status == 1
     assert report.notes[0] == "No workload ran these changed kernels here: another-card/w.Kept."
+
+
+def test_an_unchanged_kernel_is_blamed_only_if_the_profile_names_it():
+    row = {"kind": "kernel", "verdict": "regression", "base": 1, "head": 2, "ratio": 2, "interval": None}
+    rows = [
+        Comparison(name=name, decides=name == "w.Edited", threshold=0.03, pairs=8, **row)
+        for name in ("w.Edited", "w.Named", "w.Bystander")
+    ]
+    subject = Subject(name="w", comparisons=rows, causes=[Cause(site="w.Named", paths=[], added_us=1)])
+    _clear_bystanders(subject)
+    assert [row.verdict for row in subject.comparisons] == ["regression", "regression", "inconclusive"]
+
+
+def test_a_base_that_runs_out_of_time_does_not_hide_a_crash_at_head():
+    def side(error):
+        def process():
+            raise error
+
+        return SimpleNamespace(process=process, device=torch.device("cpu"))
+
+    with pytest.raises(Failed, match="crashed"):
+        pairs.Pairs([side(OutOfTime()), side(Failed("head", "crashed"))], "w").scout()
 
 
 SUITE = """

@@ -142,7 +142,8 @@ class Pairs:
         futures = together(start, sides)
         if errors := [error for future in futures if (error := future.exception())]:
             together(Process.end, processes)
-            first = max(errors, key=lambda error: getattr(error, "side", "head") == "head")
+            blames = {getattr(error, "side", None): error for error in reversed(errors)}
+            first = blames.get("head") or blames.get(None) or errors[0]
             if len({error.side for error in errors if isinstance(error, Failed)}) == 2:
                 raise Failed("head", f"{first}. {_BOTH_FAIL}")
             raise first

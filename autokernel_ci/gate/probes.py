@@ -140,17 +140,20 @@ def examine(project: Project, workload: Workload, folders: Mapping[str, str]) ->
 
     profile = profile_workload(workload)
     faults: dict[str, str | None] = dict.fromkeys(folders)
-    for site in profile.sites:
-        if site.id in folders and not site.obstacle:
-            folder = Path(folders[site.id])
+    sites = {site.id: site for site in profile.sites}
+    for bound, folder in ((bound, Path(folder)) for bound, folder in folders.items()):
+        owner, _, rest = bound.partition(".")
+        # A binding keeps the name that its workload had when it was made.
+        site = sites.get(bound if owner in project.config.workloads else f"{workload.name}.{rest}")
+        if site and not site.obstacle:
             values = read_binding(folder / BINDING_FILE).values
             candidate = Candidate.read(folder / KERNEL_FILE).with_values(values)
             problem = site_problem(site, profile, workload)
             with Judge(problem, Path(tempfile.mkdtemp()), project.visible()) as judge:
                 try:
-                    faults[site.id] = "".join(judge.check(candidate, 1))
+                    faults[bound] = "".join(judge.check(candidate, 1))
                 except Rejected as error:
-                    faults[site.id] = str(error)
+                    faults[bound] = str(error)
     return faults
 
 

@@ -98,6 +98,15 @@ def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Al
             subject.causes = slower_sites(subject.name, *_profiles(pairs), step.head - step.base)
         except (Failed, OutOfTime) as error:
             subject.notes.append(f"no site could be named: {str(error) or 'the time ran out.'}")
+        _clear_bystanders(subject)
+
+
+def _clear_bystanders(subject: Subject) -> None:
+    """New work elsewhere slows an unchanged kernel through the caches, so only the profile can blame it."""
+    blamed = {cause.site for cause in subject.causes}
+    for row in subject.comparisons:
+        if not row.decides and row.verdict == "regression" and row.name not in blamed:
+            row.verdict = "inconclusive"
 
 
 def _profiles(pairs: Pairs) -> tuple[list[SiteTimes], list[SiteTimes]]:
