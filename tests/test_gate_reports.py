@@ -65,6 +65,19 @@ def event_file(folder, event):
         (concluded(timed("pass"), accept=True), "pass", 0, False),
         (concluded(timed("pass", stopped_bindings={"a": "b"})), "pass", 0, True),
         (concluded(timed("pass"), Subject(name="a", status="removed")), "pass", 0, True),
+        (
+            concluded(Subject(name="a", status="removed"), Subject(name="b", status="new")),
+            "inconclusive",
+            0,
+            True,
+        ),
+        (
+            concluded(timed("pass"), Subject(name="a", status="removed"), fail_on_inconclusive=True),
+            "inconclusive",
+            1,
+            True,
+        ),
+        (concluded(timed("regression", doubts=["a"]), accept=True), "inconclusive", 0, True),
         (concluded(timed("inconclusive"), timed("regression")), "regression", 1, True),
         (concluded(timed("regression"), accept=True), "pass", 0, True),
         (concluded(timed("regression", wrong_kernels={"a": "b"}), accept=True), "regression", 1, True),
@@ -105,6 +118,17 @@ def test_an_error_is_reported_like_any_verdict(history, tmp_path):
     done = history.gate("--base", "main", "--json", "--out", tmp_path / "out")
     assert (done.returncode, done.data["verdict"]) == (2, "error")
     assert "did you mean step?" in done.data["error"] == read_reports(tmp_path / "out")[0].error
+
+
+def test_a_stopped_run_is_an_error(history, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.chdir(history.top)
+    monkeypatch.setattr(command, "_measure", stop)
+    with pytest.raises(CannotRun, match="stopped by a signal"):
+        command._gate(Report(), "main", None, tmp_path / "out", False, None)
+    assert read_reports(tmp_path / "out")[0].verdict == "error"
 
 
 def test_a_merge_queue_s_ref_names_the_pull_request(tmp_path, monkeypatch):

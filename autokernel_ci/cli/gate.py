@@ -89,9 +89,11 @@ def _gate(
     try:
         deadline = math.inf if minutes is None else deadline_after(minutes)
         _measure(result, _revisions(base), device, deadline)
-        result.conclude(accept)
-        if result.exit_status == 1 and not accept:
-            accept = _has_label()
+        result.conclude(accept_slowdown=False)
+        accept = accept or (result.exit_status == 1 and _has_label())
+    except KeyboardInterrupt:
+        result.error = "stopped by a signal before it had a verdict"
+        raise CannotRun(result.error) from None
     except BaseException as error:
         result.error = str(error) if isinstance(error, CannotRun) else describe(error)
         raise

@@ -48,7 +48,7 @@ def _compare(
     subject: Subject, base: _Run, head: _Run, revisions: Revisions, sides: list[Side], allowance: Allowance
 ) -> None:
     subject.notes += [f"{test} is new." for test in head.times if test not in base.times]
-    subject.notes += [f"{test} was removed." for test in base.times if test not in head.times]
+    subject.doubts += [f"{test} no longer runs." for test in base.times if test not in head.times]
     limits = {test: Limit(revisions.base_config.gate.threshold) for test in head.times if test in base.times}
     changed = {str(sides[1].checkout.top / path) for path in revisions.changed}
     for file in sorted(changed & {head.files.get(test, "") for test in limits}):

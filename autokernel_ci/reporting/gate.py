@@ -63,6 +63,8 @@ def notes(report: GateReport) -> list[str]:
     lines = [f"{subject.name}: {note}" for subject in report.workloads for note in subject.notes]
     if not report.accepted and any(row[-1] == "regression" for row in table(report)):
         lines.append(f"If the slowdown is deliberate, label the pull request {LABEL} and run the gate again.")
+    if report.verdict == "inconclusive" and report.fail_on_inconclusive:
+        lines.append(f"The base sets fail-on-inconclusive. The label {LABEL} lets such a run through.")
     return [*lines, *report.notes]
 
 
@@ -74,7 +76,7 @@ def markdown(reports: Sequence[GateReport]) -> str:
         lines += [f"- {prose(finding.text, 800)}" for finding in findings(report)[:MAX_ROWS]]
         if rows := sorted(table(report), key=lambda row: (row[-1] != "regression", row[-1] == "pass")):
             rule = ["--:" if index in NUMERIC else "---" for index in range(len(HEADER))]
-            cells = [[code(row[0]), *map(prose, row[1:])] for row in rows[:MAX_ROWS]]
+            cells: list[list[str]] = [[code(row[0]), *map(prose, row[1:])] for row in rows[:MAX_ROWS]]
             lines += ["", *(f"| {' | '.join(row)} |" for row in [HEADER, rule, *cells])]
             lines += ["", f"gate.json has {len(rows) - MAX_ROWS} more rows."] * (len(rows) > MAX_ROWS)
         for note in notes(report)[:MAX_ROWS]:
@@ -93,6 +95,7 @@ def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
     unsure: Level = "error" if report.fail_on_inconclusive else "warning"
     if subject.status in _STATUS:
         level, words = _STATUS[subject.status]
+        level = unsure if level == "warning" else level
         yield Finding(level, f"{name} {words}" + (f": {subject.reason}" if subject.reason else "."))
     for site, fault in subject.wrong_kernels.items():
         yield Finding("error", f"{name}: the kernel for {site} is wrong: {fault}")
@@ -100,7 +103,8 @@ def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
         change = f"{_change(row.ratio)}, from {_amount(row, row.base)} to {_amount(row, row.head)}"
         if row.verdict == "regression":
             accepted = f" The label {LABEL} accepts this." * report.accepted
-            yield Finding(slow, f"{name}: {_measure(row)} is {change}.{accepted}")
+            hint = "" if row.decides else " Its files are unchanged: look at its imports and its neighbours."
+            yield Finding(slow, f"{name}: {_measure(row)} is {change}.{hint}{accepted}")
         elif row.verdict == "inconclusive" and row.decides:
             yield Finding(unsure, f"{name}: {_measure(row)} is {change}; {row.pairs} pairs could not decide.")
     for cause in subject.causes:

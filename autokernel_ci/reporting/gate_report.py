@@ -53,7 +53,7 @@ class Subject(_Record):
             return "error"
         if self.wrong_kernels or ("regression" in rulings and not accepted):
             return "regression"
-        if "regression" in rulings:
+        if "regression" in rulings and not self.doubts:
             return "pass"
         unknown = self.status in ("changed", "broken-base", "unmeasured") or self.doubts
         return "inconclusive" if unknown or "inconclusive" in rulings else "pass"
@@ -77,6 +77,9 @@ class GateReport(_Record):
         rows = [row for subject in self.workloads for row in subject.comparisons]
         self.accepted = accept_slowdown and any(row.verdict == "regression" for row in rows)
         found = {subject.verdict(self.accepted) for subject in self.workloads}
+        statuses = {subject.status for subject in self.workloads}
+        if "removed" in statuses and (self.fail_on_inconclusive or "compared" not in statuses):
+            found.add("inconclusive")  # or removing a workload would be a way round the gate
         order: tuple[Verdict, ...] = ("error", "regression", "inconclusive")
         self.verdict = "error" if self.error else next((v for v in order if v in found), "pass")
         if accept_slowdown and self.verdict == "inconclusive" and self.fail_on_inconclusive:
