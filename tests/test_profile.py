@@ -13,9 +13,13 @@ from binding_helpers import CPU, plain, plain_llama, profiled, run, workload_of
 from torch import nn
 from torch.testing import assert_close
 
+from autokernel_ci.profiling.attribution import attribute_time
 from autokernel_ci.profiling.cases import MAX_CASES, SAMPLE_ELEMENTS
 from autokernel_ci.profiling.memory import write_memory_snapshot
 from autokernel_ci.profiling.sites import profile_workload
+from autokernel_ci.profiling.watch import find_places
+from autokernel_ci.project.library import LIBRARY
+from autokernel_ci.runtime.kernel_file import load_kernel
 
 DECODER = {"rmsnorm", "rotary_embedding", "fused_mlp", "cross_entropy", "flash_attention", "matmul"}
 ENCODER = {"layernorm", "fused_mlp", "flash_attention", "matmul"}
@@ -177,6 +181,21 @@ def test_a_step_that_raises_leaves_no_hook_or_patch():
         profiled(model, inputs)
     assert vars(plain) == names
     assert not any(module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_no_torch_op_launches_is_its_module_s_time():
+    triton_softmax = load_kernel(LIBRARY / "kernels/softmax.py").kernel_fn
+
+    class Launches(nn.Module):
+        def forward(self, x):
+            return triton_softmax(x)
+
+    x = torch.randn(16384, 4096, device="cuda")
+    workload = workload_of(nn.Sequential(Launches(), nn.ReLU()), (x,), device=x.device)
+    times = attribute_time(workload, {place: place.name for place in find_places(workload.model, [])})
+    own = {stack[-1]: us for stack, us in times.device.items() if stack}
+    assert 0.3 < own["Launches"] / own["ReLU"] < 3, own  # each reads and writes the tensor once
 
 
 def test_the_trace_and_the_memory_snapshot_load(tmp_path):

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import synchronize
@@ -32,12 +33,16 @@ class Times:
 
 
 class _Ranges:
+    """Ranges that count as ops. The profiler links a kernel only to an op, so under `record_function` one
+    that Triton or an extension launches would belong to nothing.
+    """
+
     def __init__(self, names: Mapping[Place, str]) -> None:
         self.names = names
-        self.open: list[record_function] = []
+        self.open: list[_RecordFunctionFast] = []
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.open.append(record_function(_PREFIX + self.names[place]))
+        self.open.append(_RecordFunctionFast(_PREFIX + self.names[place]))
         self.open[-1].__enter__()
 
     def leave(self, place: Place, result: Any) -> None:
@@ -64,9 +69,9 @@ def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path |
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     with profile(activities=activities, acc_events=True) as profiler, watching(list(names), _Ranges(names)):
         for _ in range(steps):
-            with record_function(_PREFIX + "(reset)"):
+            with _RecordFunctionFast(_PREFIX + "(reset)"):
                 workload.reset()
-            with record_function(_PREFIX):
+            with _RecordFunctionFast(_PREFIX):
                 workload.step()
             synchronize(workload.device)
     if trace is not None:
