@@ -19,14 +19,14 @@ HUB = {"config.json": "{}", "pytorch_model.bin": "", "modeling.py": "", **SHARDE
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    def download(model, name, local_files_only):
+    def download(model, name, local_files_only, token):
         path = tmp_path / "cache" / model / name
         if not path.exists():
             if local_files_only:
                 raise type("NotCached", (EntryNotFoundError, FileNotFoundError), {})(name)
             if model == "stalls":
                 threading.Event().wait()
-            if model == "gone" or name not in HUB:
+            if model == "gone" or (model.startswith("gated") and token is False) or name not in HUB:
                 raise EntryNotFoundError(name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(HUB[name])
@@ -40,15 +40,14 @@ def project(folder, **workloads):
     return Project(folder, Config.model_validate({"workloads": workloads}))
 
 
-def test_only_what_the_base_s_models_need_is_downloaded(tmp_path, cache):
+def test_only_needed_files_are_downloaded_and_a_change_gets_no_token(tmp_path, cache):
     (tmp_path / "local").mkdir()
-    shared = {"a": {"model": "big"}, "b": {"model": "bare", "weights": "random"}, "c": {"model": "local"}}
-    uncached = fetch_models(
-        project(tmp_path, **shared), project(tmp_path, **shared, d={"model": "new"}), math.inf
-    )
+    shared = {"a": {"model": "gated"}, "c": {"model": "local"}}
+    added = {"b": {"model": "bare", "weights": "random"}, "d": {"model": "gated-too"}}
+    uncached = fetch_models(project(tmp_path, **shared), project(tmp_path, **shared, **added), math.inf)
     files = {str(path.relative_to(cache)) for path in cache.glob("*/*")}
-    assert files == {"bare/config.json", "big/config.json", *(f"big/{name}" for name in SHARDED)}
-    assert list(uncached) == ["d"] and "only what the base's config names" in uncached["d"]
+    assert files == {"bare/config.json", "gated/config.json", *(f"gated/{name}" for name in SHARDED)}
+    assert list(uncached) == ["d"] and "downloading it failed" in uncached["d"]
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,11 @@ def test_the_plugin_imports_nothing_heavy():
 
 
 @pytest.mark.gpu
-def test_the_fixture_waits_for_the_gpu(tmp_path):
+def test_the_fixture_waits_for_the_gpu(tmp_path, monkeypatch):
     (tmp_path / "test_it.py").write_text(ON_GPU)
     plugin = ("-p", "no:autokernel", "-p", "autokernel_ci.gate.pytest_plugin")
     options = ("--benchmark-json=times.json", "--benchmark-max-time=0.1")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would switch itself off
     subprocess.run([sys.executable, "-m", "pytest", "-q", *plugin, *options], cwd=tmp_path, check=True)
     (test,) = json.loads((tmp_path / "times.json").read_text())["benchmarks"]
     assert test["stats"]["min"] > 20e6 / 4e9  # no card's clock is that fast, and a launch takes microseconds

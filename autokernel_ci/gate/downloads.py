@@ -18,18 +18,17 @@ log = logging.getLogger(__name__)
 
 
 def fetch_models(base: Project, head: Project, deadline: float) -> dict[str, str]:
-    """Says, by workload, why HEAD's model is not in the cache. A change cannot start a download."""
+    """Says, by workload, why HEAD's model is not in the cache. Only the base's get the machine's token."""
     if importlib.util.find_spec("huggingface_hub") is None:
         return {}  # building the workload names the missing extra
-    failures = {
-        entry.model: _download(entry, deadline)
-        for entry in _hub_entries(base).values()
-        if not _is_cached(entry)
-    }
+    failures: dict[str | None, str] = {}
+    for project, token in (base, None), (head, False):
+        for entry in _hub_entries(project).values():
+            if not _is_cached(entry) and not failures.get(entry.model):
+                failures[entry.model] = _download(entry, deadline, token)
     return {
-        name: f"{entry.model} is not in the Hugging Face cache, and "
-        + (failures.get(entry.model) or "the gate downloads only what the base's config names")
-        + f". Run `autokernel-ci profile {name}` once on this machine."
+        name: f"{entry.model} is not in the Hugging Face cache, and {failures.get(entry.model)}. "
+        f"Run `autokernel-ci profile {name}` once on this machine."
         for name, entry in _hub_entries(head).items()
         if not _is_cached(entry)
     }
@@ -53,14 +52,14 @@ def _is_cached(entry: WorkloadConfig) -> bool:
     return True
 
 
-def _download(entry: WorkloadConfig, deadline: float) -> str:
+def _download(entry: WorkloadConfig, deadline: float, token: bool | None) -> str:
     """Returns what went wrong, if anything."""
     log.info("downloading %s", entry.model)
     outcome = ["the time ran out while it was downloading"]
 
     def work() -> None:
         try:
-            _get_files(entry, offline=False)
+            _get_files(entry, offline=False, token=token)
             outcome.append("")
         except Exception as error:
             outcome.append(f"downloading it failed ({describe(error, 200)})")
@@ -71,11 +70,11 @@ def _download(entry: WorkloadConfig, deadline: float) -> str:
     return outcome[-1]
 
 
-def _get_files(entry: WorkloadConfig, offline: bool) -> None:
+def _get_files(entry: WorkloadConfig, offline: bool, token: bool | None = False) -> None:
     from huggingface_hub import hf_hub_download
 
     def get(name: str) -> str:
-        return str(hf_hub_download(str(entry.model), name, local_files_only=offline))
+        return str(hf_hub_download(str(entry.model), name, local_files_only=offline, token=token))
 
     get("config.json")
     if entry.weights == "pretrained":

@@ -98,11 +98,11 @@ def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Al
             subject.causes = slower_sites(subject.name, *_profiles(pairs), step.head - step.base)
         except (Failed, OutOfTime) as error:
             subject.notes.append(f"no site could be named: {str(error) or 'the time ran out.'}")
-        _clear_bystanders(subject)
+    _clear_bystanders(subject)
 
 
 def _clear_bystanders(subject: Subject) -> None:
-    """New work elsewhere slows an unchanged kernel through the caches, so only the profile can blame it."""
+    """Neighbours slow an unchanged kernel through the caches, so only a slower step's profile blames it."""
     blamed = {cause.site for cause in subject.causes}
     for row in subject.comparisons:
         if not row.decides and row.verdict == "regression" and row.name not in blamed:
