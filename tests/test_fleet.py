@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from github_server import github_server
-from scratch_repository import clean_environment
+from scratch_repository import MODEL, ScratchRepository, clean_environment
 from two_sites import command, make_repository
 
 from autokernel_ci.project.config import load_project
@@ -163,3 +163,15 @@ def test_a_job_refuses_another_commit_or_device_than_its_plan_is_for(night, file
         edit(files / "gpu/plan.json", lambda plan, change=change: plan["night"].update(change))
         words = ("fleet", "optimize", files, "--job", 0, "--site", "tiny.Sine", "--out", tmp_path / "out")
         assert cause in command(night.repository, *words, status=2)["error"]
+
+
+@pytest.mark.gpu
+def test_a_fleet_night_on_a_gpu(tmp_path):
+    repository = ScratchRepository(tmp_path / "work", MODEL.replace("Feed(width), ", ""), device="cuda")
+    files, env = tmp_path / "files", {"AUTOKERNEL_LOCK_DIR": str(tmp_path)}
+    repository.json("fleet", "plan", "--minutes", 0.4, "--out", files, env=env)
+    repository.json("fleet", "optimize", files, "--job", 0, "--out", files, env=env)
+    repository.json("fleet", "verify", files, "--out", files, env=env)
+    ((proposal, _),) = read_arrivals(Repository.open(repository.folder), files).proposals
+    gain = proposal.improvement
+    assert gain.site == "chat.Norm" and "driver" in gain.versions and gain.peak_mb < gain.original_peak_mb

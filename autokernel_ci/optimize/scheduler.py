@@ -56,6 +56,8 @@ class Scheduler:
             return "it runs only inside a site that has a kernel"
         if potential > 0 and 1 - potential <= 1 / self.min_speedup:
             return ""
+        if potential < 0.0005 < share:
+            return "it runs at the device's ceiling already"
         return f"even at the device's ceiling, it would save only {percent(potential)} of a step"
 
 

@@ -51,6 +51,7 @@ def roofline_chart(sites: Sequence[SiteOutcome]) -> Chart | None:
     chart.label("roof end", (peak / slope / 2.5, peak / unit / 2.5), quantity(slope, "B/s"))
 
     taken: list[Mark] = []
+    placed.sort(key=lambda place: not place[1].experiments)  # where labels collide, these get theirs
     for number, site, roof, before in placed:
         start_at, best_at = (
             (roof.flops / roof.bytes, 1e6 * roof.flops / us / unit) for us in (before, site.best_us or before)
@@ -60,9 +61,10 @@ def roofline_chart(sites: Sequence[SiteOutcome]) -> Chart | None:
             chart.line("gain", [start_at, best_at])
             chart.dot("kernel", best_at, f"{site.id}: {duration(site.best_us)} a call with a kernel")
         x, y = chart.at(min(start_at, best_at))
-        while any(abs(x - other.x) < LABEL_WIDTH and abs(y - other.y) < LABEL_HEIGHT for other in taken):
-            y += LABEL_HEIGHT
-        taken.append(Mark("number middle", x, round(y, 2), str(number)))
+        if not any(abs(x - other.x) < LABEL_WIDTH and abs(y - other.y) < LABEL_HEIGHT for other in taken):
+            taken.append(Mark("number middle", x, round(y, 2), str(number)))
+        elif site.experiments:
+            taken.append(Mark("number middle", x, round(y + LABEL_HEIGHT, 2), str(number)))
     chart.labels += taken
     return chart
 
