@@ -11,7 +11,7 @@ from made_up_nights import START, night, night_saying, search
 
 from autokernel_ci.project.config import load_project
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.records import Roofline, WorkloadOutcome
+from autokernel_ci.project.records import Roofline, SiteOutcome, Unbinding, WorkloadOutcome
 from autokernel_ci.publish.memory import BRANCH, Memory
 from autokernel_ci.reporting.dashboard import dashboard_page
 from autokernel_ci.reporting.dashboard.chart import Axis
@@ -50,6 +50,18 @@ def test_one_night_shows_its_figures_sites_experiments_and_spend():
     for words in ("NVIDIA H100", "51.4 ms", "5.09 GiB", "3.02 TB/s", "8 tried", "$6.09", "a job was lost"):
         assert words in page.text
     assert "the same, within noise" in page.text and "1.06× to 1.08×" in page.text
+
+
+def test_a_kernel_stays_on_the_roofline_until_it_is_unbound_or_its_site_changes():
+    line = Roofline(flops=1e6, bytes=1e6, peak_flops=1e12, peak_bytes=1e11)
+    site = SiteOutcome(id="prefill.Norm", share=0.2, outcome="", roofline=line, original_us=500)
+    found = with_workload(0, sites=[site.model_copy(update={"best_us": 77.7})])
+    idle = with_workload(1, sites=[site])
+    unbound = idle.model_copy(update={"unbindings": [Unbinding(site=site.id, reason="it is wrong")]})
+    larger = with_workload(
+        1, sites=[site.model_copy(update={"roofline": line.model_copy(update={"bytes": 2})})]
+    )
+    assert ["77.7" in Page([found, later]).text for later in (idle, unbound, larger)] == [True, False, False]
 
 
 def test_four_hundred_nights_make_a_small_page_that_asks_for_nothing_and_does_not_vary():

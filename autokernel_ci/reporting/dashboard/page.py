@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
-from autokernel_ci.project.records import Experiment, Night
+from autokernel_ci.project.records import Experiment, Night, SiteOutcome, WorkloadOutcome
 from autokernel_ci.reporting.dashboard.sites import of_peak, progress_chart, roofline_chart
 from autokernel_ci.reporting.dashboard.timeline import measurements, memory_chart, spend_chart, step_chart
 from autokernel_ci.reporting.night import sites_that_matter
@@ -80,6 +80,7 @@ def _workload(name: str, nights: list[Night]) -> View:
         (night, workload) for night in nights for workload in night.workloads if workload.name == name
     ]
     profiled_on, profiled = next((entry for entry in reversed(outcomes) if entry[1].sites), outcomes[-1])
+    profiled = profiled.model_copy(update={"sites": [_with_best(site, outcomes) for site in profiled.sites]})
     sites, rows = sites_that_matter(profiled, MAX_SITES), table.to_dict("records")
     return {
         "name": name,
@@ -93,6 +94,23 @@ def _workload(name: str, nights: list[Night]) -> View:
         "smaller_sites": len(profiled.sites) - len(sites),
         "roofline_chart": roofline_chart(sites),
     }
+
+
+def _with_best(site: SiteOutcome, outcomes: list[tuple[Night, WorkloadOutcome]]) -> SiteOutcome:
+    """A kernel is timed on the night that confirms it. It stands while the site does the same work."""
+    for night, workload in reversed(outcomes):
+        if any(unbinding.site == site.id for unbinding in night.unbindings):
+            break
+        for then in (other for other in workload.sites if other.id == site.id):
+            if _work(then) != _work(site):
+                return site
+            if then.best_us:
+                return site.model_copy(update={"original_us": then.original_us, "best_us": then.best_us})
+    return site
+
+
+def _work(site: SiteOutcome) -> tuple[float, float] | None:
+    return (site.roofline.flops, site.roofline.bytes) if site.roofline else None
 
 
 def _search(site: str, rows: Sequence[Experiment]) -> View:

@@ -7,7 +7,7 @@ from autokernel_ci.reporting.dashboard.chart import Axis, Chart, Mark, positive
 from autokernel_ci.reporting.figures import duration, quantity, times
 from autokernel_ci.reporting.progress import Progress
 
-LABEL_WIDTH, LABEL_HEIGHT = 3.0, 5.0  # percent of the chart
+LABEL_WIDTH, LABEL_HEIGHT = 5.0, 5.0  # percent of the chart
 
 
 def of_peak(site: SiteOutcome) -> float | None:
@@ -51,7 +51,7 @@ def roofline_chart(sites: Sequence[SiteOutcome]) -> Chart | None:
     chart.label("roof end", (peak / slope / 2.5, peak / unit / 2.5), quantity(slope, "B/s"))
 
     taken: list[Mark] = []
-    placed.sort(key=lambda place: not place[1].experiments)  # where labels collide, these get theirs
+    placed.sort(key=lambda place: not place[1].best_us)  # where labels collide, these get theirs
     for number, site, roof, before in placed:
         start_at, best_at = (
             (roof.flops / roof.bytes, 1e6 * roof.flops / us / unit) for us in (before, site.best_us or before)
@@ -63,7 +63,7 @@ def roofline_chart(sites: Sequence[SiteOutcome]) -> Chart | None:
         x, y = chart.at(min(start_at, best_at))
         if not any(abs(x - other.x) < LABEL_WIDTH and abs(y - other.y) < LABEL_HEIGHT for other in taken):
             taken.append(Mark("number middle", x, round(y, 2), str(number)))
-        elif site.experiments:
+        elif site.best_us:
             taken.append(Mark("number middle", x, round(y + LABEL_HEIGHT, 2), str(number)))
     chart.labels += taken
     return chart
