@@ -5,33 +5,33 @@ A site is the unit. Its files are restored, saved and merged together, and never
 
 import logging
 import math
-import re
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
-from pydantic import BaseModel, Field
-
-from autokernel_ci.judge.candidate import MAX_BYTES, Candidate
+from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.policy import check_may_run
 from autokernel_ci.project.config import SCRATCH, Project
-from autokernel_ci.project.git import PLAIN_FILE, Entry, GitError, Repository
-from autokernel_ci.project.records import Experiment, Night
-from autokernel_ci.project.results import parse_results
+from autokernel_ci.project.git import GitError, Repository
+from autokernel_ci.project.handoff import JOURNAL
+from autokernel_ci.project.records import Night
 from autokernel_ci.publish.history import FOLDER, NIGHT_PATH, History, night_path, read_nights
+from autokernel_ci.publish.journals import (
+    LAYOUT,
+    MAX_SITE_BYTES,
+    Entries,
+    StoredJournal,
+    by_site,
+    fits,
+    with_site,
+)
 from autokernel_ci.publish.remote import Remote, find_address, find_token
 from autokernel_ci.runtime.errors import CannotRun
 
 BRANCH = "autokernel-data"  # outside autokernel/, which is for pull requests
-LAYOUT = "v1"
-MAX_RESULTS_BYTES = 16 << 20
-MAX_SITE_BYTES = 64 << 20
-MAX_SITE_FILES = 3000
 MAX_RESTORED_BYTES = 1 << 30
 FETCH_SECONDS = 30.0
 ATTEMPTS = 5
@@ -44,76 +44,8 @@ README = f"""# What autokernel-ci remembers
 Do not merge this branch. To forget a site, delete its folder here and under `{SCRATCH}/sites/`.
 """
 
-_NAME = r"[\w-][\w.-]{0,199}"
-_KEPT = r"kept/[0-9a-f]{12}/(?:kernel\.(?:py|cu|cpp)|values\.json)"
-# A project below the top of its repository has its own path in front.
-_PATH = re.compile(
-    rf"(?P<site>(?:.+/)?{LAYOUT}/{_NAME}/{_NAME})/(?P<file>results\.tsv|state\.json|{_KEPT})", re.ASCII
-)
 _REF, _TRACKING_REF = f"refs/heads/{BRANCH}", f"refs/remotes/origin/{BRANCH}"
-Entries = dict[str, Entry]
 log = logging.getLogger(__name__)
-
-
-class _State(BaseModel, strict=True):
-    version: int
-    key: str
-    run_start: int | None = Field(ge=0)
-    stalls: int = Field(ge=0)
-
-
-@dataclass(frozen=True)
-class _Journal:
-    files: dict[str, bytes]
-    state: _State
-    rows: list[Experiment]
-
-    @classmethod
-    def parse(cls, files: dict[str, bytes]) -> Self | None:
-        """None for one that a night could not start from."""
-        try:
-            state = _State.model_validate_json(files["state.json"])
-            rows = parse_results(files["results.tsv"], "results.tsv")
-        except (KeyError, ValueError, CannotRun):
-            return None
-        if not rows or not rows[0].latency_us or any(row.latency_us and row.pct_peak is None for row in rows):
-            return None
-        return cls(files, state, rows)
-
-    @property
-    def best(self) -> float:
-        """The highest speedup that was kept."""
-        return max(row.speedup_vs_pytorch or 0 if row.kept else 0 for row in self.rows)
-
-    @property
-    def results(self) -> bytes:
-        return self.files["results.tsv"]
-
-    @property
-    def progress(self) -> tuple[int, bool, int]:
-        """A run that stalls may add no row."""
-        return len(self.results), self.state.run_start is None, self.state.stalls
-
-
-def _fits(sizes: dict[str, int]) -> bool:
-    within = (
-        size <= (MAX_RESULTS_BYTES if name == "results.tsv" else MAX_BYTES) for name, size in sizes.items()
-    )
-    return all(within) and len(sizes) <= MAX_SITE_FILES and sum(sizes.values()) <= MAX_SITE_BYTES
-
-
-def _by_site(entries: Entries) -> dict[str, Entries]:
-    """Only plain files with the names that a journal has."""
-    sites: dict[str, Entries] = defaultdict(dict)
-    for path, entry in entries.items():
-        if entry.mode == PLAIN_FILE and (found := _PATH.fullmatch(path)):
-            sites[found["site"]][found["file"]] = entry
-    return dict(sites)
-
-
-def _with_site(entries: Entries, site: str, files: Entries) -> Entries:
-    others = {path: entry for path, entry in entries.items() if not path.startswith(f"{site}/")}
-    return others | {f"{site}/{name}": entry for name, entry in files.items()}
 
 
 class Memory:
@@ -133,7 +65,7 @@ class Memory:
         restored: list[str] = []
         try:
             tip, room = self._tip(), MAX_RESTORED_BYTES
-            for site, entries in _by_site(self._entries(tip)).items():
+            for site, entries in by_site(self._entries(tip)).items():
                 if not site.startswith(self._prefix) or site.removeprefix(self._prefix).count("/") != 1:
                     continue
                 if only is not None and site != self._prefix + only:
@@ -155,7 +87,7 @@ class Memory:
         """All that origin's branch and the local one hold. It moves no ref."""
         self.fetch()
         entries, experiments = self._entries(self._tip()), {}
-        for site, files in _by_site(entries).items():
+        for site, files in by_site(entries).items():
             device, _, name = site.removeprefix(self._prefix).partition("/")
             if site.startswith(self._prefix) and "/" not in name and (journal := self._stored(files)):
                 experiments[device, name] = journal.rows
@@ -246,11 +178,11 @@ class Memory:
         if base in (ours, theirs):
             return theirs if base == ours else ours
         entries = self._entries(theirs)
-        before, here, there = _by_site(self._entries(base)), _by_site(self._entries(ours)), _by_site(entries)
+        before, here, there = by_site(self._entries(base)), by_site(self._entries(ours)), by_site(entries)
         for site in before.keys() | here.keys():
             old, mine, other = before.get(site, {}), here.get(site, {}), there.get(site, {})
             if mine != old and (other == old or self._is_better(mine, other)):
-                entries = _with_site(entries, site, mine)
+                entries = with_site(entries, site, mine)
         nights = {path: entry for path, entry in self._entries(ours).items() if NIGHT_PATH.fullmatch(path)}
         entries = {path: nights[path] for path in nights.keys() - self._entries(base).keys()} | entries
         return self._repository.commit_entries(entries, [theirs, ours], "Merge two runners' experiments")
@@ -266,19 +198,19 @@ class Memory:
         self, tip: str | None, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]]
     ) -> str | None:
         entries, saved = self._entries(tip), []
-        sites = _by_site(entries)
+        sites = by_site(entries)
         here = {folder.relative_to(self._scratch).as_posix() for folder in self._scratch.glob("*/*")}
         for name in sorted(here | journals.keys()):
             site = self._prefix + name
-            local = _Journal.parse(journals[name]) if name in journals else self._local(site)
+            local = StoredJournal.parse(journals[name]) if name in journals else self._local(site)
             stored = self._stored(sites.get(site, {}))
             if local and stored and local.state.key == stored.state.key:
                 # A machine with no sandbox does not restore every kept kernel, and must not drop them.
                 kept = {file: content for file, content in stored.files.items() if file.startswith("kept/")}
-                local = _Journal.parse(kept | local.files) or local
+                local = StoredJournal.parse(kept | local.files) or local
             if local and not (stored and (local == stored or self._is_behind(local, stored, site, tip))):
                 files = {file: self._repository.store(content) for file, content in local.files.items()}
-                entries = _with_site(entries, site, files)
+                entries = with_site(entries, site, files)
                 saved.append(name)
         for night in nights:
             if (path := self._top + night_path(night)) not in entries:
@@ -290,7 +222,7 @@ class Memory:
         message = "\n".join(["Record a night's experiments", "", *saved])
         return self._repository.commit_entries(entries, [tip] if tip else [], message)
 
-    def _is_behind(self, local: _Journal, stored: _Journal, site: str, tip: str | None) -> bool:
+    def _is_behind(self, local: StoredJournal, stored: StoredJournal, site: str, tip: str | None) -> bool:
         """Whether the branch holds all that `local` does, or held it once and has moved on."""
         if stored.results.startswith(local.results):
             return stored.progress > local.progress
@@ -301,28 +233,28 @@ class Memory:
     def _entries(self, commit: str | None) -> Entries:
         return self._repository.entries(commit) if commit else {}
 
-    def _stored(self, entries: Entries) -> _Journal | None:
-        if not entries or not _fits({name: entry.size for name, entry in entries.items()}):
+    def _stored(self, entries: Entries) -> StoredJournal | None:
+        if not entries or not fits({name: entry.size for name, entry in entries.items()}):
             return None
-        return _Journal.parse(self._repository.contents(entries))
+        return StoredJournal.parse(self._repository.contents(entries))
 
     def _folder(self, site: str) -> Path:
         return self._scratch / site.removeprefix(self._prefix)
 
-    def _local(self, site: str) -> _Journal | None:
+    def _local(self, site: str) -> StoredJournal | None:
         folder = self._folder(site)
         found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
         paths = {
             name: path
             for name, path in found.items()
-            if _PATH.fullmatch(f"{site}/{name}") and path.is_file() and not path.is_symlink()
+            if JOURNAL.fullmatch(name) and path.is_file() and not path.is_symlink()
         }
         with suppress(OSError):
-            if _fits({name: path.stat().st_size for name, path in paths.items()}):
-                return _Journal.parse({name: path.read_bytes() for name, path in paths.items()})
+            if fits({name: path.stat().st_size for name, path in paths.items()}):
+                return StoredJournal.parse({name: path.read_bytes() for name, path in paths.items()})
         return None
 
-    def _write(self, site: str, journal: _Journal) -> None:
+    def _write(self, site: str, journal: StoredJournal) -> None:
         folder = self._folder(site)
         draft = self._project.scratch("sites", folder.parent.name) / f".{folder.name}"
         shutil.rmtree(draft, ignore_errors=True)
