@@ -122,7 +122,9 @@ def site_problem(site: Site, profile: Profile, workload: Workload) -> Problem:
 def family_problem(name: str, device: torch.device) -> Problem:
     family = family_named(name)
     cases = list(family.cases(device.type == "cuda"))
-    shapes = [torch.empty(spec.shape, dtype=spec.dtype, device="meta") for spec in cases[0].tensors]
+    # A CPU's cases are small, and the first op on the meta device spends seconds on imports.
+    where = "meta" if device.type == "cuda" else "cpu"
+    shapes = [torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in cases[0].tensors]
     nbytes = count_bytes([*shapes, call(family.reference, cases[0], shapes)])
     line = roofline(call(family.flops, cases[0], shapes), nbytes, shapes[0].dtype, device)
     return Problem(name, device, Target("function", "", (), (), name), cases, line, Settings.current(), name)
