@@ -287,6 +287,16 @@ def test_an_unchanged_kernel_that_a_change_elsewhere_makes_wrong(tmp_path):
     assert report.notes[0] == "No workload ran these changed kernels here: another-card/w.Kept."
 
 
+def test_removing_a_wrong_kernel_is_no_regression(tmp_path):
+    history, files = bound_history(tmp_path)
+    history.git("branch", "--force", "main", history.commit({files["Kept"]: KERNEL.format(0, "x")}))
+    history.git("rm", "-r", "kernels")
+    history.commit({})
+    report = gate_in_process(history)
+    assert (report.workloads[0].status, report.exit_status) == ("broken-base", 0)
+    assert "wrong outputs" in report.workloads[0].reason
+
+
 def test_an_unchanged_kernel_is_blamed_only_if_the_profile_names_it():
     row = {"kind": "kernel", "verdict": "regression", "base": 1, "head": 2, "ratio": 2, "interval": None}
     rows = [

@@ -73,6 +73,13 @@ def check_kernels(subject: Subject, sides: list[Side], built: dict[str, Built], 
         subject.wrong_kernels[" or ".join(edited or now.ran)] = f"in the whole model, {fault}"
 
 
+def excuse_unbinding(subject: Subject, base: Side) -> None:
+    """The speed of a wrong kernel is no mark to hold its removal against."""
+    fault = _model_fault(base, subject.name, bound=True)
+    if fault and not _model_fault(base, subject.name, bound=False):
+        subject.status, subject.reason = "broken-base", f"its kernels give wrong outputs there: {fault}"
+
+
 def _examine(subject: Subject, head: Side, edited: dict[str, str]) -> None:
     """The judge's trials, which reach sizes and values that the workload's inputs do not."""
     with one_process(head) as process:

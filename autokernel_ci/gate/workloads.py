@@ -7,7 +7,7 @@ from dataclasses import replace
 from pydantic import TypeAdapter
 
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
-from autokernel_ci.gate.kernels import changed_kernels, check_kernels
+from autokernel_ci.gate.kernels import changed_kernels, check_kernels, excuse_unbinding
 from autokernel_ci.gate.pairs import Pairs
 from autokernel_ci.gate.processes import Failed, Side, together
 from autokernel_ci.gate.revisions import Revisions
@@ -34,10 +34,12 @@ def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance:
         subject.status, subject.reason = "changed", f"its config entry has changed ({', '.join(keys)})."
     try:
         _build(subject, pairs)
-        if pairs.built["head"].ran:
+        if any(built.ran for built in pairs.built.values()):
             pairs.release()  # the checks need the device's memory
         began = time.monotonic()
         check_kernels(subject, sides, pairs.built, revisions.changed)
+        if subject.status == "compared" and subject.stopped_bindings:
+            excuse_unbinding(subject, sides[0])
         if subject.status == "compared":
             _compare(
                 subject,

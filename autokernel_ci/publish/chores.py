@@ -11,6 +11,7 @@ from autokernel_ci.project.records import Night, Unbinding
 from autokernel_ci.project.stored import dump_record
 from autokernel_ci.publish.branches import PREFIX, folder_of
 from autokernel_ci.reporting.figures import duration, number
+from autokernel_ci.reporting.gate_report import LABEL
 from autokernel_ci.reporting.markdown import code, plain, prose
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -32,6 +33,7 @@ def unbind_branch(repository: Repository, project: Project, night: Night, unbind
     body = [
         f"The merged kernel for {code(unbinding.site)} has to go: {prose(unbinding.reason, 2000)}",
         "With this change, `apply` runs your own code there again. A later night may find a new kernel.",
+        f"If the gate finds the model slower without it, add the label `{LABEL}`.",
         _setup(night),
     ]
     title = f"Unbind the kernel for {plain(unbinding.site)} on {plain(night.device_name)}"
