@@ -77,14 +77,14 @@ class Improvement(Record):
     """A kernel that made a whole model faster. Stored as `improvement.json` beside its report."""
 
     version: Literal[1] = 1
-    site: Slug
+    site: str
     target: str  # the class or function replaced
     family: str | None
     backend: str  # triton, cuda, cpu or pytorch
     values: dict[str, Scalar]
     workload: str
     run: str  # eager, compile or cuda-graph
-    device: Slug
+    device: str
     device_name: str
     versions: dict[str, str]
     share: float  # of the workload's time, with nested sites

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from github import Auth, Github, GithubException, RateLimitExceededException, UnknownObjectException
+from github.GithubObject import NotSet
 from github.NamedUser import NamedUser
 from github.Organization import Organization
 from github.PullRequest import PullRequest
@@ -68,7 +69,7 @@ class GitHub:
         def create() -> PullRequest:
             try:
                 return self._repository.create_pull(
-                    self.default_branch, branch, title=title, body=body, draft=draft
+                    self.default_branch, branch, title=title, body=body, draft=draft or NotSet
                 )
             except GithubException as error:
                 # An attempt whose answer was lost, or another runner, may have opened it.
@@ -145,7 +146,9 @@ class GitHub:
         return sorted(self._own(pulls), key=lambda pull: (pull.state == "open", pull.number), reverse=True)
 
     def _own(self, pulls: Iterable[PullRequest]) -> list[PullRequest]:
-        return [pull for pull in pulls if pull.head.repo and pull.head.repo.id == self._repository.id]
+        """A deleted fork's `repo` is null."""
+        ours = {"full_name": self._repository.full_name}
+        return [p for p in pulls if ours.items() <= (p.head.raw_data.get("repo", ours) or {}).items()]
 
     def _request(self, call: Callable[[], T]) -> T:
         pauses = iter(PAUSES)
