@@ -120,7 +120,7 @@ class Figures(Record):
 
     run: str
     inputs: str  # shapes and dtypes: figures for other inputs do not compare
-    step_us: float = Field(gt=0)
+    step_us: float = Field(gt=0, allow_inf_nan=False)
     noise: float  # half the width of the time's 99% interval, as a fraction of it
     original_us: float  # with no kernels
     peak_mb: float | None = None
