@@ -38,9 +38,9 @@ class Run:
 
     def processes(self):
         found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
+        for pid in filter(str.isdigit, os.listdir("/proc")):  # glob raises if a process ends under it
             with contextlib.suppress(OSError):
-                found += [path.parent.name] * (self.mark.encode() in path.read_bytes())
+                found += [pid] * (self.mark.encode() in Path("/proc", pid, "environ").read_bytes())
         return found
 
     def end(self, how):

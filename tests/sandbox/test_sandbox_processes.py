@@ -24,7 +24,8 @@ def processes_with(marker):
         except OSError:
             return False
 
-    return [int(path.parent.name) for path in Path("/proc").glob("[0-9]*/cmdline") if has_marker(path)]
+    pids = filter(str.isdigit, os.listdir("/proc"))  # glob raises if a process ends under it
+    return [int(pid) for pid in pids if has_marker(Path("/proc", pid, "cmdline"))]
 
 
 DAEMON = """
