@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import json
 import os
@@ -31,12 +30,9 @@ def main(control: socket.socket, setup: dict[str, Any]) -> None:
     """For each socket that arrives, fork. On the next byte, end that worker and report how it ended."""
     sys.path[:] = setup["path"]
     torch.set_num_threads(1)  # OpenMP threads do not survive a fork
-    gc.disable()  # imports leave no garbage, and looking for it is a third of their time
     for name in setup["preload"]:
         with contextlib.suppress(Exception):  # a worker that needs the module will report it
             importlib.import_module(name)
-    gc.freeze()  # or each worker would begin by going through all of it
-    gc.enable()
     _warm_triton()
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # tvm-ffi's handler spends seconds on a backtrace
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a segfault is reported at once, not after a dump
