@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ import typer
 
 from autokernel_ci.cli.night_report import fail_with, tell_workload
 from autokernel_ci.cli.running import AgentOption, DeviceOption, JsonOption, Report, command, deadline_after
+from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def plan(
         with held_device(device) as chosen:
             night = begin_night(chosen, repository.head())
             reviews = Reviews(repository, project, night.device)
-            cards = 1 if ":" in (device or "") else len(cards_for(night.device))
+            cards = len(cards_for(night.device, device))
             made = make_plan(project, chosen, night, name, 60 * minutes, cards, reviews.read)
         night = made.night.extended(notes=reviews.notes, obsolete=reviews.orphans)
         handoff.write_plan(made.model_copy(update={"night": night}))
@@ -82,9 +82,7 @@ def matrix(folder: FolderArgument, as_json: JsonOption = False) -> None:
                 jobs.append({"runner": handoff.label, "job": job, "name": name, "timeout": timeout})
         report.data = {"optimize": jobs, "verify": [handoff.label for handoff in handoffs]}
         report.lines = [f"{key}={json.dumps(value)}" for key, value in report.data.items()]
-        if path := os.environ.get("GITHUB_OUTPUT"):
-            with open(path, "a", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in report.lines)
+        append_to("GITHUB_OUTPUT", "".join(f"{line}\n" for line in report.lines))
 
 
 @app.command()
@@ -107,7 +105,7 @@ def optimize(
         own = [a for a in made.assignments if a.job == job and site in (None, a.site)]
         if not own:
             raise CannotRun(f"the plan has no job {job}" + (f" for {site}" if site else ""))
-        cards = [device] if device and ":" in device else list(map(str, cards_for(made.night.device)))
+        cards = cards_for(made.night.device, device)
         if not cards:
             raise CannotRun(f"the plan is for {made.night.device}, and this runner has none")
         if len(own) == 1:
@@ -179,7 +177,7 @@ def verify(
         project, source, target = load_project(Path.cwd()), Handoff(folder, runner), Handoff(out, runner)
         made = source.plan()
         open_repository(project, made.night.commit)
-        cards = [device] if device and ":" in device else list(map(str, cards_for(made.night.device)))
+        cards = cards_for(made.night.device, device)
         proposals: list[Proposal] = []
         with held_device(cards[0] if cards else device, deadline) as chosen:
             here = begin_night(chosen, made.night.commit)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -59,7 +58,7 @@ def _revisions(base: str | None) -> "Revisions":
 
 
 def _needed(report: Report, base: str | None) -> None:
-    from autokernel_ci.gate.actions import append_to
+    from autokernel_ci.project.actions_files import append_to
 
     needed = _revisions(base).needs_measuring
     append_to("GITHUB_OUTPUT", f"needed={str(needed).lower()}\n")
@@ -127,19 +126,16 @@ def _measure(result: "GateReport", revisions: "Revisions", device: str | None, d
         measure(result, revisions, chosen, deadline)
 
 
-def _has_token() -> bool:
-    return bool(os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN"))
-
-
 def _has_label() -> bool:
     """A re-run replays the first run's event, so the API is asked where it can be."""
     from autokernel_ci.gate.actions import Event
     from autokernel_ci.project.git import Repository
+    from autokernel_ci.publish.remote import find_token
     from autokernel_ci.reporting.gate_report import LABEL
 
     event = Event.current()
     labels = list(event.labels)
-    if event.number and _has_token():
+    if event.number and find_token():
         from autokernel_ci.publish.comments import pull_labels
 
         try:

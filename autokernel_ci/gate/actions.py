@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.reporting.gate import findings, markdown
 from autokernel_ci.reporting.gate_report import GateReport
 from autokernel_ci.runtime.errors import CannotRun
@@ -47,12 +48,6 @@ class Event:
                 f"GITHUB_EVENT_PATH ({path}) is not an event that can be read: {error}"
             ) from error
         return cls(int(queued[1]) if queued else None)
-
-
-def append_to(variable: str, text: str) -> None:
-    if path := os.environ.get(variable):
-        with open(path, "a", encoding="utf-8", errors="replace") as file:
-            file.write(text)
 
 
 def annotation(level: str, text: str) -> str:

@@ -78,7 +78,7 @@ def _build(subject: Subject, pairs: Pairs) -> None:
 def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Allowance) -> None:
     base, head = pairs.built["base"], pairs.built["head"]
     config = revisions.base_config
-    threshold = config.workloads[subject.name].threshold or config.gate.threshold
+    threshold = config.threshold_of(subject.name)
     memory = max(config.gate.memory_threshold or threshold, LEAST_BYTES / base.peak_bytes)
     edited = changed_kernels(pairs.sides[1], head, revisions.changed)
     limits = {"time": Limit(threshold), "memory": Limit(memory)}

@@ -16,7 +16,7 @@ from autokernel_ci.judge.verify import ModelJudge
 from autokernel_ci.judge.workers import OutOfTime, Rejected
 from autokernel_ci.optimize.audit import GLANCE_SECONDS
 from autokernel_ci.optimize.whole_model import Findings, WholeModel
-from autokernel_ci.project.baselines import Baseline, comparable_baseline, drifts, threshold, time_drift
+from autokernel_ci.project.baselines import Baseline, comparable_baseline, drifts, time_drift
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.plans import Finished, Proposal, SiteFacts, Turn, WorkloadPlan, words_for
@@ -141,7 +141,7 @@ class Concluder:
         self, judge: ModelJudge, merged: Sequence[Path], now: Figures, accepted: Figures
     ) -> Figures:
         """Where buffers lie moves a whole process's times, so drift must show in a second process too."""
-        if not time_drift(accepted, now, threshold(self.project, judge.name)):
+        if not time_drift(accepted, now, self.project.config.threshold_of(judge.name)):
             return now
         try:
             with judge.verifier(self.deadline) as verifier:
@@ -156,7 +156,9 @@ class Concluder:
     def _drift(self, name: str, now: Figures | None, baseline: Baseline | None) -> list[str]:
         if now is None or baseline is None:
             return []
-        return [d.words for d in drifts(baseline, name, now, self.night, threshold(self.project, name))]
+        return [
+            d.words for d in drifts(baseline, name, now, self.night, self.project.config.threshold_of(name))
+        ]
 
     def _proposal(self, name: str, site: SiteFacts, item: Finished, found: Findings) -> Proposal:
         gain, turn = found.gains[site.id], item.turn

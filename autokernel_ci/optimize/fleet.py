@@ -48,10 +48,13 @@ def with_share_of_budget(project: Project, share: float) -> Project:
     return replace(project, config=config.model_copy(update=budgets))
 
 
-def cards_for(slug: str) -> list[torch.device]:
-    """This machine's devices of a kind, with those that no other run holds first."""
+def cards_for(slug: str, asked: str | None) -> list[str]:
+    """The card that `asked` numbers, or else all of a kind, with those that no other run holds first."""
+    if asked and ":" in asked:
+        return [asked]
     gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return sorted((d for d in (*gpus, torch.device("cpu")) if device_slug(d) == slug), key=_is_held)
+    found = (device for device in (*gpus, torch.device("cpu")) if device_slug(device) == slug)
+    return list(map(str, sorted(found, key=_is_held)))
 
 
 def _is_held(device: torch.device) -> bool:

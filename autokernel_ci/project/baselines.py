@@ -79,12 +79,6 @@ def comparable_baseline(project: Project, night: Night) -> tuple[Baseline | None
     return baseline, []
 
 
-def threshold(project: Project, name: str) -> float:
-    """The gate's."""
-    entry = project.config.workloads.get(name)
-    return (entry.threshold if entry else None) or project.config.gate.threshold
-
-
 def time_drift(accepted: Figures, now: Figures, threshold: float) -> float:
     """The relative change in a step's time, or 0 if the threshold and both days' noise allow for it."""
     if (accepted.run, accepted.inputs) != (now.run, now.inputs):

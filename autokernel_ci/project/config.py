@@ -118,6 +118,11 @@ class Config(_Table):
     gate: Gate = Gate()
     workloads: dict[str, WorkloadConfig] = {}
 
+    def threshold_of(self, workload: str) -> float:
+        """The change that counts, for the gate and for drift from a baseline."""
+        entry = self.workloads.get(workload)
+        return (entry.threshold if entry else None) or self.gate.threshold
+
     @model_validator(mode="after")
     def _priced(self) -> Self:
         if (self.site_dollars or self.night_dollars) and self.prices is None:

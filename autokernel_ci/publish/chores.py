@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from autokernel_ci.project.baselines import Baseline, baseline_path, comparable_baseline, drifts, threshold
+from autokernel_ci.project.baselines import Baseline, baseline_path, comparable_baseline, drifts
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Night, Unbinding
@@ -57,7 +57,9 @@ def baseline_branch(repository: Repository, project: Project, night: Night) -> s
     found = [
         (name, drift)
         for name, figures in measured.items()
-        for drift in (drifts(accepted, name, figures, night, threshold(project, name)) if accepted else ())
+        for drift in (
+            drifts(accepted, name, figures, night, project.config.threshold_of(name)) if accepted else ()
+        )
     ]
     rows = [
         f"| {code(name)} | {duration(before[name].step_us if name in before else None)} "

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.plans import Proposal
@@ -87,13 +88,12 @@ class Delivery:
 
     def summarise(self, nights: Sequence[Night]) -> None:
         """On the run's page, under GitHub Actions."""
-        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-            links = {item.branch: item.url for item in self.published or () if item.action != "held back"}
-            try:
-                with open(path, "a", encoding="utf-8") as file:
-                    file.write(night_summary(nights, links, self.failures))
-            except OSError as error:
-                self.failures.append(f"could not write the step summary: {error}")
+        links = {item.branch: item.url for item in self.published or () if item.action != "held back"}
+        try:
+            if os.environ.get("GITHUB_STEP_SUMMARY"):  # elsewhere it is not worth drawing
+                append_to("GITHUB_STEP_SUMMARY", night_summary(nights, links, self.failures))
+        except OSError as error:
+            self.failures.append(f"could not write the step summary: {error}")
 
     @contextmanager
     def _noting(self, words: str, of_memory: bool = False) -> Iterator[None]:
