@@ -23,6 +23,8 @@ from typing import Any, Literal
 
 import torch
 
+from autokernel_ci.runtime.includes import standalone
+
 Number = bool | int | float
 _PTXAS_REPORT = re.compile(r"^(ptxas info|\s+\d+ bytes stack frame).*\n", re.MULTILINE)
 
@@ -69,7 +71,7 @@ def build(source: Path, defines: dict[str, Number | str], cuda_arch: str | None 
     compiler = _nvcc(cuda_arch or _cuda_arch()) if source.suffix == ".cu" else _cxx()
     flags = ["-std=c++20", "-O3", "-shared"]
     flags += [f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(defines.items())]
-    text = source.read_bytes()
+    text = standalone(source)
     key = hashlib.sha256(repr((text, compiler, flags, tvm_ffi.__version__, _host())).encode()).hexdigest()
     cache = Path(os.environ.get("AUTOKERNEL_CACHE") or "~/.cache/autokernel-ci").expanduser().absolute()
     library = cache / "native" / f"{key[:32]}.so"
