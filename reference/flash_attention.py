@@ -1,4 +1,7 @@
-"""Attention over [batch, heads, length, dim]. The causal mask is aligned at the top left."""
+"""Attention over [batch, heads, length, dim]. The causal mask is aligned at the top left.
+
+`mask` broadcasts against the scores. It is added to them, or if boolean says which keys count.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -12,13 +15,25 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
+CONSTANTS = (3,)  # the mask gets no gradient
 
-def reference(Q: Tensor, K: Tensor, V: Tensor, causal: bool = True, sm_scale: float | None = None) -> Tensor:
+
+def reference(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    causal: bool = True,
+    sm_scale: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    if causal and mask is not None:
+        later = torch.ones(Q.shape[2], K.shape[2], dtype=torch.bool, device=Q.device).triu(1)
+        causal, mask = False, torch.where(later, False if mask.dtype == torch.bool else -torch.inf, mask)
     grouped = Q.shape[1] != K.shape[1]
-    return F.scaled_dot_product_attention(Q, K, V, is_causal=causal, scale=sm_scale, enable_gqa=grouped)
+    return F.scaled_dot_product_attention(Q, K, V, mask, is_causal=causal, scale=sm_scale, enable_gqa=grouped)
 
 
-def flops(Q: Tensor, K: Tensor, V: Tensor, causal: bool = True, sm_scale: float | None = None) -> float:
+def flops(Q: Tensor, K: Tensor, V: Tensor, causal: bool = True, *args: object, **kwargs: object) -> float:
     queries, keys = Q.shape[2], K.shape[2]
     square = min(queries, keys)
     scores = square * (square + 1) // 2 + (queries - square) * keys if causal else queries * keys
@@ -53,10 +68,17 @@ def cases(gpu: bool) -> Iterator[Case]:
     plain = case(torch.bfloat16, (2, 2), (77, 77))
     yield plain.with_tensors([*plain.tensors[:2], replace(plain.tensors[2], scale=1e5)])  # past fp16's range
     yield replace(case(torch.float16, (1, 1), (400, 400), batch=1), axes=(((0, 2), (1, 2), (2, 2)),))
+    kept = tensor(torch.bool, 2, 1, 77, 77, sample=torch.tensor([True, True, True, False]))
+    yield replace(case(torch.float16, (2, 2), (77, 77), causal=False), kwargs={"mask": kept})
+    yield replace(case(torch.float16, (2, 2), (33, 77)), kwargs={"mask": tensor(torch.float16, 2, 1, 77)})
+    if gpu:  # many tiles with ragged edges, and one token against a long cache
+        yield replace(case(torch.bfloat16, (8, 8), (1500, 1500), 128), axes=(((0, 2), (1, 2), (2, 2)),))
+        yield replace(case(torch.bfloat16, (8, 2), (1, 5000), causal=False), axes=(((1, 2), (2, 2)),))
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:
-    if len(probe.tensors) == 3 and not probe.weights and all(x.dim() == 4 for _, x in probe.tensors):
-        q, k, v = (value for value, _ in probe.tensors)
-        for causal, scale in itertools.product((True, False), (None, *probe.numbers)):
-            yield Adapter((Call((q, k, v, const(causal), const(scale))),))
+    if len(probe.tensors) in (3, 4) and not probe.weights and all(x.dim() == 4 for _, x in probe.tensors[:3]):
+        q, k, v, *masks = (value for value, _ in probe.tensors)
+        mask = {"mask": masks[0]} if masks else {}
+        for causal, scale in itertools.product((not masks, bool(masks)), (None, *probe.numbers)):
+            yield Adapter((Call((q, k, v, const(causal), const(scale)), mask),))

@@ -75,6 +75,10 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield replace(case(torch.float32, (300, 72), 400, "silu"), axes=axes)
     biases = {name: tensor(torch.float32, n) for name, n in (("b_gate", 200), ("b_up", 200), ("b_down", 72))}
     yield replace(case(torch.float32, (33, 72), 200, "silu"), kwargs=biases)
+    if gpu:  # tensor-core kernels: many tiles with ragged edges, and any number of few rows
+        yield replace(case(torch.bfloat16, (3000, 328), 1096, "gelu_tanh"), axes=(((0, 0),),))
+        yield replace(case(torch.float16, (24, 520), 1096, "silu"), axes=(((0, 0),),))
+        yield case(torch.bfloat16, (1, 520), 1096, "silu")
 
 
 Layer = tuple[Value, Value | None]  # a weight and its bias

@@ -1,4 +1,7 @@
-"""Layer norm over the last dimension."""
+"""Layer norm over the last dimension, scaled by offset + weight.
+
+A residual is added first, in x's dtype. With `keep_sum`, that sum is the second result.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -8,13 +11,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autokernel_ci.profiling.cases import Case, tensor
+from autokernel_ci.profiling.cases import Case, tensor, with_residuals
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float = 1e-5,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    keep_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    x = x if residual is None else x + residual
+    if offset:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        bias = None if bias is None else bias.to(wide)
+        y = F.layer_norm(x.to(wide), x.shape[-1:], offset + weight.to(wide), bias, eps).to(x.dtype)
+    else:
+        y = F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return (y, x) if keep_sum else y
 
 
 def flops(x: Tensor, *args: object, **kwargs: object) -> float:
@@ -41,11 +59,15 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield Case(
         (tensor(torch.float32, 9, 768), tensor(torch.float32, 768), None, 1e-5), count=0, optional=True
     )
+    yield replace(case(torch.bfloat16, 9, 768), kwargs={"offset": 1.0})
+    yield from with_residuals(case(torch.float16, 9, 768), case(torch.float32, 2, 3, 17))
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:
-    if probe.is_map(1) or probe.is_map(1, 1):
-        vectors = [value for value, _ in probe.weights]
+    vectors = [value for value, _ in probe.weights]
+    for x, residual in [*probe.sums(1), *probe.sums(1, 1)]:
         orders = [(vectors[0], const(None))] if len(vectors) == 1 else itertools.permutations(vectors)
-        for (weight, bias), eps in itertools.product(orders, probe.epsilons()):
-            yield Adapter((Call((probe.tensors[0][0], weight, bias, const(eps))),))
+        for offset, (weight, bias), eps in itertools.product(
+            ({}, {"offset": const(1.0)}), orders, probe.epsilons()
+        ):
+            yield Adapter((Call((x, weight, bias, const(eps)), offset | residual),))

@@ -1,9 +1,10 @@
-"""The matrix product A @ B, with an optional bias on each row."""
+"""The matrix product A @ B, with an optional bias on each row and an activation after it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autokernel_ci.profiling.cases import Case, tensor
@@ -11,11 +12,21 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call
 
 
-def reference(A: Tensor, B: Tensor, bias: Tensor | None = None) -> Tensor:
-    return A @ B if bias is None else torch.addmm(bias, A, B)
+def reference(A: Tensor, B: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    product = A @ B if bias is None else torch.addmm(bias, A, B)
+    match activation:
+        case None:
+            return product
+        case "gelu_tanh":
+            return F.gelu(product, approximate="tanh")
+        case "relu2":
+            return F.relu(product).square()
+        case "silu" | "gelu" | "relu":
+            return getattr(F, activation)(product)
+    raise ValueError(f"no activation is named {activation!r}")
 
 
-def flops(A: Tensor, B: Tensor, bias: Tensor | None = None) -> float:
+def flops(A: Tensor, B: Tensor, *args: object, **kwargs: object) -> float:
     return 2 * A.numel() * B.shape[-1]
 
 
@@ -36,6 +47,11 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield Case((tensor(dtype, 33, 17, scale=1e5), tensor(dtype, 17, 129, scale=1e5)), count=0)
     yield replace(case(torch.float32, 300, 300, 300), axes=(((0, 0),), ((1, 1),), ((0, 1), (1, 0))))
     yield replace(case(torch.float32, 70, 136, 200), kwargs={"bias": tensor(torch.float32, 136)})
+    epilogue = {"bias": tensor(torch.float16, 136), "activation": "gelu"}
+    yield replace(case(torch.float16, 70, 136, 200), kwargs=epilogue)
+    if gpu:  # tensor-core kernels: many tiles with ragged edges, and any number of few rows
+        yield replace(case(torch.bfloat16, 3000, 2200, 328), axes=(((0, 0),), ((1, 1),)))
+        yield replace(case(torch.float16, 72, 1000, 1096), axes=(((0, 0),),))
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:

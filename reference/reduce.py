@@ -1,5 +1,6 @@
-"""Sum over one dimension."""
+"""The sum over one dimension, or with `op="max"` the maximum."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -10,11 +11,11 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 
-def reference(x: Tensor, dim: int = -1) -> Tensor:
-    return x.sum(dim)
+def reference(x: Tensor, dim: int = -1, op: str = "sum") -> Tensor:
+    return {"sum": torch.sum, "max": torch.amax}[op](x, dim)
 
 
-def flops(x: Tensor, dim: int = -1) -> float:
+def flops(x: Tensor, *args: object, **kwargs: object) -> float:
     return x.numel()
 
 
@@ -31,10 +32,13 @@ def cases(gpu: bool) -> Iterator[Case]:
     for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
         yield Case((tensor(dtype, 33, 1000, scale=1e5), -1), count=0)
     yield Case((tensor(torch.float32, 300, 2500), -1), count=0, axes=(((0, 0),), ((0, 1),)))
+    below_zero = tensor(torch.float16, 33, 1000, sample=torch.linspace(-9, -1, 4999))
+    yield Case((below_zero, -1), {"op": "max"}, count=0)
+    yield Case((tensor(torch.float32, 5, 19, 17), 1), {"op": "max"}, count=0)
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:
     if probe.is_map():
         value, x = probe.tensors[0]
-        for dim in range(-1, -x.dim() - 1, -1):
-            yield Adapter((Call((value, const(dim))),))
+        for op, dim in itertools.product(({}, {"op": const("max")}), range(-1, -x.dim() - 1, -1)):
+            yield Adapter((Call((value, const(dim)), op),))

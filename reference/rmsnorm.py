@@ -1,20 +1,33 @@
-"""Root-mean-square norm over the last dimension, scaled by offset + weight."""
+"""Root-mean-square norm over the last dimension, scaled by offset + weight.
 
+A residual is added first, in x's dtype. With `keep_sum`, that sum is the second result.
+"""
+
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from autokernel_ci.profiling.cases import Case, tensor
+from autokernel_ci.profiling.cases import Case, tensor, with_residuals
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 
-def reference(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    keep_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    x = x if residual is None else x + residual
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (normed * (offset + weight.to(wide.dtype))).to(x.dtype)
+    y = (normed * (offset + weight.to(wide.dtype))).to(x.dtype)
+    return (y, x) if keep_sum else y
 
 
 def flops(x: Tensor, *args: object, **kwargs: object) -> float:
@@ -37,11 +50,10 @@ def cases(gpu: bool) -> Iterator[Case]:
     for dtype in (torch.bfloat16, torch.float32):  # past the range of fp16
         yield Case((tensor(dtype, 33, 768, scale=1e5), tensor(dtype, 768, scale=1e5), 1e-6), count=0)
     yield replace(case(torch.float32, 300, 2500), axes=(((0, 0),), ((0, 1), (1, 0))))
+    yield from with_residuals(case(torch.float16, 9, 768), case(torch.float32, 2, 3, 17))
 
 
 def adapters(probe: Probe) -> Iterator[Adapter]:
-    if probe.is_map(1):
-        (x, _), (weight, _) = probe.tensors[0], probe.weights[0]
-        for eps in probe.epsilons():
-            yield Adapter((Call((x, weight, const(eps))),))
-            yield Adapter((Call((x, weight, const(eps)), {"offset": const(1.0)}),))
+    for x, residual in probe.sums(1):
+        for eps, offset in itertools.product(probe.epsilons(), ({}, {"offset": const(1.0)})):
+            yield Adapter((Call((x, probe.weights[0][0], const(eps)), offset | residual),))

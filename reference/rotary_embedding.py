@@ -15,6 +15,8 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
+CONSTANTS = (1, 2)  # the tables get no gradient
+
 
 def reference(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True, full_tables: bool = False

@@ -63,3 +63,9 @@ def vit(device):
 def resnet(device):
     model = hf.ResNetModel(hf.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 2]))
     return model.to(device).eval(), (torch.randn(3, 3, 32, 32, device=device),)
+
+
+def padded_bert(device):
+    model, (ids,) = bert(device)
+    lengths = torch.tensor([[24], [17], [5]], device=device)
+    return model, {"input_ids": ids, "attention_mask": torch.arange(24, device=device) < lengths}

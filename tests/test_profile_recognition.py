@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from binding_helpers import CPU
+from binding_helpers import CPU, profiled
+from pooling_model import AddRMSNorm, pooling
+from stock_models import padded_bert
 from torch import nn
 
 from autokernel_ci.profiling.cases import Case, tensor
@@ -98,3 +100,30 @@ def test_a_loss_that_ignores_another_label_is_not_cross_entropy():
     assert recognise(F.cross_entropy, Case(specs, {"ignore_index": -100}), CPU) is not None
     assert recognise(F.cross_entropy, Case(specs, {"ignore_index": 0}), CPU) is None
     assert recognise(nn.CrossEntropyLoss(ignore_index=0), Case(specs), CPU) is None
+
+
+def keywords_by_family(factory):
+    sites = profiled(*factory(CPU)).profile.sites
+    return {(site.family, *sorted(site.adapter.calls[0].kwargs)) for site in sites if site.family}
+
+
+def test_residuals_offsets_and_maxima_are_variants():
+    assert keywords_by_family(pooling) == {
+        ("rmsnorm", "keep_sum", "offset", "residual"),
+        ("layernorm", "residual"),
+        ("softmax",),
+        ("reduce",),
+        ("reduce", "op"),
+    }
+
+
+def test_attention_over_a_padded_batch_gets_its_mask():
+    assert ("flash_attention", "mask") in keywords_by_family(padded_bert)
+
+
+def test_a_norm_whose_second_result_is_not_the_sum_has_no_family():
+    class Other(AddRMSNorm):
+        def forward(self, x, residual):
+            return super().forward(x, residual)[0], x - residual
+
+    assert recognise(Other(64), Case((tensor(torch.float32, 7, 64),) * 2), CPU) is None

@@ -132,6 +132,14 @@ class Case:
         return map_leaves(torch.dtype, dtype_name, data)
 
 
+def with_residuals(alone: Case, with_sum: Case) -> list[Case]:
+    """Two cases of a norm, each given a residual. The second also asks for the sum."""
+    return [
+        replace(alone, kwargs={"residual": alone.tensors[0]}),
+        replace(with_sum, kwargs={"residual": with_sum.tensors[0], "keep_sum": True}),
+    ]
+
+
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, (tuple, list)) else value
 

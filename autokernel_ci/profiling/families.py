@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.project.library import LIBRARY
-from autokernel_ci.runtime.adapter import Adapter, Value
+from autokernel_ci.runtime.adapter import Adapter, Value, const
 from autokernel_ci.runtime.errors import CannotRun
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,6 +33,18 @@ class Probe:
         ranks = sorted(weight.dim() for _, weight in self.weights)
         return one_to_one and self.tensors[0][1].dim() > 0 and ranks == sorted(weight_ranks)
 
+    def sums(self, *weight_ranks: int) -> list[tuple[Value, dict[str, Value]]]:
+        """For a norm with such weights: its input, and the keywords that add a second input to it."""
+        if self.is_map(*weight_ranks):
+            return [(self.tensors[0][0], {})]
+        if len(self.tensors) != 2 or len(self.outputs) not in (1, 2):
+            return []
+        (x, first), (residual, second) = self.tensors
+        alone = replace(self, tensors=self.tensors[:1], outputs=self.outputs[:1])
+        if not alone.is_map(*weight_ranks) or (first.shape, first.dtype) != (second.shape, second.dtype):
+            return []
+        return [(x, {"residual": residual} | ({"keep_sum": const(True)} if self.outputs[1:] else {}))]
+
     def epsilons(self) -> list[float]:
         """The site's own small numbers, then torch's defaults."""
         own = [number for number in self.numbers if 0 < number < 0.1]
@@ -43,10 +55,11 @@ class Probe:
 class Family:
     name: str
     path: Path
-    reference: Callable[..., torch.Tensor]  # with the signature of `kernel_fn`
+    reference: Callable[..., Any]  # with the signature of `kernel_fn`
     flops: Callable[..., float]  # of a call with those arguments; its bytes are its inputs and its output
     cases: Callable[[bool], Iterable[Case]]  # for `bench --family`; the argument asks for GPU sizes
     adapters: Callable[[Probe], Iterable[Adapter]]  # guesses at how a site could map onto it
+    constants: tuple[int, ...] = ()  # the tensors of a case that never need a gradient
 
 
 @functools.cache
@@ -58,9 +71,8 @@ def families() -> dict[str, Family]:
         module: Any = importlib.util.module_from_spec(spec)
         sys.modules[spec.name] = module
         spec.loader.exec_module(module)
-        found[path.stem] = Family(
-            path.stem, path, module.reference, module.flops, module.cases, module.adapters
-        )
+        parts = module.reference, module.flops, module.cases, module.adapters
+        found[path.stem] = Family(path.stem, path, *parts, getattr(module, "CONSTANTS", ()))
     return found
 
 
