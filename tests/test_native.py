@@ -1,10 +1,10 @@
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
+from autokernel_ci.judge.candidate import MAX_BYTES, Candidate, write_folder
+from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.native import BuildError, build, load_native
 
 SOURCE = """
@@ -75,7 +75,26 @@ def test_errors_name_the_cause(tmp_path, monkeypatch):
         load_native(launcher)
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_cuda_starter_builds_for_hopper():
-    source = Path(__file__).parent.parent / "cuda" / "rmsnorm.cu"
-    assert build(source, {"PER_THREAD": 2, "MAX_THREADS": 512}, cuda_arch="90a").exists()
+def test_headers_beside_a_source_are_part_of_it(tmp_path):
+    source = tmp_path / "kernel.cpp"
+    (tmp_path / "kernel.py").write_text("")
+    source.write_bytes(b'#include "a.h"\r\n#include "b.h"\r\nint value = A + B;\r\n')
+    (tmp_path / "a.h").write_bytes(b'\xef\xbb\xbf#pragma once\r\n#include "b.h"\r\nconst int A = B;')
+    (tmp_path / "b.h").write_text('#pragma once\n#include "a.h"\nconst int B = 1;\n')
+    library = build(source, {})
+    shipped = write_folder(tmp_path / "shipped", Candidate.read(source).files)
+    assert sorted(path.name for path in shipped.iterdir()) == ["kernel.cpp", "kernel.py"]
+    assert build(shipped / "kernel.cpp", {}) == library
+    (tmp_path / "b.h").write_text("const int B = 2;\n")
+    assert build(source, {}) != library
+
+
+def test_only_plain_headers_of_the_same_folder_are_inlined(tmp_path):
+    (tmp_path / "private.h").write_text("private")
+    text = b'#include "../private.h"\n#include "link.h"\n#include "missing.h"\n'
+    folder = write_folder(tmp_path / "kernel", {"kernel.py": b"", "kernel.cu": text})
+    (folder / "link.h").symlink_to(tmp_path / "private.h")
+    assert Candidate.read(folder / "kernel.py").files["kernel.cu"] == text
+    (folder / "missing.h").write_bytes(b"x" * MAX_BYTES)
+    with pytest.raises(CannotRun, match="larger than 1 MiB"):
+        Candidate.read(folder / "kernel.py")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.includes import standalone
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE, Scalar, constants
 
 if TYPE_CHECKING:
@@ -37,10 +38,7 @@ class Candidate:
             f"kernel{suffix}": path.with_suffix(suffix) for suffix in _NATIVE
         }
         sources = {name: source for name, source in sources.items() if source.is_file()}
-        for source in sources.values():
-            if source.stat().st_size > MAX_BYTES:
-                raise CannotRun(f"{source} is larger than {MAX_BYTES >> 20} MiB")
-        return cls({name: source.read_bytes() for name, source in sources.items()})
+        return cls({name: _within_limit(source) for name, source in sources.items()})
 
     def with_values(self, values: Mapping[str, Scalar]) -> "Candidate":
         return replace(self, values=dict(values))
@@ -97,6 +95,15 @@ class Candidate:
             return ast.parse(decode_source(self.files[KERNEL_FILE]))
         except (SyntaxError, ValueError, RecursionError, MemoryError):  # the worker reports it in full
             return ast.Module([], [])
+
+
+def _within_limit(source: Path) -> bytes:
+    """A native source comes with its headers in it, and they count towards its size."""
+    if source.stat().st_size <= MAX_BYTES:
+        content = standalone(source, MAX_BYTES + 1) if source.suffix in _NATIVE else source.read_bytes()
+        if len(content) <= MAX_BYTES:
+            return content
+    raise CannotRun(f"{source} is larger than {MAX_BYTES >> 20} MiB")
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> Path:
