@@ -1,22 +1,35 @@
 """Whether code that we did not ship may run on a machine that cannot isolate it."""
 
+import hashlib
+from pathlib import Path
+
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.sandbox import isolation
 from autokernel_ci.project.config import Config
 from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS
 from autokernel_ci.runtime.errors import CannotRun
 
+# Users have merged copies of earlier starters. To change a released one, first add its `sha256sum` line.
+_RELEASED = Path(__file__).with_name("released_starters.sha256")
+
 
 def check_may_run(config: Config, candidate: Candidate | None = None) -> None:
     """With no candidate, this asks about code that is yet to be written."""
     if not config.require_isolation or isolation().method != "none":
         return
-    starters = (path for folder in STARTER_FOLDERS.values() for path in (LIBRARY / folder).glob("*.py"))
-    if candidate is None or all(Candidate.read(path).files != candidate.files for path in starters):
+    if candidate is None or not _is_shipped(candidate):
         raise CannotRun(
             f"only the shipped starters may run without a sandbox. {isolation().problem} "
             "Or set require-isolation = false in [tool.autokernel]."
         )
+
+
+def _is_shipped(candidate: Candidate) -> bool:
+    starters = (path for folder in STARTER_FOLDERS.values() for path in (LIBRARY / folder).glob("*.py"))
+    digests = {hashlib.sha256(content).hexdigest() for content in candidate.files.values()}
+    if digests and digests <= set(_RELEASED.read_text().split()):
+        return True
+    return any(Candidate.read(path).files == candidate.files for path in starters)
 
 
 def isolation_notes() -> list[str]:
