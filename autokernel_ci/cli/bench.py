@@ -46,7 +46,7 @@ def extract(
         report.lines = [
             f"{'Kept your edited' if name in edited else 'Wrote'} {folder / name}" for name in files
         ]
-        if starter_path(problem.family, backend) is None or problem.needs_gradients:
+        if starter_path(problem.family, backend, problem.needs_gradients) is None:
             report.lines.append(f"No {backend} starter suits this site, so kernel.py is plain PyTorch.")
         report.lines.append(f"Judge it with: autokernel-ci bench {folder / 'kernel.py'} --site {problem.id}")
 
@@ -63,6 +63,9 @@ def bench(
     ] = 60,
     device: DeviceOption = None,
     as_json: JsonOption = False,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="With --family: check the gradients too, and time both passes.")
+    ] = False,
 ) -> None:
     """Check one kernel against the original, and time both."""
     with command(as_json) as report:
@@ -76,6 +79,8 @@ def bench(
 
         if (site is None) == (family is None):
             raise CannotRun("give either --site or --family")
+        if backward and site:
+            raise CannotRun("--backward goes with --family; a site has one if its workload trains")
         candidate = Candidate.read(file)
         project = load_project(Path.cwd()) if site else project_if_configured(Path.cwd())
         if project is not None:
@@ -84,7 +89,7 @@ def bench(
             problem = (
                 find_problem(project, site, chosen)
                 if project and site
-                else family_problem(family or "", chosen)
+                else family_problem(family or "", chosen, backward)
             )
             card = CardWatch(chosen)
             with Judge(problem, Path(scratch), project.visible() if project else (), timeout) as judge:

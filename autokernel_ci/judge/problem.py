@@ -1,7 +1,7 @@
 """A problem: the code to beat, with its cases. It is a site of the user's model, or a family."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -119,12 +119,26 @@ def site_problem(site: Site, profile: Profile, workload: Workload) -> Problem:
     )
 
 
-def family_problem(name: str, device: torch.device) -> Problem:
+def family_problem(name: str, device: torch.device, backward: bool = False) -> Problem:
     family = family_named(name)
     cases = list(family.cases(device.type == "cuda"))
     # A CPU's cases are small, and the first op on the meta device spends seconds on imports.
     where = "meta" if device.type == "cuda" else "cpu"
     shapes = [torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in cases[0].tensors]
     nbytes = count_bytes([*shapes, call(family.reference, cases[0], shapes)])
-    line = roofline(call(family.flops, cases[0], shapes), nbytes, shapes[0].dtype, device)
-    return Problem(name, device, Target("function", "", (), (), name), cases, line, Settings.current(), name)
+    flops = call(family.flops, cases[0], shapes)
+    if backward:  # a gradient for each tensor, and two products for each product
+        flops, nbytes = 3 * flops, 2 * nbytes
+    line = roofline(flops, nbytes, shapes[0].dtype, device)
+    cases = [_trained(case, family.constants) if backward else case for case in cases]
+    target = Target("function", "", (), (), name)
+    return Problem(name, device, target, cases, line, Settings.current(), name, gradients_enabled=backward)
+
+
+def _trained(case: Case, constants: Sequence[int]) -> Case:
+    return case.with_tensors(
+        [
+            replace(spec, requires_grad=spec.dtype.is_floating_point and index not in constants)
+            for index, spec in enumerate(case.tensors)
+        ]
+    )

@@ -24,9 +24,9 @@ CASES_VERSION = 1
 
 def problem_files(problem: Problem, backend: str) -> dict[str, bytes]:
     """A starter that passes as it is, the reference, and the cases."""
-    path = starter_path(problem.family, backend)
+    path = starter_path(problem.family, backend, problem.needs_gradients)
     reference = reference_source(problem)
-    if path is not None and not problem.needs_gradients:
+    if path is not None:
         starter = dict(Candidate.read(path).files)
     elif problem.family:
         starter = {KERNEL_FILE: reference.replace("def reference(", "def kernel_fn(").encode()}

@@ -1,6 +1,9 @@
 """Finds the starters, references and example models that ship with the package."""
 
+import ast
 from pathlib import Path
+
+from autokernel_ci.runtime.kernel_file import constants
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries them inside the package; a checkout has them beside it.
@@ -13,10 +16,14 @@ def backends_for(device_type: str) -> list[str]:
     return ["triton", "cuda"] if device_type == "cuda" else ["cpu"]
 
 
-def starter_path(family: str | None, backend: str) -> Path | None:
+def starter_path(family: str | None, backend: str, backward: bool = False) -> Path | None:
+    """With `backward`, only a starter that declares one counts."""
     path = LIBRARY / STARTER_FOLDERS[backend] / f"{family}.py"
-    return path if family and path.is_file() else None
+    if not family or not path.is_file():
+        return None
+    return path if not backward or "BACKWARD" in constants(ast.parse(path.read_bytes())) else None
 
 
-def starter_paths(family: str | None, device_type: str) -> list[Path]:
-    return [path for backend in backends_for(device_type) if (path := starter_path(family, backend))]
+def starter_paths(family: str | None, device_type: str, backward: bool = False) -> list[Path]:
+    paths = (starter_path(family, backend, backward) for backend in backends_for(device_type))
+    return [path for path in paths if path]

@@ -111,7 +111,9 @@ class SearchAgent:
             return "it is of no family, and the search agent only tunes starters"
         if not starter_paths(family, device_type):
             return f"there is no {family} starter for this device"
-        return "it needs a backward, and the starters have none" if needs_gradients else ""
+        if not starter_paths(family, device_type, needs_gradients):
+            return f"it needs a backward, and the {family} starters for this device have none"
+        return ""
 
     def run(self, loop: Loop) -> None:
         tune(starters(loop), loop)
@@ -119,5 +121,5 @@ class SearchAgent:
 
 def starters(loop: Loop) -> list[tuple[Candidate, str]]:
     problem = loop.judge.problem
-    paths = [] if problem.needs_gradients else starter_paths(problem.family, problem.device.type)
+    paths = starter_paths(problem.family, problem.device.type, problem.needs_gradients)
     return [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
