@@ -68,12 +68,16 @@ class Profiled:
         (found,) = (site for site in self.profile.sites if site.id == f"w.{name}")
         return found
 
-    def bind(self, root, *names, source=None, **guard) -> Path:
+    def bind(self, root, *names, source=None, starter=None, **guard) -> Path:
         """Writes a binding for each named site under `root`, and returns the last one's file."""
         for site in map(self.site, names):
             problem = site_problem(site, self.profile, self.workload)
             binding = problem.binding({}, replace(problem.guard(), **{"compiles": True, **guard}))
-            candidate = Candidate({"kernel.py": (source or kernel_source(site.family)).encode()})
+            candidate = (
+                Candidate.read(starter)
+                if starter
+                else Candidate({"kernel.py": (source or kernel_source(site.family)).encode()})
+            )
             folder = write_folder(
                 root / "kernels" / binding.device / site.id, candidate.with_binding(binding)
             )

@@ -47,7 +47,7 @@ def doubling(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(LIBRARY.glob("kernels/*.py")), LIBRARY / "cuda/rmsnorm.py"],
+    [*sorted(LIBRARY.glob("kernels/*.py")), *sorted(LIBRARY.glob("cuda/*.py"))],
     ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 def test_starter_passes(gpu_judges, path):

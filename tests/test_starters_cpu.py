@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from test_starters_cases import ACTIVATIONS, ROOT, assert_right, calls, check_activation, check_starter
+from starter_calls import calls
+from starter_checks import ACTIVATIONS, ROOT, assert_right, check_activation, check_starter
 
 from autokernel_ci.runtime.kernel_file import load_kernel
 

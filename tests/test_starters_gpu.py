@@ -1,45 +1,95 @@
 """The Triton and CUDA starters on a GPU."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
-from test_starters_cases import (
+from starter_calls import calls
+from starter_checks import (
     ACTIVATIONS,
     FORMULAS,
     ROOT,
+    TENSOR_CORE_FAMILIES,
+    assert_gradients_right,
     assert_right,
-    calls,
     check_activation,
     check_starter,
+    trained,
 )
 
+from autokernel_ci.project.library import starter_path
 from autokernel_ci.runtime.kernel_file import load_kernel
 
 pytestmark = pytest.mark.gpu
-STARTERS = [f"kernels/{family}" for family in FORMULAS] + ["cuda/rmsnorm"]
+STARTERS = [f"{folder}/{family}" for folder in ("kernels", "cuda") for family in FORMULAS]
+# What sm_80 and sm_89 run, forced on any card.
+PORTABLE = [f"{name}:portable" for name in STARTERS if "\nPORTABLE" in (ROOT / f"{name}.py").read_text()]
+TRAINED = [f"kernels/{family}" for family in FORMULAS if starter_path(family, "triton", backward=True)]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def starter(name):
-    return load_kernel(ROOT / f"{name}.py"), name.split("/")[1]
+    name, _, portable = name.partition(":")
+    return load_kernel(ROOT / f"{name}.py", {"PORTABLE": True} if portable else {}), name.split("/")[1]
 
 
-@pytest.mark.parametrize("name", STARTERS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_compiles_as_one_graph(name, dtype):
-    kernel, family = starter(name)
-    args = calls(family, dtype, "cuda")[0]
+def takes(name, dtype):
+    return dtype != torch.float32 or name.partition(":")[0].removeprefix("cuda/") not in TENSOR_CORE_FAMILIES
+
+
+def compiled(kernel, dynamic):
     torch.compiler.reset()
-    guarded = torch.compile(
+    return torch.compile(
         lambda *args: kernel.kernel_fn(*args) if kernel.supports(*args) else None,
         fullgraph=True,
-        dynamic=dtype == torch.float32,  # so that one dtype covers fixed shapes, and the other symbolic ones
+        dynamic=dynamic,
     )
-    assert_right(family, guarded(*args), args)
 
 
 @pytest.mark.parametrize("name", STARTERS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_as_one_graph(name, dynamic):
+    kernel, family = starter(name)
+    args = calls(family, torch.bfloat16, "cuda")[0]
+    assert_right(family, compiled(kernel, dynamic)(*args), args)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_backward_compiles_too(name):
+    kernel, family = starter(name)
+    args = trained(family, calls(family, torch.bfloat16, "cuda")[0])
+    assert_gradients_right(family, compiled(kernel, dynamic=False), args, passes=1)
+
+
+@pytest.mark.parametrize("name", STARTERS + PORTABLE)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_matches_the_formula(name, dtype):
-    check_starter(*starter(name), dtype, "cuda")
+    kernel, family = starter(name)
+    if takes(name, dtype):
+        check_starter(kernel, family, dtype, "cuda")
+    else:
+        assert not kernel.supports(*calls(family, dtype, "cuda")[0])
+
+
+@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gradients_match_the_formula(name, dtype):
+    check_starter(*starter(name), dtype, "cuda", backward=True)
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("name", STARTERS + PORTABLE)
+def test_touches_no_memory_outside_its_tensors(name):
+    """Every bf16 call, with its backward. With no caching, a tensor ends where its allocation does."""
+    options = ["--error-exitcode", "9", "--report-api-errors", "no", "--print-limit", "3"]
+    options += ["--kernel-name-exclude", "regex=at::|2at6|cublas|cutlass|nvjet|sm\\d+_xmma"]  # PyTorch's
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", *options, sys.executable, __file__, name]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout + done.stderr
 
 
 def test_activations_are_accurate():
@@ -91,3 +141,8 @@ def test_rows_beyond_2_to_the_31_elements(name):
     finally:
         x = None
         torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    for backward in (False, True) if sys.argv[1] in TRAINED else (False,):
+        check_starter(*starter(sys.argv[1]), torch.bfloat16, "cuda", backward)

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_starters_cases import ACTIVATIONS, FORMULAS, ROOT, calls, check_activation, check_starter
+from starter_calls import calls
+from starter_checks import ACTIVATIONS, FORMULAS, ROOT, check_activation, check_starter
 
 from autokernel_ci.runtime.kernel_file import load_kernel
 

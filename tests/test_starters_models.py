@@ -1,0 +1,97 @@
+"""Every starter, bound at each site of its family in whole models, on a GPU."""
+
+import copy
+
+import pytest
+import stock_models
+import torch
+from binding_helpers import profiled
+from pooling_model import pooling
+from starter_checks import FORMULAS
+
+import autokernel_ci
+from autokernel_ci.project.devices import capture, warm_up_on
+from autokernel_ci.project.library import starter_path
+from autokernel_ci.project.tensors import named_tensors
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+MODELS = {  # with the families that must run in each
+    stock_models.llama: {"rmsnorm", "rotary_embedding", "fused_mlp", "cross_entropy", "flash_attention"},
+    stock_models.padded_bert: {"layernorm", "fused_mlp", "flash_attention", "matmul"},
+    pooling: {"rmsnorm", "layernorm", "softmax", "reduce"},
+}
+
+
+def built(factory, dtype):
+    torch.manual_seed(0)
+    model, inputs = factory(CUDA)
+    if isinstance(inputs, dict):
+        return model.to(dtype), inputs | {"use_cache": False} if "labels" in inputs else inputs
+    return model.to(dtype), tuple(x.bfloat16().to(dtype) for x in inputs)
+
+
+def step(model, inputs):
+    return named_tensors(model(**inputs) if isinstance(inputs, dict) else model(*inputs))
+
+
+def with_starters(model, inputs, backend, root, step="inference"):
+    """Returns the family of each site that is bound."""
+    found, families = profiled(model, inputs, step=step, device=CUDA), {}
+    for site in found.profile.sites:
+        if not site.obstacle and (path := starter_path(site.family, backend, step == "train")):
+            found.bind(root, site.id.removeprefix("w."), starter=path)
+            families[site.id] = site.family
+    autokernel_ci.apply(model, root=root)
+    return families
+
+
+def families_hit(model, families):
+    return {families[site] for site, count in autokernel_ci.hits(model).items() if count}
+
+
+def assert_as_near_as_eager(ours, eager, exact):
+    assert ours.keys() == exact.keys()
+    for name, right in exact.items():
+        allowed = 2 * (eager[name] - right).norm() + 2**-8 * right.norm()
+        assert (ours[name] - right).norm() <= allowed, name
+
+
+def test_the_models_cover_every_family():
+    assert set().union(*MODELS.values()) == FORMULAS.keys()
+
+
+@pytest.mark.parametrize("run", ["eager", "compile", "cuda-graph"])
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+@pytest.mark.parametrize("factory", MODELS, ids=lambda factory: factory.__name__)
+@torch.no_grad()
+def test_inference(factory, backend, run, tmp_path):
+    model, inputs = built(factory, torch.bfloat16)
+    eager, exact = step(model, inputs), step(copy.deepcopy(model).float(), built(factory, torch.float32)[1])
+    families = with_starters(model, inputs, backend, tmp_path)
+    if run == "cuda-graph":
+        warm_up_on(stream := torch.cuda.Stream(), lambda: step(model, inputs))
+        graph, ours = capture(lambda: step(model, inputs), None, stream)
+        graph.replay()
+    else:
+        torch.compiler.reset()
+        ours = step(torch.compile(model, fullgraph=True) if run == "compile" else model, inputs)
+    assert families_hit(model, families) >= MODELS[factory]
+    assert_as_near_as_eager(ours, eager, exact)
+
+
+@pytest.mark.parametrize("run", ["eager", "compile"])
+def test_training(run, tmp_path):
+    def gradients(model, call):
+        model.zero_grad()
+        call(**inputs).loss.backward()
+        return {name: weight.grad.clone() for name, weight in model.named_parameters()}
+
+    model, inputs = built(stock_models.llama, torch.bfloat16)
+    wide = copy.deepcopy(model.train()).float()
+    eager, exact = gradients(model, model), gradients(wide, wide)
+    families = with_starters(model, inputs, "triton", tmp_path, "train")
+    torch.compiler.reset()
+    ours = gradients(model, torch.compile(model, fullgraph=True) if run == "compile" else model)
+    assert families_hit(model, families) == {"rmsnorm", "rotary_embedding", "fused_mlp", "cross_entropy"}
+    assert_as_near_as_eager(ours, eager, exact)
