@@ -17,6 +17,12 @@ __device__ inline void cp_async(uint32_t to, const void* from, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same, with an L2 policy from `createpolicy`.
+__device__ inline void cp_async(uint32_t to, const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(bytes), "l"(policy) : "memory");
+}
+
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
@@ -56,4 +62,10 @@ __device__ uint32_t pack(float first, float second) {
   if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
+}
+
+template <class T>
+__device__ float unpack(uint32_t pair, bool second) {
+  if constexpr (is_bf16<T>) return __uint_as_float(second ? pair & 0xffff0000 : pair << 16);
+  else return __half2float(__ushort_as_half(second ? pair >> 16 : pair));
 }
