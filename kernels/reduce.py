@@ -1,4 +1,8 @@
-"""The sum over one dimension. x is read once, and summed in fp32 in a fixed order."""
+"""The sum or the maximum over one dimension. x is read once, and summed in fp32 in a fixed order.
+
+x is taken as [outer, length, inner], and the result as [outer, inner]. If there are too few results to fill
+the GPU, the length is cut into parts, and a second launch reduces the parts' results.
+"""
 
 import math
 
@@ -7,28 +11,55 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["outputs"])
-def sum_kernel(
-    out_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    outputs: tl.tensor,
-    length: tl.tensor,
-    inner: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    # x is [outer, length, inner], and the result is [outer, inner].
+@triton.jit
+def _combine(a: tl.tensor, b: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
+    return tl.maximum(a, b.to(tl.float32), tl.PropagateNan.ALL) if MAX else a + b.to(tl.float32)
+
+
+@triton.jit
+def _along(x: tl.tensor, AXIS: tl.constexpr, MAX: tl.constexpr) -> tl.tensor:
+    # tl.max drops a NaN, so the sum brings it back.
+    return tl.max(x, AXIS) + tl.sum(tl.where(x == x, 0.0, x), AXIS) if MAX else tl.sum(x, AXIS)  # noqa: PLR0124
+
+
+@triton.jit(do_not_specialize=["outer"])
+def reduce_kernel(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, outer: tl.tensor, length: tl.tensor, inner: tl.tensor,
+    span: tl.tensor, MAX: tl.constexpr, ALIGN: tl.constexpr, PEEL: tl.constexpr,
+    OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    NOTHING: tl.constexpr = -float("inf") if MAX else 0.0
+    inner = inner // ALIGN * ALIGN  # Triton only sees multiples of 16
     index = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
-    x_ptr += (index // inner * length * inner + index % inner)[:, None]
-    total = tl.zeros((OUTPUTS, BLOCK), tl.float32)
-    for step in range(tl.cdiv(tl.cast(length, tl.int64), BLOCK)):
+    part, parts = tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    slab, column = index // inner, index % inner
+    first = ((slab * length + part * span) * inner + column)[:, None]
+    count, live = tl.minimum(span, length - part * span), (slab < outer)[:, None]
+    start, body = first, count
+    if PEEL:
+        # With an odd length, most rows start off a vector's boundary. So a row is a body of aligned vectors,
+        # and edges on either side of it.
+        start = (first + 7) // 8 * 8
+        head = tl.minimum(start - first, count)
+        body = (count - head) // 8 * 8
+        edge = tl.arange(0, BLOCK // 8)[None, :]
+        edge = tl.where(edge < head, edge, edge + body)
+        edges = tl.load(x_ptr + first + edge, live & (edge < count), NOTHING)
+    total = tl.full((OUTPUTS, BLOCK), NOTHING, tl.float32)
+    for step in range((count + BLOCK - 1) // BLOCK):
         at = tl.cast(step, tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        total += tl.load(x_ptr + at * inner, (index < outputs)[:, None] & (at < length), 0.0).to(tl.float32)
-    tl.store(out_ptr + index, tl.sum(total, 1), index < outputs)
+        x = tl.load(x_ptr + start + at * inner, live & (at < body), NOTHING, eviction_policy="evict_first")
+        total = _combine(total, x, MAX)
+    if PEEL:
+        total = _combine(_along(tl.reshape(total, (OUTPUTS, BLOCK // 8, 8)), 2, MAX), edges, MAX)
+    tl.store(out_ptr + (slab * parts + part) * inner + column, _along(total, 1, MAX), slab < outer)
 
 
 TILE = 4096  # elements that a program reads at once
 WARPS = 8
+STEPS = 1
+COLUMNS = 64
+FILL = 4
 TUNABLES = {"TILE": [1024, 2048, 4096, 8192, 16384], "WARPS": [2, 4, 8, 16]}
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -42,26 +73,43 @@ def _power_of_two(n: int, limit: int) -> int:
     return power
 
 
-def supports(x: torch.Tensor, dim: int = -1) -> bool:
+def _reduce(out: torch.Tensor, x: torch.Tensor, length: int, inner: int, op: str, may_split: bool) -> None:
+    outputs = out.numel()
+    # A tile spans neighbours in memory before it runs along the reduced dimension.
+    block = _power_of_two(length // STEPS, TILE // _power_of_two(inner, COLUMNS))
+    group = TILE // block
+    programs, steps = (outputs + group - 1) // group, (length + block - 1) // block
+    span, parts = steps * block, 1
+    if may_split and steps > 8:
+        processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
+        most = max(FILL * processors // programs, 1)
+        span = (steps + most - 1) // most * block
+        parts = (length + span - 1) // span
+    target = x.new_empty(outputs * parts, dtype=torch.float32) if parts > 1 else out
+    reduce_kernel[(programs, parts)](
+        target, x, outputs // inner, length, inner, span, MAX=op == "max", ALIGN=8 if inner % 8 == 0 else 1,
+        PEEL=bool(inner == 1 and length % 16 != 0 and block >= 128), OUTPUTS=group, BLOCK=block, num_warps=WARPS,
+    )  # fmt: skip
+    if parts > 1:
+        _reduce(out, target, parts, inner, op, may_split=False)
+
+
+def supports(x: torch.Tensor, dim: int = -1, op: str = "sum") -> bool:
     return (
         x.dtype in DTYPES
         and isinstance(dim, int)
         and -x.ndim <= dim < x.ndim
-        and (x.dtype == torch.float32 or not torch.is_autocast_enabled("cuda"))  # autocast returns fp32
+        and (op == "sum" or (op == "max" and x.shape[dim] > 0))
+        # Autocast sums into fp32.
+        and (op == "max" or x.dtype == torch.float32 or not torch.is_autocast_enabled("cuda"))
     )
 
 
-def kernel_fn(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+def kernel_fn(x: torch.Tensor, dim: int = -1, op: str = "sum") -> torch.Tensor:
     dim %= x.ndim
     out = x.new_empty(x.shape[:dim] + x.shape[dim + 1 :])
     if x.numel() == 0:
         return out.zero_()
-    outputs, length, inner = out.numel(), x.shape[dim], math.prod(x.shape[dim + 1 :])
-    # A tile spans up to 64 neighbours in memory before it runs along the summed dimension.
-    block = _power_of_two(length, TILE // _power_of_two(inner, 64))
-    group = TILE // block
     with torch.cuda.device(x.get_device()):
-        sum_kernel[((outputs + group - 1) // group,)](
-            out, x.contiguous(), outputs, length, inner, OUTPUTS=group, BLOCK=block, num_warps=WARPS
-        )
+        _reduce(out, x.contiguous(), x.shape[dim], math.prod(x.shape[dim + 1 :]), op, may_split=True)
     return out

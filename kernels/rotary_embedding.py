@@ -4,8 +4,10 @@ A pair is two neighbours if `interleaved`, and otherwise i and i + width / 2. Th
 each pair, or with `full_tables` for each element. Elements past the rotated width are copied.
 
 The maths is in fp32 and rounds once. x is read once where it lies, whatever its strides, and one read of
-the tables serves a block of heads.
+the tables serves a block of heads. The backward is the transposed rotation, and is for x alone.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -20,15 +22,16 @@ def _load_pairs(
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if INTERLEAVED:
         i = tl.arange(0, 2 * BLOCK)[None, None, :].to(tl.int64)
-        both = tl.load(ptr + i * stride, mask & (i < 2 * PAIRS)).to(tl.float32)
+        both = tl.load(ptr + i * stride, mask & (i < 2 * PAIRS), eviction_policy=EVICT).to(tl.float32)
         a, b = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], BLOCK, 2)))
     else:
         i = tl.arange(0, BLOCK)[None, None, :].to(tl.int64)
-        a = tl.load(ptr + i * stride, mask & (i < PAIRS)).to(tl.float32)
-        b = tl.load(ptr + (PAIRS + i) * stride, mask & (i < PAIRS)).to(tl.float32)
+        a = tl.load(ptr + i * stride, mask & (i < PAIRS), eviction_policy=EVICT).to(tl.float32)
+        b = tl.load(ptr + (PAIRS + i) * stride, mask & (i < PAIRS), eviction_policy=EVICT).to(tl.float32)
     return a, b
 
 
@@ -41,7 +44,7 @@ def rotary_kernel(
     cos_b: tl.tensor, cos_h: tl.tensor, cos_t: tl.tensor, cos_d: tl.tensor,
     sin_b: tl.tensor, sin_h: tl.tensor, sin_t: tl.tensor, sin_d: tl.tensor,
     DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, FULL_TABLES: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # The suffixes b, h, t and d mark strides: batch, head, position and the last dimension.
     program = tl.program_id(0)
@@ -58,14 +61,16 @@ def rotary_kernel(
     sin_ptr += batch * sin_b + first_head * sin_h + position * sin_t
     i = tl.arange(0, BLOCK)[None, None, :].to(tl.int64)
 
-    a, b = _load_pairs(x_ptr, x_d, mask, PAIRS, BLOCK, INTERLEAVED)
+    a, b = _load_pairs(x_ptr, x_d, mask, PAIRS, BLOCK, INTERLEAVED, "evict_first")
     if FULL_TABLES:
-        cos_of_a, cos_of_b = _load_pairs(cos_ptr, cos_d, position < length, PAIRS, BLOCK, INTERLEAVED)
-        sin_of_a, sin_of_b = _load_pairs(sin_ptr, sin_d, position < length, PAIRS, BLOCK, INTERLEAVED)
+        cos_of_a, cos_of_b = _load_pairs(cos_ptr, cos_d, position < length, PAIRS, BLOCK, INTERLEAVED, "")
+        sin_of_a, sin_of_b = _load_pairs(sin_ptr, sin_d, position < length, PAIRS, BLOCK, INTERLEAVED, "")
     else:
         cos_of_a = tl.load(cos_ptr + i * cos_d, (position < length) & (i < PAIRS)).to(tl.float32)
         sin_of_a = tl.load(sin_ptr + i * sin_d, (position < length) & (i < PAIRS)).to(tl.float32)
         cos_of_b, sin_of_b = cos_of_a, sin_of_a
+    if TRANSPOSED:
+        sin_of_a, sin_of_b = -sin_of_b, -sin_of_a
     a, b = a * cos_of_a - b * sin_of_a, b * cos_of_b + a * sin_of_b
 
     if INTERLEAVED:
@@ -85,6 +90,7 @@ HEADS = 32  # the most heads that share a read of the tables
 WARPS = 4
 TUNABLES = {"TILE": [512, 1024, 2048, 4096], "HEADS": [1, 2, 4, 8, 16, 32], "WARPS": [2, 4, 8]}
 
+BACKWARD = True
 MAX_PAIRS = 16384  # a row's pairs are held in registers
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -103,27 +109,10 @@ def _strides(tensor: torch.Tensor) -> list[int]:
     return [0] * (4 - tensor.ndim) + own
 
 
-def supports(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = True, full_tables: bool = False
-) -> bool:
-    if not (2 <= x.ndim <= 4 and 1 <= cos.ndim <= x.ndim and cos.shape == sin.shape):
-        return False
-    width = cos.shape[-1] if full_tables else 2 * cos.shape[-1]
-    return (
-        x.dtype in DTYPES
-        and cos.dtype in DTYPES
-        and sin.dtype in DTYPES
-        and cos.device == x.device == sin.device
-        and width % 2 == 0
-        and 0 < width <= min(x.shape[-1], 2 * MAX_PAIRS)
-        and x.numel() // x.shape[-1] < 2**30
-        and all(cos.shape[i] == 1 or cos.shape[i] == x.shape[i] for i in range(-cos.ndim, -1))
-    )
-
-
-def kernel_fn(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = True, full_tables: bool = False
-) -> torch.Tensor:
+def _rotate(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor,
+    interleaved: bool, full_tables: bool, transposed: bool,
+) -> torch.Tensor:  # fmt: skip
     out = torch.empty_like(x)
     if x.numel() == 0:
         return out
@@ -141,7 +130,52 @@ def kernel_fn(
     with torch.cuda.device(x.get_device()):
         rotary_kernel[(programs,)](
             out, x, cos, sin, heads, length, *strides[0], *strides[1], *strides[2], *strides[3],
-            DIM=dim, PAIRS=pairs, INTERLEAVED=interleaved, FULL_TABLES=full_tables,
+            DIM=dim, PAIRS=pairs, INTERLEAVED=interleaved, FULL_TABLES=full_tables, TRANSPOSED=transposed,
             BLOCK_H=block_h, BLOCK_T=block_t, BLOCK=block, num_warps=WARPS,
         )  # fmt: skip
     return out
+
+
+class Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool, full_tables: bool
+    ) -> torch.Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved, ctx.full_tables = interleaved, full_tables
+        return _rotate(x, cos, sin, interleaved, full_tables, transposed=False)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("this rotary kernel has no second derivative")
+        cos, sin = ctx.saved_tensors
+        dx = _rotate(dy, cos, sin, ctx.interleaved, ctx.full_tables, transposed=True)
+        return dx, None, None, None, None
+
+
+def supports(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = True, full_tables: bool = False
+) -> bool:
+    if not (2 <= x.ndim <= 4 and 1 <= cos.ndim <= x.ndim and cos.shape == sin.shape):
+        return False
+    width = cos.shape[-1] if full_tables else 2 * cos.shape[-1]
+    return (
+        x.dtype in DTYPES
+        and cos.dtype in DTYPES
+        and sin.dtype in DTYPES
+        and cos.device == x.device == sin.device
+        and not (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad))
+        and width % 2 == 0
+        and 0 < width <= min(x.shape[-1], 2 * MAX_PAIRS)
+        and x.numel() // x.shape[-1] < 2**30
+        and all(cos.shape[i] == 1 or cos.shape[i] == x.shape[i] for i in range(-cos.ndim, -1))
+    )
+
+
+def kernel_fn(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = True, full_tables: bool = False
+) -> Any:
+    if x.requires_grad and torch.is_grad_enabled():
+        return Rotary.apply(x, cos, sin, interleaved, full_tables)
+    return _rotate(x, cos, sin, interleaved, full_tables, transposed=False)
