@@ -1,6 +1,7 @@
 import os
 import random
 import runpy
+import sys
 from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,17 +9,20 @@ from types import SimpleNamespace
 import pytest
 
 STARTUP = Path(__file__).with_name("startup")
+TOOLKIT = Path(sys.prefix, "cuda")  # from scripts/ci_tools.sh, on a machine with no nvcc of its own
 # Each core takes the next file when it is free, so both finish together if the short ones come last.
 LONGEST_FIRST = [
     *("workflows_act", "gate*", "fleet*", "nightly*", "judge_more*", "judge_honest_kernels", "baselines*"),
-    *("recovery", "cli", "claude_nightly", "command_agent", "judge_*", "claude", "starters_*", "apply*"),
-    "*",
+    *("starters_cuda", "starters_triton", "recovery", "cli", "claude_nightly", "command_agent", "judge_*"),
+    *("claude", "starters_*", "apply*", "*"),
 ]
 
 
 def pytest_configure():
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
+    if (TOOLKIT / "pins").exists():
+        os.environ["CUDA_HOME"] = str(TOOLKIT)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -51,6 +55,18 @@ def _seeded(monkeypatch):
 def few_rounds(monkeypatch):
     """Only for tests that need no narrow interval. ROUNDS=40 restores what users get."""
     monkeypatch.setattr("autokernel_ci.judge.timing.MAX_ROUNDS", int(os.environ.get("ROUNDS", 10)))
+
+
+@pytest.fixture
+def needs_nvcc():
+    from workflow_tools import missing
+
+    from autokernel_ci.runtime import native
+
+    try:
+        native._nvcc("90a")
+    except native.BuildError:
+        missing("needs nvcc, which `make test` installs")
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,7 @@ def test_ptxas_s_report_gives_a_line_for_each_template():
     assert re.search(r"32 registers, \d+ B of spills", found["spilling"])
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.usefixtures("needs_nvcc")
 def test_a_cuda_build_keeps_the_compiler_s_output(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOKERNEL_CACHE", str(tmp_path))
     library = Library(build(FIXTURES / "kernels.cu", {}, cuda_arch="90a"))

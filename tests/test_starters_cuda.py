@@ -10,13 +10,7 @@ import autokernel_ci
 from autokernel_ci.runtime import native
 from autokernel_ci.runtime.kernel_file import load_kernel
 
-
-@pytest.fixture(autouse=True)
-def _needs_nvcc():
-    try:
-        native._nvcc("90a")
-    except native.BuildError as error:
-        pytest.skip(str(error))
+pytestmark = pytest.mark.usefixtures("needs_nvcc")
 
 
 def built(family, arch):

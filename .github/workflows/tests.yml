@@ -15,7 +15,7 @@ concurrency:
 jobs:
   tests:
     name: tests
-    runs-on: ubuntu-24.04 # its conda installs act and actionlint
+    runs-on: ubuntu-24.04 # its conda installs act, actionlint and nvcc
     timeout-minutes: 30
     permissions:
       contents: read
