@@ -12,7 +12,12 @@ from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 
 def reference(x: Tensor, dim: int = -1, op: str = "sum") -> Tensor:
-    return {"sum": torch.sum, "max": torch.amax}[op](x, dim)
+    match op:
+        case "sum":
+            return x.sum(dim)
+        case "max":
+            return x.amax(dim)
+    raise ValueError(f"no reduction is named {op!r}")
 
 
 def flops(x: Tensor, *args: object, **kwargs: object) -> float:
