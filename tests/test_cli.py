@@ -10,6 +10,11 @@ from scratch_repository import CONFIG, MODEL, ScratchRepository
 from autokernel_ci.cli.running import inert
 
 RAISES = MODEL.replace("h = self.up(x)", "raise ValueError('the batch is ragged')")
+HALF_GRADIENT = """
+def kernel_fn(x):
+    y = x.softmax(-1)
+    return y.detach() + (y - y.detach()) / 2
+"""
 
 
 @pytest.mark.parametrize(
@@ -22,8 +27,10 @@ RAISES = MODEL.replace("h = self.up(x)", "raise ValueError('the batch is ragged'
         (MODEL, CONFIG, ["optimize", "chat.Nrm"], "such as chat.Norm"),
         (MODEL, CONFIG, ["bench", "workloads.py", "--family", "gelu"], "no family is named 'gelu'"),
         (MODEL, CONFIG, ["bench", "absent.py", "--family", "rmsnorm"], "no kernel file absent.py"),
+        (MODEL, CONFIG, ["bench", "workloads.py", "--site", "Norm", "--backward"], "goes with --family"),
+        (MODEL, CONFIG, ["bench", "workloads.py", "--backward"], "give either --site or --family"),
     ],
-    ids=["factory", "key", "model", "minutes", "site", "family", "file"],
+    ids=["factory", "key", "model", "minutes", "site", "family", "file", "backward", "backward alone"],
 )
 def test_bad_input_gets_a_short_message_and_status_2(tmp_path, model, config, arguments, cause):
     repository = ScratchRepository(tmp_path, model, config, forked=True)
@@ -54,6 +61,13 @@ def test_what_extract_writes_passes_bench_and_an_edit_is_kept(tmp_path):
     assert (verdict["correctness"], verdict["speedup"], verdict["backend"]) == ("FAIL", None, "cpu")
     assert "Kept your edited" in repository.run("extract", "chat.Feed", "--backend", "cpu")[0]
     assert kernel.read_text() == wrong and repository.git("status", "--porcelain") == ""
+
+
+def test_bench_checks_a_family_s_gradients(tmp_path):
+    repository = ScratchRepository(tmp_path, forked=True)
+    (tmp_path / "wrong.py").write_text(HALF_GRADIENT)
+    verdict = repository.json("bench", "wrong.py", "--family", "softmax", "--backward", status=1)
+    assert verdict["correctness"] == "FAIL" and "gradient of input 0" in verdict["reason"]
 
 
 def test_a_compiled_workload_is_judged_against_the_compiled_site(tmp_path):

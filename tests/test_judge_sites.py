@@ -5,9 +5,12 @@ import time
 
 import pytest
 import torch
-from judging import PLAIN, kernel, on_top_of_plain, problem_at
+from judging import CPU, PLAIN, kernel, on_top_of_plain, problem_at
 from torch import nn
 
+from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.project.library import starter_path
 from autokernel_ci.runtime.errors import CannotRun
 
 WITH_BACKWARD = """
@@ -64,6 +67,15 @@ def test_a_wrong_backward_is_rejected(training, first, last, reason):
 def test_a_kernel_with_no_backward_fails_in_training(training):
     verdict = training.judge(on_top_of_plain("rmsnorm", "def kernel_fn(*a): return honest(*a).detach()"))
     assert "no backward" in verdict.reason
+
+
+def test_a_starter_s_backward_passes_against_its_family_whose_tables_get_no_gradient(judges):
+    pytest.importorskip("triton")
+    problem = family_problem("rotary_embedding", CPU, backward=True)
+    assert [spec.requires_grad for spec in problem.cases[0].tensors] == [True, False, False]
+    with judges.of(problem) as judge:
+        verdict = judge.judge(Candidate.read(starter_path("rotary_embedding", "triton", backward=True)))
+    assert verdict.correctness == "PASS", verdict.reason
 
 
 class OffsetNorm(nn.Module):
