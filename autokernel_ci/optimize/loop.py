@@ -21,6 +21,7 @@ PLATEAU = 8  # tunings in a row that keep nothing
 HOPELESS = 3  # the same, when the best of them is far behind the original
 FAR_BEHIND = 0.85
 IDEAS_PLATEAU = 12  # new kernels in a row that keep nothing
+OWED_SECONDS = 60.0  # that an experiment which is owed may take, even past the deadline
 IDEA = "agent"  # the tag of a kernel that an agent wrote
 
 StopReason = Literal[
@@ -57,6 +58,7 @@ class Loop:
     cost: Cost  # the agent keeps this up to date
     last_start: float = math.inf  # a softer deadline: an experiment under way may finish
     confirm_by: float = math.inf
+    owed_by: float = -math.inf  # how far past the deadline an experiment that is owed may run
 
     def begin(self) -> None:
         if not self.journal.rows:
@@ -68,14 +70,25 @@ class Loop:
             self.journal.add(row.model_copy(update={"seed": None}))
             log.info("  the original takes %s, %.0f%% of the ceiling", duration(latency), row.pct_peak)
 
-    def experiment(self, candidate: Candidate, tag: str, description: str) -> Experiment | None:
-        """Its row, or None if it cannot fit the device. What was judged before is not judged again."""
+    def experiment(
+        self, candidate: Candidate, tag: str, description: str, owed: bool = False
+    ) -> Experiment | None:
+        """Its row, or None if it cannot fit the device. What was judged before is not judged again.
+
+        One that is `owed` runs in spite of a plateau, the ceiling and, until `owed_by`, the deadline.
+        """
         best = self.journal.best
         if row := self.earlier(candidate):
             return row
-        self.check_limits(tag)
+        deadline = self.deadline
+        if owed:
+            deadline = max(deadline, min(time.monotonic() + OWED_SECONDS, self.owed_by))
+            if time.monotonic() >= deadline:
+                raise Stop("time")
+        else:
+            self.check_limits(tag)
         try:
-            verdict = self.judge.judge(candidate, best, self.deadline)
+            verdict = self.judge.judge(candidate, best, deadline)
         except OutOfTime:
             raise Stop("time") from None
         self.card.sample()
@@ -116,7 +129,8 @@ class Loop:
         row = row.model_copy(update=update)
         self.journal.add(row, candidate)
         if row.kept:  # confirming it will take about three such verdicts
-            self.deadline = min(self.deadline, self.confirm_by - 3 * (row.seconds or 0))
+            latest = self.confirm_by - 3 * (row.seconds or 0)
+            self.deadline, self.owed_by = min(self.deadline, latest), min(self.owed_by, latest)
         outcome = row.correctness if gain is None else "kept" if row.kept else "reverted"
         log.info("  %2d %-8s %s: %s", row.experiment, outcome, description, row.reason)
         return row

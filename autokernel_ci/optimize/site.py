@@ -80,6 +80,7 @@ def optimise_site(
     rival = merged.candidate if merged and merged.engages else None
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
         loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name), confirm_by=deadline)
+        loop.owed_by = deadline - CONFIRM_SECONDS
         stop, merged_fault = Stop("exhausted"), None
         try:
             loop.begin()

@@ -17,11 +17,16 @@ def backends_for(device_type: str) -> list[str]:
 
 
 def starter_path(family: str | None, backend: str, backward: bool = False) -> Path | None:
-    """With `backward`, only a starter that declares one counts."""
+    """With `backward`, only a starter that declares `BACKWARD = True` counts."""
     path = LIBRARY / STARTER_FOLDERS[backend] / f"{family}.py"
     if not family or not path.is_file():
         return None
-    return path if not backward or "BACKWARD" in constants(ast.parse(path.read_bytes())) else None
+    return path if not backward or _has_backward(path) else None
+
+
+def _has_backward(path: Path) -> bool:
+    declared = constants(ast.parse(path.read_bytes())).get("BACKWARD")
+    return declared is not None and isinstance(declared.value, ast.Constant) and declared.value.value is True
 
 
 def starter_paths(family: str | None, device_type: str, backward: bool = False) -> list[Path]:

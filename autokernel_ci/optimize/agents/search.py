@@ -1,5 +1,6 @@
 """The `search` agent: tunes kernels that already exist, coarse to fine. It needs no model and no key."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +8,7 @@ import optuna
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.optimize.agents.space import VARIANT, Space, Values
-from autokernel_ci.optimize.loop import Loop
+from autokernel_ci.optimize.loop import Loop, Stop
 from autokernel_ci.project.library import starter_paths
 from autokernel_ci.runtime.kernel_file import Scalar
 
@@ -30,6 +31,11 @@ class Tuner:
     @property
     def score(self) -> float:
         return max(self._scores.values(), default=0.0)
+
+    def at_defaults(self) -> None:
+        """The experiment that each rival is owed, even if the one before ran out of time."""
+        with contextlib.suppress(Stop):
+            self._measure(self._space.normal({}), "variant", owed=True)
 
     def coarse(self) -> None:
         for values in self._space.coarse():
@@ -77,10 +83,10 @@ class Tuner:
         trial = self._study.ask()
         self._study.tell(trial, self._measure(self._draw(trial), tag))
 
-    def _measure(self, values: Values, tag: str) -> float:
+    def _measure(self, values: Values, tag: str, owed: bool = False) -> float:
         if _key(values) not in self._scores:
             description = f"{self._label} {self._space.describe(values)}"
-            row = self._loop.experiment(self._kernel.with_values(values), tag, description)
+            row = self._loop.experiment(self._kernel.with_values(values), tag, description, owed)
             self.broken &= row is not None and row.correctness != "PASS"
             self._scores[_key(values)] = (row.speedup_vs_pytorch if row else None) or 0.0
         return self._scores[_key(values)]
@@ -91,8 +97,12 @@ def _key(values: Values) -> tuple[tuple[str, Scalar], ...]:
 
 
 def tune(kernels: Sequence[tuple[Candidate, str]], loop: Loop) -> None:
-    """Every kernel's variants first. Then they take turns, and the leader has two."""
+    """Every kernel at its defaults, then their variants. Then they take turns, and the leader has two."""
     tuners = [Tuner(kernel, label, loop) for kernel, label in kernels]
+    if len(tuners) > 1:  # both backends are tried, or neither
+        loop.check_limits("variant")
+        for tuner in tuners:
+            tuner.at_defaults()
     for tuner in tuners:
         tuner.coarse()
     searches = {tuner: tuner.refine() for tuner in tuners}
