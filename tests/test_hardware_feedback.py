@@ -74,11 +74,18 @@ def test_a_cuda_build_keeps_the_compiler_s_output(tmp_path, monkeypatch):
 
 
 def print_ptx_for_hopper():
+    import triton
+    import triton.language as tl
     from test_starters_triton import compile_instead_of_launching, starter
+
+    @triton.jit
+    def matmul_kernel(a, b, out):
+        tile = tl.arange(0, 128)[:, None] * 256 + tl.arange(0, 128)
+        tl.store(out + tile, tl.dot(tl.load(a + tile), tl.load(b + tile)))
 
     compiled, x = compile_instead_of_launching(), torch.ones(256, 256, dtype=torch.bfloat16)
     starter("rmsnorm").kernel_fn(x, x[0])
-    starter("matmul").kernel_fn(x, x)
+    matmul_kernel[(1,)](x, x, x)
     print(*(kernel.asm["ptx"] for kernel in compiled))
 
 
