@@ -21,7 +21,9 @@ IGNORED = tl.constexpr(-100)
 
 
 @triton.jit
-def _peel(first: tl.tensor, count: tl.tensor, ALIGN: tl.constexpr, LANES: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _peel(
+    first: tl.tensor, count: tl.tensor, ALIGN: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """With an odd width, most rows start off a vector's boundary. This cuts `count` elements into a body of
     aligned vectors, and edges on either side. Returns the body's start and size, and the edges' columns."""
     start = (first + ALIGN - 1) // ALIGN * ALIGN
@@ -55,7 +57,9 @@ def row_loss_kernel(
     body_ptr, left = logits_ptr + start[:, :, None] + column, body[:, :, None]
     for step in range((tl.max(body) + BLOCK - 1) // BLOCK):
         mask = step * BLOCK + column < left
-        x = tl.load(body_ptr + step * BLOCK, mask, -float("inf"), eviction_policy="evict_first").to(tl.float32)
+        x = tl.load(body_ptr + step * BLOCK, mask, -float("inf"), eviction_policy="evict_first").to(
+            tl.float32
+        )
         higher = tl.maximum(peaks, tl.max(x, 2))
         totals *= tl.exp2((peaks - higher) * LOG2_E)
         totals += tl.sum(tl.exp2((x - higher[:, :, None]) * LOG2_E), 2)

@@ -1,12 +1,15 @@
-"""down(activation(gate(x)) * up(x)), in two variants. Both leave the down product to cuBLAS.
+"""down(activation(gate(x)) * up(x)), in two variants. Products and the activation are in fp32.
 
 split: cuBLAS computes gate and up, and one elementwise kernel joins them in place.
 fused: one tensor-core kernel computes both and joins them in registers, so only the hidden tensor is
-       written: one trip of it through memory, where split makes five. It needs 16-bit values, a
-       tile of rows, and layouts that TMA can read. Other calls run as split.
+       written: one trip of it through memory, where split makes five. It needs 16-bit values, and either
+       few rows or layouts that TMA can read. Other calls run as split.
 
-Products accumulate in fp32, and the activation is in fp32.
+cuBLAS computes the down product, unless the rows are few, and the products of the backward. For that, the
+forward also writes gate and up, and one elementwise kernel gives the gradients of both.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +19,29 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    """By a minimax polynomial for log2 Φ(-|x|). It is within 1e-7, at half the cost of erf."""
+    a = tl.abs(x)
+    p = -0.000247869768 + a * (-0.000132293961 + a * (2.63142275e-05 - a * 1.59684851e-06))
+    p = -1.15110657 + a * (-0.459191307 + a * (-0.0525632593 + a * (0.00718396298 + a * p)))
+    tail = tl.exp2(a * p - 1)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def _odds(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The activation is x / (1 + odds). For gelu_tanh they are exp(-2 √(2/π) (x + 0.044715 x³))."""
+    return tl.exp2(x * (-1.44269504 if ACTIVATION == "silu" else -2.30220820 - 0.102943240 * x * x))
+
+
+@triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        y = x / (1 + tl.exp2(x * -1.44269504))
-    elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), with u = sqrt(2/π) * (x + 0.044715 x³).
-        y = x / (1 + tl.exp2(x * (-2.30220820 - 0.102943240 * x * x)))
+    if ACTIVATION == "silu" or ACTIVATION == "gelu_tanh":
+        y = x / (1 + _odds(x, ACTIVATION))
     elif ACTIVATION == "gelu":
-        # x * Φ(x), with a minimax polynomial for log2 Φ(-|x|). Φ is within 1e-7, at half the cost of erf.
-        a = tl.abs(x)
-        p = -0.000247869768 + a * (-0.000132293961 + a * (2.63142275e-05 - a * 1.59684851e-06))
-        p = -1.15110657 + a * (-0.459191307 + a * (-0.0525632593 + a * (0.00718396298 + a * p)))
-        tail = tl.exp2(a * p - 1)
-        y = x * tl.where(x < 0, tail, 1 - tail)
+        y = x * _normal_cdf(x)
+    elif ACTIVATION == "none":
+        y = x
     else:
         y = tl.where(x < 0, 0.0, x)  # keeps NaN
         if ACTIVATION == "relu2":
@@ -37,14 +50,50 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _through(dy: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """dy times the activation's slope at x."""
+    if ACTIVATION == "silu" or ACTIVATION == "gelu_tanh":
+        share = 1 / (1 + _odds(x, ACTIVATION))
+        rate = 1.0 if ACTIVATION == "silu" else 1.59576912 + 0.214064449 * x * x
+        dx = dy * (share + x * share * (1 - share) * rate)
+    elif ACTIVATION == "gelu":
+        dx = dy * (_normal_cdf(x) + x * 0.398942280 * tl.exp2(-0.721347520 * x * x))
+    else:
+        dx = tl.where(x <= 0, 0.0, dy * 2 * x if ACTIVATION == "relu2" else dy)
+    return dx
+
+
+@triton.jit
 def activation_kernel(
-    gate_ptr: tl.tensor, up_ptr: tl.tensor, size: tl.tensor, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    out_ptr: tl.tensor, gate_ptr: tl.tensor, up_ptr: tl.tensor, size: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     hidden = _activate(tl.load(gate_ptr + i, i < size).to(tl.float32), ACTIVATION)
     if up_ptr is not None:
         hidden *= tl.load(up_ptr + i, i < size).to(tl.float32)
-    tl.store(gate_ptr + i, hidden, i < size)
+    tl.store((gate_ptr if out_ptr is None else out_ptr) + i, hidden, i < size)
+
+
+@triton.jit
+def backward_kernel(
+    out_ptr: tl.tensor, dhidden_ptr: tl.tensor, gate_ptr: tl.tensor, up_ptr: tl.tensor, N: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    # A row of `out` is dgate and then any dup, so that one product gives the gradients of both weights.
+    blocks = tl.cdiv(N, BLOCK)
+    row, n = (
+        (tl.program_id(0) // blocks).to(tl.int64),
+        tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK),
+    )
+    dhidden = tl.load(dhidden_ptr + row * N + n, n < N, eviction_policy="evict_first").to(tl.float32)
+    gate = tl.load(gate_ptr + row * N + n, n < N, eviction_policy="evict_first").to(tl.float32)
+    if up_ptr is not None:
+        up = tl.load(up_ptr + row * N + n, n < N, eviction_policy="evict_first").to(tl.float32)
+        tl.store(out_ptr + (2 * row + 1) * N + n, dhidden * _activate(gate, ACTIVATION), n < N)
+        dhidden *= up
+        row *= 2
+    tl.store(out_ptr + row * N + n, _through(dhidden, gate, ACTIVATION), n < N)
 
 
 @triton.jit
@@ -56,12 +105,43 @@ def _add_bias(values: tl.tensor, bias_ptr: tl.tensor, n: tl.tensor, N: tl.tensor
 
 
 @triton.jit(do_not_specialize=["M"])
+def thin_kernel(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, w_ptr: tl.tensor, w_up_ptr: tl.tensor,
+    b_ptr: tl.tensor, b_up_ptr: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    w_n: tl.tensor, w_k: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    # One layer, for few rows. The time is that of reading the weights, so tiles are narrow and deep.
+    first = tl.program_id(0).to(tl.int64) * BLOCK_N
+    m, n = tl.arange(0, BLOCK_M)[:, None].to(tl.int64), first + tl.arange(0, BLOCK_N)[None, :]
+    total, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)
+        x = tl.load(x_ptr + m * K + k[None, :], (m < M) & (k[None, :] < K), 0.0)
+        at, mask = n * w_n + k[:, None].to(tl.int64) * w_k, (n < N) & (k[:, None] < K)
+        total = tl.dot(x, tl.load(w_ptr + at, mask, 0.0, eviction_policy="evict_first"), total)
+        if w_up_ptr is not None:
+            up = tl.dot(x, tl.load(w_up_ptr + at, mask, 0.0, eviction_policy="evict_first"), up)
+    total = _activate(_add_bias(total, b_ptr, first, N), ACTIVATION)
+    if w_up_ptr is not None:
+        total *= _add_bias(up, b_up_ptr, first, N)
+    tl.store(out_ptr + m * N + n, total, (m < M) & (n < N))
+
+
+@triton.jit
+def _keep(values: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor) -> tl.tensor:
+    if out is not None:
+        out.store([m, n], values.to(out.dtype))
+    return values
+
+
+@triton.jit(do_not_specialize=["M"])
 def hidden_kernel(
-    out: tl.tensor, x: tl.tensor, weights: tl.tensor, b_gate_ptr: tl.tensor, b_up_ptr: tl.tensor,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    out: tl.tensor, gate_out: tl.tensor, up_out: tl.tensor, x: tl.tensor, weights: tl.tensor,
+    b_gate_ptr: tl.tensor, b_up_ptr: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
     ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    # out, x and weights are TMA descriptors: reads past an edge give zeros, and writes there are dropped.
+    # The matrices are TMA descriptors: reads past an edge give zeros, and writes there are dropped.
     # A tile has two halves: gate and up of the same columns, or without up, two blocks of columns.
     BLOCK_M: tl.constexpr = x.block_shape[0]
     BLOCK_K: tl.constexpr = x.block_shape[1]
@@ -87,13 +167,13 @@ def hidden_kernel(
         left, right = both.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
         if LAYOUT == "up_gate":
             left, right = right, left
-        left = _activate(_add_bias(left, b_gate_ptr, n, N), ACTIVATION)
+        left = _activate(_keep(_add_bias(left, b_gate_ptr, n, N), gate_out, m, n), ACTIVATION)
         if GATED:
-            out.store([m, n], (left * _add_bias(right, b_up_ptr, n, N)).to(out.dtype))
+            _keep(left * _keep(_add_bias(right, b_up_ptr, n, N), up_out, m, n), out, m, n)
         else:
-            out.store([m, n], left.to(out.dtype))
-            right = _activate(_add_bias(right, b_gate_ptr, n + HALF, N), ACTIVATION)
-            out.store([m, n + HALF], right.to(out.dtype))
+            _keep(left, out, m, n)
+            right = _keep(_add_bias(right, b_gate_ptr, n + HALF, N), gate_out, m, n + HALF)
+            _keep(_activate(right, ACTIVATION), out, m, n + HALF)
 
 
 VARIANT = "fused"
@@ -103,8 +183,13 @@ BLOCK_N = 256  # gate and up together
 BLOCK_K = 64
 GROUP = 16
 WARPS = 8
-STAGES = 4
+STAGES = 4  # fewer where shared memory is short
 PROGRAMS_PER_SM = 1  # resident programs, which loop over the tiles
+THIN_N = 32  # with few rows: the most columns in a tile,
+THIN_TILE = 8192  # and the weights in a stage
+THIN_WARPS = 4
+THIN_STAGES = 4
+PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {
     "BLOCK": [1024, 2048, 4096],
     "BLOCK_M": [64, 128, 256],
@@ -114,12 +199,15 @@ TUNABLES = {
     "WARPS": [4, 8],
     "STAGES": [2, 3, 4, 5],
     "PROGRAMS_PER_SM": [1, 2],
+    "THIN_N": [16, 32, 64],
 }
 VARIANTS = {
-    "fused": ["BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP", "WARPS", "STAGES", "PROGRAMS_PER_SM"],
+    "fused": ["BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP", "WARPS", "STAGES", "PROGRAMS_PER_SM", "THIN_N"],
     "split": ["BLOCK"],
 }
 
+BACKWARD = True
+THIN_ROWS = 64
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -128,8 +216,24 @@ def fits(shared_memory: int, itemsize: int) -> bool:
     if VARIANT == "split" or itemsize != 2:
         return True
     in_registers = BLOCK_M * BLOCK_N <= 128 * 32 * WARPS  # at most 128 sums for each thread
-    values = STAGES * (BLOCK_M + BLOCK_N) * BLOCK_K + BLOCK_M * BLOCK_N // 2
-    return in_registers and PROGRAMS_PER_SM * (values * itemsize + 1024) <= shared_memory
+    return in_registers and _stages(shared_memory) >= 2
+
+
+def _stages(shared_memory: int) -> int:
+    room = shared_memory // PROGRAMS_PER_SM - BLOCK_M * BLOCK_N - 1024
+    return min(STAGES, room // (2 * (BLOCK_M + BLOCK_N) * BLOCK_K))
+
+
+def _card(x: torch.Tensor) -> tuple[int, int, bool]:
+    """Its multiprocessors, a program's shared memory, and whether to use TMA."""
+    if not x.is_cuda:
+        return 2, 227 * 1024, not PORTABLE
+    card: Any = torch.cuda.get_device_properties(x.device)
+    return card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9 and not PORTABLE
+
+
+def _contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _tma_reads(matrix: torch.Tensor) -> bool:
@@ -159,56 +263,113 @@ def _describe(w_gate: torch.Tensor, w_up: torch.Tensor | None) -> tuple[TensorDe
     return TensorDescriptor(first, [2, N, K], [abs(gap), step, 1], [2, BLOCK_N // 2, BLOCK_K]), layout
 
 
-def _split(
-    x: torch.Tensor,
-    w_gate: torch.Tensor,
-    w_up: torch.Tensor | None,
-    b_gate: torch.Tensor | None,
-    b_up: torch.Tensor | None,
-    activation: str,
-) -> torch.Tensor:
-    gate = F.linear(x, w_gate, b_gate).contiguous()
-    up = None if w_up is None else F.linear(x, w_up, b_up).contiguous()
-    if size := gate.numel():
-        with torch.cuda.device(x.get_device()):
-            activation_kernel[((size + BLOCK - 1) // BLOCK,)](
-                gate, up, size, ACTIVATION=activation, BLOCK=BLOCK
-            )
-    return gate
-
-
-def _fused(
-    x: torch.Tensor,
-    w_gate: torch.Tensor,
-    w_up: torch.Tensor | None,
-    b_gate: torch.Tensor | None,
-    b_up: torch.Tensor | None,
-    activation: str,
-) -> torch.Tensor:
-    (M, K), N = x.shape, w_gate.shape[0]
-    described = BLOCK_M <= M < 2**30 and N % 8 == 0 and _tma_reads(x) and _describe(w_gate, w_up)
-    if not described:
-        return _split(x, w_gate, w_up, b_gate, b_up, activation)
-    weights, layout = described
+def _thin(
+    x: torch.Tensor, weight: torch.Tensor, w_up: torch.Tensor | None,
+    bias: torch.Tensor | None, b_up: torch.Tensor | None, activation: str,
+) -> torch.Tensor:  # fmt: skip
+    (M, K), N = x.shape, weight.shape[0]
+    processors, shared_memory, _ = _card(x)
+    m, n, matrices = 16 if M <= 16 else 32 if M <= 32 else 64, THIN_N, 1 if w_up is None else 2
+    while n > 16 and 3 * processors * n > 4 * N:
+        n //= 2
+    k = THIN_TILE // max(m, matrices * n)
     out = x.new_empty(M, N)
-    columns = BLOCK_N if w_up is None else BLOCK_N // 2
-    tiles = ((M + BLOCK_M - 1) // BLOCK_M) * ((N + columns - 1) // columns)
-    processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
     with torch.cuda.device(x.get_device()):
-        hidden_kernel[(min(tiles, PROGRAMS_PER_SM * processors),)](
-            TensorDescriptor.from_tensor(out, [BLOCK_M, BLOCK_N // 2]),
-            TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
-            weights,
-            None if b_gate is None else b_gate.contiguous(),
-            None if b_up is None else b_up.contiguous(),
-            M, N, K, ACTIVATION=activation, LAYOUT=layout, GROUP=GROUP, num_warps=WARPS, num_stages=STAGES,
+        thin_kernel[((N + n - 1) // n,)](
+            out, x.contiguous(), weight, w_up, _contiguous(bias), _contiguous(b_up), M, N, K,
+            *weight.stride(), ACTIVATION=activation, BLOCK_M=m, BLOCK_N=n, BLOCK_K=k,
+            num_warps=THIN_WARPS, num_stages=min(THIN_STAGES, shared_memory // (2 * (m + matrices * n) * k)),
         )  # fmt: skip
     return out
 
 
+def _split(
+    x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor | None,
+    b_gate: torch.Tensor | None, b_up: torch.Tensor | None, activation: str, keep: bool,
+) -> list[torch.Tensor]:  # fmt: skip
+    """The hidden tensor, and with `keep` the gate and any up after it."""
+    gate = F.linear(x, w_gate, b_gate).contiguous()
+    up = None if w_up is None else F.linear(x, w_up, b_up).contiguous()
+    out = torch.empty_like(gate) if keep else None
+    if size := gate.numel():
+        with torch.cuda.device(x.get_device()):
+            activation_kernel[((size + BLOCK - 1) // BLOCK,)](
+                out, gate, up, size, ACTIVATION=activation, BLOCK=BLOCK
+            )
+    return [tensor for tensor in (out, gate, up) if tensor is not None] if keep else [gate]
+
+
+def _results(
+    x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor | None, *rest: Any
+) -> list[torch.Tensor]:
+    count = 1 if not rest[-1] else 2 if w_up is None else 3
+    return [x.new_empty(x.shape[0], w_gate.shape[0]) for _ in range(count)]
+
+
+def _fused(
+    x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor | None,
+    b_gate: torch.Tensor | None, b_up: torch.Tensor | None, activation: str, keep: bool,
+) -> list[torch.Tensor]:  # fmt: skip
+    (M, K), N = x.shape, w_gate.shape[0]
+    described = BLOCK_M <= M < 2**30 and N % 8 == 0 and _tma_reads(x) and _describe(w_gate, w_up)
+    if not described:
+        return _split(x, w_gate, w_up, b_gate, b_up, activation, keep)
+    weights, layout = described
+    results = _results(x, w_gate, w_up, keep)
+    outs = [TensorDescriptor.from_tensor(result, [BLOCK_M, BLOCK_N // 2]) for result in results]
+    columns = BLOCK_N if w_up is None else BLOCK_N // 2
+    tiles = ((M + BLOCK_M - 1) // BLOCK_M) * ((N + columns - 1) // columns)
+    processors, shared_memory, _ = _card(x)
+    with torch.cuda.device(x.get_device()):
+        hidden_kernel[(min(tiles, PROGRAMS_PER_SM * processors),)](
+            *[*outs, None, None][:3], TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]), weights,
+            _contiguous(b_gate), _contiguous(b_up), M, N, K, ACTIVATION=activation, LAYOUT=layout,
+            GROUP=GROUP, num_warps=WARPS, num_stages=_stages(shared_memory),
+        )  # fmt: skip
+    return results
+
+
 # TMA needs aligned addresses, which torch.compile cannot see. So a graph calls _fused as one operator.
 _fused_op = torch.library.custom_op(f"{__name__.replace('.', '_')}::hidden", _fused, mutates_args=())
-_fused_op.register_fake(lambda x, w_gate, *rest: x.new_empty(x.shape[0], w_gate.shape[0]))
+_fused_op.register_fake(_results)
+
+
+def _hidden(x: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    if VARIANT == "split" or x.dtype == torch.float32 or not _card(x)[2]:
+        return _split(x, *rest)
+    return _fused_op(x, *rest) if torch.compiler.is_compiling() else _fused(x, *rest)
+
+
+class Hidden(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor | None,
+        b_gate: torch.Tensor | None, b_up: torch.Tensor | None, activation: str,
+    ) -> torch.Tensor:  # fmt: skip
+        hidden, *kept = _hidden(x, w_gate, w_up, b_gate, b_up, activation, True)
+        ctx.save_for_backward(x, w_gate, w_up, kept[0], None if w_up is None else kept[1])
+        ctx.activation = activation
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, dhidden: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("this MLP kernel has no second derivative")
+        x, w_gate, w_up, gate, up = ctx.saved_tensors
+        (M, N), needs = gate.shape, ctx.needs_input_grad
+        both = gate.new_empty(M, N if up is None else 2 * N)
+        if M:
+            with torch.cuda.device(x.get_device()):
+                backward_kernel[(M * ((N + BLOCK - 1) // BLOCK),)](
+                    both, dhidden.contiguous(), gate, up, N, ACTIVATION=ctx.activation, BLOCK=BLOCK
+                )
+        dx = both[:, :N] @ w_gate if needs[0] else None
+        if dx is not None and up is not None:
+            dx.addmm_(both[:, N:], w_up)
+        dweights = (both.T @ x).split(N) if needs[1] or needs[2] else [None]
+        dbiases = both.sum(0).split(N) if needs[3] or needs[4] else [None]
+        found = (dx, dweights[0], dweights[-1], dbiases[0], dbiases[-1], None)
+        return tuple(value if needs[i] else None for i, value in enumerate(found))
 
 
 def _is_linear(x: torch.Tensor, width: int, weight: torch.Tensor | None, bias: torch.Tensor | None) -> bool:
@@ -255,10 +416,17 @@ def kernel_fn(
     b_up: torch.Tensor | None = None,
     b_down: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    arguments = x.reshape(-1, x.shape[-1]), w_gate, w_up, b_gate, b_up, activation
-    if VARIANT == "split" or x.dtype == torch.float32:
-        hidden = _split(*arguments)
+    layer = x.reshape(-1, x.shape[-1]), w_gate, w_up, b_gate, b_up
+    trains = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (*layer, w_down, b_down)
+    )
+    thin = (
+        VARIANT == "fused" and x.dtype != torch.float32 and not trains and 0 < layer[0].shape[0] <= THIN_ROWS
+    )
+    if thin and (w_up is None or w_up.stride() == w_gate.stride()):
+        out = _thin(*layer, activation)
     else:
-        hidden = _fused_op(*arguments) if torch.compiler.is_compiling() else _fused(*arguments)
-    out = hidden if w_down is None else F.linear(hidden, w_down, b_down)
+        out = Hidden.apply(*layer, activation) if trains else _hidden(*layer, activation, False)[0]
+    if w_down is not None:
+        out = _thin(out, w_down, None, b_down, None, "none") if thin else F.linear(out, w_down, b_down)
     return out.view(*x.shape[:-1], out.shape[1])

@@ -81,7 +81,9 @@ def layernorm_kernel(
         mean = tl.sum(s, 1, keep_dims=True) / width
         centred = tl.where(column < width, s - mean, 0.0)
         inverse = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / width + eps)
-        tl.store(out_ptr + column, _affine(centred * inverse, weight_ptr, bias_ptr, column, width, offset), mask)
+        tl.store(
+            out_ptr + column, _affine(centred * inverse, weight_ptr, bias_ptr, column, width, offset), mask
+        )
     if stats_ptr is not None:
         tl.store(stats_ptr + 2 * row, mean, row < rows)
         tl.store(stats_ptr + 2 * row + 1, inverse, row < rows)
@@ -171,7 +173,7 @@ TILE = 2048  # narrow rows share a program until it holds this many elements
 PER_THREAD = 16  # elements that a thread holds, which sets the number of warps
 MAX_BLOCK = 16384  # a wider row is read in blocks
 BACKWARD_TILE = 4096
-BACKWARD_PER_THREAD = 16
+BACKWARD_PER_THREAD = 32
 BACKWARD_MAX_BLOCK = 8192
 BACKWARD_LOAD = 8192  # elements in the tiles of the programs that share a multiprocessor
 STAGES = 3
@@ -192,6 +194,12 @@ def _power_of_two(n: int, limit: int) -> int:
     while power < n and power < limit:
         power *= 2
     return power
+
+
+def _warps(tile: int) -> int:
+    """In a large tile a thread holds twice its share, or too few programs would fit a multiprocessor."""
+    warps = tile // (32 * PER_THREAD)
+    return min(warps // 2, 32) if warps > 8 else max(warps, 1)
 
 
 def _contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -219,7 +227,7 @@ def _forward(
             out, s, stats, x, _contiguous(residual), weight.contiguous(), _contiguous(bias),
             rows, width, stride, eps, offset,
             ALIGN=8 if width % 8 == 0 and stride % 8 == 0 else 1, ROWS=group, BLOCK=block,
-            WIDE=bool(width > block), num_warps=min(max(group * block // (32 * PER_THREAD), 1), 32),
+            WIDE=bool(width > block), num_warps=_warps(group * block),
         )  # fmt: skip
     return out, s
 

@@ -19,7 +19,7 @@ def _combine(a: tl.tensor, b: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _along(x: tl.tensor, AXIS: tl.constexpr, MAX: tl.constexpr) -> tl.tensor:
     # tl.max drops a NaN, so the sum brings it back.
-    return tl.max(x, AXIS) + tl.sum(tl.where(x == x, 0.0, x), AXIS) if MAX else tl.sum(x, AXIS)  # noqa: PLR0124
+    return tl.max(x, AXIS) + tl.sum(tl.where(x == x, 0.0, x), AXIS) if MAX else tl.sum(x, AXIS)
 
 
 @triton.jit(do_not_specialize=["outer"])
@@ -88,7 +88,8 @@ def _reduce(out: torch.Tensor, x: torch.Tensor, length: int, inner: int, op: str
     target = x.new_empty(outputs * parts, dtype=torch.float32) if parts > 1 else out
     reduce_kernel[(programs, parts)](
         target, x, outputs // inner, length, inner, span, MAX=op == "max", ALIGN=8 if inner % 8 == 0 else 1,
-        PEEL=bool(inner == 1 and length % 16 != 0 and block >= 128), OUTPUTS=group, BLOCK=block, num_warps=WARPS,
+        PEEL=bool(inner == 1 and length % 16 != 0 and block >= 128), OUTPUTS=group, BLOCK=block,
+        num_warps=WARPS,
     )  # fmt: skip
     if parts > 1:
         _reduce(out, target, parts, inner, op, may_split=False)

@@ -134,7 +134,7 @@ TILE = 2048  # narrow rows share a program until it holds this many elements
 PER_THREAD = 16  # elements that a thread holds, which sets the number of warps
 MAX_BLOCK = 16384  # a wider row is read in blocks
 BACKWARD_TILE = 4096
-BACKWARD_PER_THREAD = 16
+BACKWARD_PER_THREAD = 32
 BACKWARD_MAX_BLOCK = 16384
 BACKWARD_LOAD = 8192  # elements in the tiles of the programs that share a multiprocessor
 STAGES = 3
@@ -155,6 +155,12 @@ def _power_of_two(n: int, limit: int) -> int:
     while power < n and power < limit:
         power *= 2
     return power
+
+
+def _warps(tile: int) -> int:
+    """In a large tile a thread holds twice its share, or too few programs would fit a multiprocessor."""
+    warps = tile // (32 * PER_THREAD)
+    return min(warps // 2, 32) if warps > 8 else max(warps, 1)
 
 
 def _forward(
@@ -178,7 +184,7 @@ def _forward(
             out, s, inverse, x, None if residual is None else residual.contiguous(), weight.contiguous(),
             rows, width, stride, eps, offset,
             ALIGN=8 if width % 8 == 0 and stride % 8 == 0 else 1, ROWS=group, BLOCK=block,
-            WIDE=bool(width > block), num_warps=min(max(group * block // (32 * PER_THREAD), 1), 32),
+            WIDE=bool(width > block), num_warps=_warps(group * block),
         )  # fmt: skip
     return out, s
 

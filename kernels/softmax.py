@@ -15,7 +15,9 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def _peel(first: tl.tensor, count: tl.tensor, ALIGN: tl.constexpr, LANES: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _peel(
+    first: tl.tensor, count: tl.tensor, ALIGN: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """With an odd width, most rows start off a vector's boundary. This cuts `count` elements into a body of
     aligned vectors, and edges on either side. Returns the body's start and size, and the edges' columns."""
     start = (first + ALIGN - 1) // ALIGN * ALIGN
@@ -131,7 +133,9 @@ def backward_kernel(
             more = (row < rows) & (at < body)
             more_y = tl.load(y_ptr + start + at, more, 0.0, eviction_policy="evict_last")
             more_dy = tl.load(dy_ptr + start + at, more, 0.0, eviction_policy="evict_last")
-            products += tl.sum(tl.reshape(more_y.to(tl.float32) * more_dy.to(tl.float32), (ROWS, BLOCK // 8, 8)), 2)
+            products += tl.sum(
+                tl.reshape(more_y.to(tl.float32) * more_dy.to(tl.float32), (ROWS, BLOCK // 8, 8)), 2
+            )
     dot = tl.sum(products, 1, keep_dims=True)
     if EDGES:
         tl.store(dx_ptr + edge_at, edge_y * (edge_dy - dot), edge_mask)
@@ -196,7 +200,16 @@ def _launch_wide(out: torch.Tensor, x: torch.Tensor, rows: int, width: int, gap:
     stats = x.new_empty((rows, parts, 2), dtype=torch.float32)
     for tensors in ((None, stats, None), (out, None, stats)):
         wide_kernel[(rows, parts)](
-            *tensors, x, width, gap, span, ALIGN=8, BLOCK=PART_BLOCK, MAX_PARTS=MAX_PARTS, STAGES=1, num_warps=8
+            *tensors,
+            x,
+            width,
+            gap,
+            span,
+            ALIGN=8,
+            BLOCK=PART_BLOCK,
+            MAX_PARTS=MAX_PARTS,
+            STAGES=1,
+            num_warps=8,
         )
 
 
@@ -215,7 +228,9 @@ def _forward(x: torch.Tensor) -> torch.Tensor:
             _launch_wide(out, x, rows, width, gap)
         else:
             tiling = _tiling(width)
-            softmax_kernel[((rows + tiling["ROWS"] - 1) // tiling["ROWS"],)](out, x, rows, width, gap, **tiling)
+            softmax_kernel[((rows + tiling["ROWS"] - 1) // tiling["ROWS"],)](
+                out, x, rows, width, gap, **tiling
+            )
     return out
 
 
