@@ -1,12 +1,7 @@
 // Tensor-core building blocks of sm_80 and later. Shared memory is addressed by 32-bit offsets.
 #pragma once
 
-#include "host.cuh"
-
-template <class T>
-constexpr bool is_bf16 = std::is_same_v<T, __nv_bfloat16>;
-
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+#include "device.cuh"
 
 // Where 16-byte piece `piece` of `row` lies in a tile of 128-byte rows. This is TMA's 128-byte swizzle: it
 // spreads a column of 8 rows over all banks.
@@ -53,19 +48,4 @@ __device__ void mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
   if constexpr (is_bf16<T>) MMA("bf16");
   else MMA("f16");
 #undef MMA
-}
-
-// Rounds two neighbouring elements into one register.
-template <class T>
-__device__ uint32_t pack(float first, float second) {
-  uint32_t pair;
-  if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  return pair;
-}
-
-template <class T>
-__device__ float unpack(uint32_t pair, bool second) {
-  if constexpr (is_bf16<T>) return __uint_as_float(second ? pair & 0xffff0000 : pair << 16);
-  else return __half2float(__ushort_as_half(second ? pair >> 16 : pair));
 }

@@ -5,7 +5,7 @@
 
 #include "ampere.cuh"
 
-#if HOPPER
+#if HOPPER && !PORTABLE
 #include <cuda.h>
 
 // True in one lane of a converged warp. Unlike a test of the lane, it lets ptxas use uniform registers.
@@ -14,6 +14,9 @@ __device__ inline bool elect_one() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
+
+// Tells ptxas that all lanes agree.
+__device__ inline int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 // An mbarrier is 8 bytes of shared memory. Its phase ends when all arrivals and expected bytes are in.
 __device__ inline void mbarrier_init(uint32_t barrier, int arrivals) {
@@ -39,16 +42,9 @@ __device__ inline void mbarrier_expect(uint32_t barrier, int bytes) {
 // Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
 __device__ inline void mbarrier_wait(uint32_t barrier, int parity) {
   uint32_t done;
-#ifdef WATCHDOG
-  uint32_t start = clock();
-#endif
   do {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
-#ifdef WATCHDOG
-    // A fault ends the kernel as a trap would, and leaves the register allocation alone.
-    if (!done && uint32_t(clock()) - start > 1u << 30) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull));
-#endif
   } while (!done);
 }
 
@@ -67,10 +63,6 @@ __device__ inline void barrier_sync(int name, int threads) {
 
 __device__ inline void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // These move registers between whole warpgroups, in a kernel with __launch_bounds__(threads, 1).
@@ -134,10 +126,8 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
                  "[%1, {" coordinates "}], [%0];" ::"r"(from), "l"(&map), "n"(0), operands : "memory");   \
   }
 #define TMA_XY "r"(x), "r"(y)
-#define TMA_XYZ TMA_XY, "r"(z)
-#define TMA_XYZW TMA_XYZ, "r"(w)
+#define TMA_XYZW TMA_XY, "r"(z), "r"(w)
 TMA_COPIES("2d", "%3, %4", TMA_XY, int x, int y)
-TMA_COPIES("3d", "%3, %4, %5", TMA_XYZ, int x, int y, int z)
 TMA_COPIES("4d", "%3, %4, %5, %6", TMA_XYZW, int x, int y, int z, int w)
 
 __device__ inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -215,8 +205,6 @@ __device__ void pin(float (&d)[Count]) {
                 __VA_ARGS__ : "r"(+accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),        \
                 "n"(+MnMajorB))                                                                            \
   }
-WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, WGMMA_8(0))
-WGMMA(32, WGMMA_TO_9 ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, WGMMA_8(0), WGMMA_8(8))
 WGMMA(64, WGMMA_TO_29 ",%30,%31", 32, 33, 34, 35, 36, 37, 38, WGMMA_32(0))
 WGMMA(128, WGMMA_TO_59 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, WGMMA_32(0), WGMMA_32(32))
 WGMMA(192, WGMMA_TO_89 ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102, WGMMA_32(0), WGMMA_32(32),

@@ -87,7 +87,7 @@ void launch(void (*kernel)(Parameters...), Launch shape, auto... arguments) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
   }
-  if (shape.early && __CUDA_ARCH_LIST__ >= 900) {
+  if (shape.early) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
