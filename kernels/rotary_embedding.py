@@ -7,6 +7,7 @@ The maths is in fp32 and rounds once. x is read once where it lies, whatever its
 the tables serves a block of heads. The backward is the transposed rotation, and is for x alone.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -177,5 +178,7 @@ def kernel_fn(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = True, full_tables: bool = False
 ) -> Any:
     if x.requires_grad and torch.is_grad_enabled():
+        # The kernel needs these widths as constants. Dynamo fails if it learns that inside a Function.
+        operator.index(x.shape[-1]), operator.index(cos.shape[-1])
         return Rotary.apply(x, cos, sin, interleaved, full_tables)
     return _rotate(x, cos, sin, interleaved, full_tables, transposed=False)

@@ -1,9 +1,10 @@
-"""The Triton starters with no GPU: run in the interpreter, and compiled for sm_90.
+"""The Triton starters with no GPU: run in the interpreter, and compiled for Hopper and the cards before it.
 
 Triton picks its mode when it is imported, so each check runs this file in a process of its own.
 """
 
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,11 +12,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from starter_calls import calls
-from starter_checks import ACTIVATIONS, FORMULAS, ROOT, check_activation, check_starter
+from starter_checks import (
+    ACTIVATIONS,
+    FORMULAS,
+    ROOT,
+    TENSOR_CORE_FAMILIES,
+    as_tuple,
+    check_activation,
+    check_starter,
+    trained,
+)
 
 from autokernel_ci.runtime.kernel_file import load_kernel
 
-H100_SHARED_MEMORY = 232448
+SHARED_MEMORY = {90: 232448, 89: 101376, 80: 166912}
 
 
 def starter(family, **values):
@@ -32,8 +42,16 @@ def interpret():
         assert starter("cross_entropy").kernel_fn(torch.ones(2, 16), torch.tensor([3, target])).isnan()
 
 
-def compile_instead_of_launching():
-    """Make every launch compile for sm_90 and run nothing. Returns the list of what was compiled."""
+def interpret_backward():
+    for family in FORMULAS:
+        if hasattr(kernel := starter(family), "BACKWARD"):
+            check_starter(
+                kernel, family, torch.float16 if family == "fused_mlp" else torch.float32, "cpu", True
+            )
+
+
+def compile_instead_of_launching(arch=90):
+    """Make every launch compile for `arch` and run nothing. Returns the list of what was compiled."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -41,7 +59,7 @@ def compile_instead_of_launching():
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
     )
     compiled, run = [], triton.JITFunction.run
@@ -52,23 +70,42 @@ def compile_instead_of_launching():
 def compile_for_hopper():
     compiled = compile_instead_of_launching()
     for family in FORMULAS:
-        kernel = starter(family)
-        kernel.kernel_fn(*calls(family, torch.bfloat16, "cpu")[0])
-        assert not hasattr(kernel, "fits") or kernel.fits(H100_SHARED_MEMORY, 2)
-    assert all(kernel.metadata.shared <= H100_SHARED_MEMORY for kernel in compiled)
+        kernel, args = starter(family), calls(family, torch.bfloat16, "cpu")[0]
+        kernel.kernel_fn(*args)
+        if hasattr(kernel, "BACKWARD"):
+            as_tuple(kernel.kernel_fn(*trained(family, args)))[0].sum().backward()
+        assert not hasattr(kernel, "fits") or kernel.fits(SHARED_MEMORY[90], 2)
+    assert all(kernel.metadata.shared <= SHARED_MEMORY[90] for kernel in compiled)
     ptx = {kernel.name: kernel.asm["ptx"] for kernel in compiled}
-    assert "wgmma" in ptx["hidden_kernel"] and "cp.async.bulk.tensor" in ptx["hidden_kernel"]
-    assert "ld.global.v4" in ptx["row_loss_kernel"]  # though its rows have an odd width
+    for name in ("tma_kernel", "hidden_kernel", "attention_kernel"):
+        assert "wgmma" in ptx[name] and "cp.async.bulk.tensor" in ptx[name]
+    assert re.search(r"ld\.global\S*\.v4", ptx["row_loss_kernel"])  # though its rows have an odd width
 
 
-@pytest.mark.parametrize("check", ["interpret", "compile_for_hopper"])
+def compile_for_older(arch):
+    """At the sizes that need the most shared memory."""
+    compiled, arch = compile_instead_of_launching(int(arch)), int(arch)
+    x, q = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(512, 512), (1, 1, 512, 128)])
+    arguments = {"matmul": (x, x.T), "fused_mlp": (x[:64], x, x, None), "flash_attention": (q, q, q)}
+    for family in TENSOR_CORE_FAMILIES:
+        kernel = starter(family)
+        kernel._card = lambda x: (1, SHARED_MEMORY[arch], False)
+        kernel.kernel_fn(*arguments[family])
+        assert "mma.sync" in compiled[-1].asm["ptx"] and compiled[-1].metadata.shared <= SHARED_MEMORY[arch]
+        assert family == "fused_mlp" or kernel.fits(SHARED_MEMORY[arch], 2)
+
+
+@pytest.mark.parametrize(
+    "check",
+    ["interpret", "interpret_backward", "compile_for_hopper", "compile_for_older 80", "compile_for_older 89"],
+)
 def test_starters(check):
     pytest.importorskip("triton")
-    env = os.environ | {"TRITON_INTERPRET": str(int(check == "interpret"))}
-    command = [sys.executable, "-Wignore::RuntimeWarning", __file__, check]
+    env = os.environ | {"TRITON_INTERPRET": str(int(check.startswith("interpret")))}
+    command = [sys.executable, "-Wignore::RuntimeWarning", __file__, *check.split()]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])
