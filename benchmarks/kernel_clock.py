@@ -17,7 +17,6 @@ class Contender:
     function: Callable[..., Any]
     args: Sequence[Any]
     in_place: bool = False  # it overwrites its inputs or its gradients, so they are restored between calls
-    waits: bool = False  # it waits for the device, so no CUDA graph can hold it
 
 
 class Call:
@@ -26,11 +25,11 @@ class Call:
     def __init__(self, contender: Contender, stream: torch.cuda.Stream) -> None:
         self.contender = contender
         self._inputs = [x for x in leaves(torch.Tensor, list(contender.args)) if x.is_floating_point()]
-        self._gradients: list[torch.Tensor] = []
+        self.gradients: list[torch.Tensor] = []
         before = [x.detach().clone() for x in self._inputs] if contender.in_place else []
         warm_up_on(stream, self)
-        before += [torch.randn_like(g) if g.dim() else torch.ones_like(g) for g in self._gradients]
-        targets = [*self._inputs, *self._gradients]
+        before += [torch.randn_like(g) if g.dim() else torch.ones_like(g) for g in self.gradients]
+        targets = [*self._inputs, *self.gradients]
         self._before = list(zip(targets, before, strict=True)) if contender.in_place else []
 
     def __call__(self) -> Any:
@@ -38,10 +37,10 @@ class Call:
         if not (sources := [x for x in self._inputs if x.requires_grad]):
             return result
         outputs = leaves(torch.Tensor, result)
-        self._gradients = self._gradients or [
+        self.gradients = self.gradients or [
             torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs
         ]
-        return result, torch.autograd.grad(outputs, sources, self._gradients)
+        return result, torch.autograd.grad(outputs, sources, self.gradients)
 
     def restore(self) -> None:
         for target, values in self._before:
@@ -63,10 +62,7 @@ def time_in_turns(
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         pool = torch.cuda.graph_pool_handle()
-        runs = {
-            name: call if call.contender.waits else capture(call, pool, stream)[0].replay
-            for name, call in calls.items()
-        }
+        graphs = {name: capture(call, pool, stream)[0] for name, call in calls.items()}
         events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in calls}
         with torch.cuda.stream(stream):
             torch.cuda._sleep(1 << 21)  # the host gets ahead, so the device never waits for it
@@ -76,12 +72,12 @@ def time_in_turns(
                 torch.cuda._sleep(1 << 15)
                 evict.zero_()
                 start.record()
-                runs[name]()
+                graphs[name].replay()
                 end.record()
                 events[name].append((start, end))
         torch.cuda.synchronize()
         for name, pairs in events.items():  # the first replay uploads the graph
             times[name].append(statistics.median(1e3 * start.elapsed_time(end) for start, end in pairs[1:]))
-        del runs
+        del graphs
         torch.cuda.empty_cache()
     return times

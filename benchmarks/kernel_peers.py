@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autokernel_ci.profiling.families import family_named
 from benchmarks.kernel_clock import Contender
@@ -41,6 +42,44 @@ def torch_peers(family: str, args: Sequence[Any], compiled: bool = True) -> dict
     return peers
 
 
+class KnownAnswers(TorchDispatchMode):
+    """What the host reads from the device is noted, and given back while a CUDA graph records."""
+
+    answers: list[Any]
+
+    def __enter__(self) -> Any:
+        self.recording = torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+        self.answers = self.answers if self.recording else []
+        self.next = iter(self.answers)
+        return super().__enter__()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten._local_scalar_dense.default:
+            return func(*args, **kwargs or {})
+        if not self.recording:
+            self.answers.append(func(*args))
+        return next(self.next)
+
+
+class LigerLoss(torch.autograd.Function):
+    """Liger's cross-entropy waits for the device four times. This is its work alone, fit for a graph."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, known: KnownAnswers) -> Tensor:
+        from liger_kernel.ops.cross_entropy import cross_entropy_forward
+
+        with known:
+            loss, *_, gradient = cross_entropy_forward(
+                logits, targets, None, -100, 0.0, 0.0, "mean", None, False
+            )
+        ctx.gradient = gradient.detach()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.gradient, None, None
+
+
 def liger_autotuners() -> list[Any]:
     if importlib.util.find_spec("liger_kernel") is None:
         return []
@@ -65,10 +104,8 @@ def liger_peers(family: str, args: Sequence[Any]) -> Iterator[Contender]:
         case "softmax":
             yield Contender(ops.LigerSoftmaxFunction.apply, args)
         case "cross_entropy":
-            own = x.detach().clone().requires_grad_(trains), args[1]
-            yield Contender(
-                lambda *both: ops.LigerCrossEntropyFunction.apply(*both, None)[0], own, trains, waits=True
-            )
+            own = x.detach().clone().requires_grad_(trains), args[1], KnownAnswers()
+            yield Contender(LigerLoss.apply, own, in_place=trains)
         case "rotary_embedding":  # it turns halves, of two tensors that lie as [batch, length, heads, dim]
             q, k = (half.transpose(1, 2).contiguous().transpose(1, 2) for half in x.detach().chunk(2, 1))
             tables = [torch.cat((table, table), -1)[None] for table in args[1:]]

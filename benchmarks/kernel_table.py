@@ -18,13 +18,14 @@ from typing import Any
 
 import torch
 import torch._inductor.config
+from torch import Tensor
 
 from autokernel_ci.judge.stats import speedup
 from autokernel_ci.profiling.ceilings import roofline
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.project.library import starter_path
 from autokernel_ci.project.records import Roofline, Speedup
-from autokernel_ci.project.tensors import count_bytes
+from autokernel_ci.project.tensors import count_bytes, leaves
 from autokernel_ci.runtime.kernel_file import load_kernel
 from benchmarks.kernel_cases import TABLES, Row
 from benchmarks.kernel_clock import Call, Contender, time_in_turns
@@ -40,7 +41,6 @@ class Result:
     row: Row
     line: Roofline
     times: dict[str, list[float]]
-    waits: bool  # Liger's form cannot go into a graph
 
     def fastest(self, names: Sequence[str]) -> list[float]:
         return min((self.times[name] for name in names if name in self.times), key=statistics.median)
@@ -54,7 +54,7 @@ class Result:
         gain, cells = self.gain, []
         for name in COLUMNS:
             us = statistics.median(self.times[name]) if name in self.times else None
-            cells.append("" if us is None else _microseconds(us) + "†" * (name == "Liger" and self.waits))
+            cells.append("" if us is None else _microseconds(us))
         floor = self.line.floor_us
         bound = ["", ""] if self.row.backward else [_microseconds(floor), f"{floor / gain.after_us:.0%}"]
         ratio = f"{gain.ratio:.2f}× ±{math.log(gain.high / gain.low) / 2:.1%}"
@@ -84,17 +84,25 @@ def ours(row: Row, args: list[Any]) -> dict[str, Contender]:
     }
 
 
-@torch.no_grad()
 def check(row: Row, args: list[Any], contenders: dict[str, Contender]) -> None:
-    """No time is printed for a wrong result. The judge is far stricter, and checks the gradients."""
-    reference = family_named(row.family).reference
-    exact = reference(
-        *(a.float() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args)
-    )
+    """No time is printed for a wrong result or gradient. The judge is far stricter."""
+    tolerance, stream = torch.finfo(torch.bfloat16).eps, torch.cuda.current_stream()
+    if row.family == "cross_entropy":  # in bf16, random logits give the same loss whatever the targets
+        args = [*args, True]
+    wide = [
+        a.detach().float().requires_grad_(a.requires_grad)
+        if isinstance(a, Tensor) and a.is_floating_point()
+        else a
+        for a in args
+    ]
+    reference = Call(Contender(family_named(row.family).reference, wide), stream)
     for name, contender in contenders.items():
-        error = (contender.function(*args) - exact).norm() / exact.norm()
-        if not error < torch.finfo(torch.bfloat16).eps:
-            raise SystemExit(f"the {name} {row.family} starter is off by {error:.2g} at {row}")
+        call = Call(Contender(contender.function, args), stream)
+        reference.gradients = [gradient.float() for gradient in call.gradients]
+        for value, exact in zip(leaves(Tensor, call()), leaves(Tensor, reference()), strict=True):
+            error = ((value - exact).norm() / exact.norm()).item()
+            if not error < (1e-5 if value.dtype == torch.float32 else tolerance):
+                raise SystemExit(f"the {name} {row.family} starter is off by {error:.2g} at {row}")
 
 
 def measure(row: Row) -> Result:
@@ -107,7 +115,7 @@ def measure(row: Row) -> Result:
         times["Liger"] = min((times.pop(name) for name in liger), key=statistics.median)
     nbytes = count_bytes([args, family.reference(*args)])
     line = roofline(family.flops(*args), nbytes, torch.bfloat16, args[0].device)
-    return Result(row, line, times, any(peer.waits for peer in liger.values()))
+    return Result(row, line, times)
 
 
 def fill_caches(job: tuple[Row, str, int]) -> None:
@@ -148,12 +156,14 @@ def main() -> None:
     torch._inductor.config.compile_threads = 1
     rows = [row for table in tables.values() for row in table]
     jobs = [(row, whose, 0) for whose in ("ours", "torch", "Liger") for row in rows]
-    mlps = {row.backward: row for row in rows if row.family == "fused_mlp"}.values()
+    mlps = [row for row in rows if row.family == "fused_mlp"]
     jobs = [(row, "Liger", part) for row in mlps for part in range(1, SLICES)] + jobs
     with multiprocessing.get_context("fork").Pool(min(os.cpu_count() or 1, 16)) as pool:
         pool.map(fill_caches, jobs, chunksize=1)
 
-    packages = ["torch", "triton", *["liger_kernel"] * bool(importlib.util.find_spec("liger_kernel"))]
+    packages = ["torch", "triton", "liger_kernel"]
+    if importlib.util.find_spec(packages[-1]) is None:
+        print(f"{packages.pop()} is not installed, so a peer is missing and the ratios are too high.")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"{torch.cuda.get_device_name()}, {versions}. Times are in µs.")
     for name, table in tables.items():

@@ -8,7 +8,7 @@
 __device__ inline uint32_t swizzled(int row, int piece) { return row * 128 + ((piece ^ row) & 7) * 16; }
 
 // Reads `bytes` (0 to 16) and fills the rest of the 16 with zeros. Both addresses are multiples of 16.
-__device__ inline void cp_async(uint32_t to, const void* from, int bytes = 16) {
+__device__ inline void cp_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 

@@ -178,8 +178,8 @@ __device__ void attend_tiles(HopperShared<D>& shared, const Maps& maps, const Pr
                              int warp) {
   using S = HopperShared<D>;
   const int group = warp / 4, row = warp * 16;
-  float scores[S::KEYS / 2], out[D / 2];
-  uint32_t weights[S::KEYS / 4];
+  float scores[S::KEYS / 2], out[D / 2] = {};  // with these unset, CUDA 12.8 serialises the products
+  uint32_t weights[S::KEYS / 4] = {};
   Softmax softmax;
 
   // The warpgroups start their products in turns.
@@ -334,7 +334,7 @@ inline bool suits_hopper(const Problem& p) {
     return x.aligned && (x.batch || p.batch == 1) && (x.head || heads == 1) && (x.row || length == 1);
   };
   int key_heads = p.heads / p.sharing;
-  return p.dim <= 128 && p.dim % 8 == 0 && p.scale > 0 && readable(p.out, p.heads, p.queries) &&
+  return p.dim % 8 == 0 && p.scale > 0 && readable(p.out, p.heads, p.queries) &&
          readable(p.q, p.heads, p.queries) && readable(p.k, key_heads, p.keys) &&
          readable(p.v, key_heads, p.keys);
 }

@@ -71,14 +71,13 @@ __global__ void __launch_bounds__(1024)
 void cross_entropy(Tensor out, Tensor logits, Tensor targets) {
   int rows = logits.size(0), width = logits.size(1);
   float* losses = out.data<float>() + 1;
-  with_type(logits, [&]<class T> {
+  with_type(logits, [&]<class T>() {
     int vectors = ceil_div(width, PER_VECTOR<T>);
-    Teams teams =
-        Teams::plan(rows, vectors, PER_THREAD, THREADS, max(BLOCKS, Teams::blocks_to_fill(rows, vectors)));
+    Teams teams = Teams::plan(rows, vectors, PER_THREAD, THREADS, Teams::blocks_to_fill(rows, vectors));
     launch(row_loss_kernel<T>, teams.shape(), losses, logits.data<T>(), targets.data<int64_t>(),
            logits.stride(0), width, teams);
   });
-  with_type(out, [&]<class T> {
+  with_type(out, [&]<class T>() {
     Launch shape{.grid = 1, .threads = min(ceil_div(rows, 256) * 32, 1024), .early = ON_HOPPER};
     launch(mean_kernel<T>, shape, out.data<T>(), losses, targets.data<int64_t>(), rows);
   });

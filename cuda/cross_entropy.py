@@ -4,14 +4,13 @@ import torch
 
 from autokernel_ci import load_native
 
-PER_THREAD = 4  # vectors that a thread reads at once
+PER_THREAD = 8  # vectors that a thread reads at once
 THREADS = 512  # the most in a block
-BLOCKS = 1
 PORTABLE = False  # leave out what only Hopper has
 TUNABLES = {"PER_THREAD": [2, 4, 8], "THREADS": [128, 256, 512, 1024]}
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-library = load_native(__file__, PER_THREAD=PER_THREAD, THREADS=THREADS, BLOCKS=BLOCKS, PORTABLE=PORTABLE)
+library = load_native(__file__, PER_THREAD=PER_THREAD, THREADS=THREADS, PORTABLE=PORTABLE)
 
 
 def supports(logits: torch.Tensor, targets: torch.Tensor, upcast: bool = False) -> bool:

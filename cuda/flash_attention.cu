@@ -11,7 +11,7 @@ static Problem problem(Tensor q, Tensor k, Tensor v, bool causal, float scale) {
 
 // Calls `body.operator()<T, D>()`, where D is the head's size after padding.
 static void with_head_type(Tensor q, auto body) {
-  with_16_bit_type(q, [&]<class T> {
+  with_16_bit_type(q, [&]<class T>() {
     if (q.size(3) <= 64) body.template operator()<T, 64>();
     else if (q.size(3) <= 128) body.template operator()<T, 128>();
     else body.template operator()<T, 256>();
@@ -28,7 +28,7 @@ void cut_mask(Tensor pieces, Tensor mask) {
 void attend(Tensor out, Tensor q, Tensor k, Tensor v, Tensor pieces, bool causal, float scale) {
   Problem p = problem(q, k, v, causal, scale);
   p.out = Heads(out);
-  with_head_type(q, [&]<class T, int D> {
+  with_head_type(q, [&]<class T, int D>() {
 #if HOPPER && !PORTABLE
     if constexpr (D <= 128) {
       if (suits_hopper(p)) return launch_hopper<T, D>(p, Pieces(pieces));
@@ -45,7 +45,7 @@ void decode(Tensor out, Tensor q, Tensor k, Tensor v, Tensor mask, bool causal, 
   Problem p = problem(q, k, v, causal, scale);
   bool split = out.tensor->ndim == 5;
   if (!split) p.out = Heads(out);
-  with_head_type(q, [&]<class T, int D> {
+  with_head_type(q, [&]<class T, int D>() {
     launch_decode<T, D>(p, Mask(mask), split ? out.data<float>() : nullptr, split ? out.size(3) : 1);
   });
 }

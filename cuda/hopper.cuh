@@ -89,7 +89,11 @@ template <int Rank>
 CUtensorMap tensor_map(const void* data, const Axis (&axes)[Rank]) {
   static const auto encode = [] {
     void* function;
+#if CUDART_VERSION >= 12050
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+#else
+    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   cuuint64_t sizes[Rank], strides[Rank];
@@ -194,10 +198,10 @@ __device__ void pin(float (&d)[Count]) {
   }
 // i0 to i6 are the numbers of the operands that follow the accumulators.
 #define WGMMA(n, names, i0, i1, i2, i3, i4, i5, i6, ...)                                                   \
-  template <class T, bool MnMajorB = false, bool MnMajorA = false>                                         \
+  template <class T, bool MnMajorB = false>                                                                \
   __device__ void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b, bool accumulate = true) {               \
-    WGMMA_TYPED(n, i0, "{" names "}, %" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4,                        \
-                __VA_ARGS__ : "r"(+accumulate), "l"(a), "l"(b), "n"(+MnMajorA), "n"(+MnMajorB))            \
+    WGMMA_TYPED(n, i0, "{" names "}, %" #i1 ", %" #i2 ", p, 1, 1, 0, %" #i3,                               \
+                __VA_ARGS__ : "r"(+accumulate), "l"(a), "l"(b), "n"(+MnMajorB))                            \
   }                                                                                                        \
   template <class T, bool MnMajorB = false>                                                                \
   __device__ void wgmma(float (&d)[n / 2], const uint32_t* a, uint64_t b, bool accumulate = true) {        \

@@ -42,7 +42,7 @@ struct Moments {
 
 void layernorm(Tensor out, Tensor x, Tensor residual, Tensor weight, Tensor bias, float eps, float offset,
                bool keep_sum) {
-  with_type(x, [&]<class T> {
+  with_type(x, [&]<class T>() {
     launch_norm<Moments, T, T>(out, x, residual, weight, bias, eps, offset, keep_sum);
   });
 }

@@ -63,4 +63,5 @@ def kernel_fn(
         bias = None if bias is None else bias.contiguous()
         residual = None if residual is None else _rows(residual)
         library.layernorm(out, _rows(x), residual, weight.contiguous(), bias, eps, offset, keep_sum)
-    return (out[0], out[1]) if keep_sum else out
+    # With .data, autograd does not take a change to one result for a change to the other.
+    return (out[0].data, out[1].data) if keep_sum else out

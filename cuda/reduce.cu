@@ -123,7 +123,7 @@ void launch_reduce(Output out, const T* x, int64_t outer, Parts parts, int64_t i
     return launch(rows_kernel<T, MAX>, teams.shape(), out, x, parts, teams);
   }
   int n = inner % N == 0 && is_aligned(x) && is_aligned(out.data) ? N : 1;
-  // A block spans up to 256 bytes before it runs along the length, and is widened if the length is short.
+  // A block spans up to SPAN bytes before it runs along the length, and is widened if the length is short.
   int lanes = 1;
   while (lanes * n < inner && lanes * n * sizeof(T) < SPAN) lanes *= 2;
   while (lanes < COLUMN_THREADS && COLUMN_THREADS / lanes * 4 > parts.each) lanes *= 2;
@@ -139,7 +139,7 @@ void reduce(Tensor out, Tensor x, int dim, bool is_max) {
   int64_t outer = x.numel() / length / inner;
   int count = out.numel() / outer / inner, each = ceil_div(length, count);
   if (count > 1 && inner == 1) each = ceil_div(each, 64) * 64;  // whole cache lines
-  with_type(x, [&]<class T> {
+  with_type(x, [&]<class T>() {
     auto run = is_max ? launch_reduce<T, true> : launch_reduce<T, false>;
     run({out.data(), out.tensor->dtype}, x.data<T>(), outer, {length, count, each}, inner);
   });

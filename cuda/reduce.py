@@ -9,10 +9,10 @@ from autokernel_ci import load_native
 PER_THREAD = 4  # vectors that a thread reads at once
 THREADS = 256  # the most that share a row
 BLOCKS = 1024  # with few outputs, the length is cut into parts until there are about this many blocks
-SPAN = 256
 PORTABLE = False  # leave out what only Hopper has
 TUNABLES = {"PER_THREAD": [2, 4, 8], "THREADS": [128, 256, 512, 1024], "BLOCKS": [256, 512, 1024, 2048, 4096]}
 
+SPAN = 256  # bytes of neighbouring results that a block takes
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 library = load_native(__file__, PER_THREAD=PER_THREAD, THREADS=THREADS, SPAN=SPAN, PORTABLE=PORTABLE)
 

@@ -20,7 +20,7 @@ struct Squares {
 
 // The weight has x's dtype, or fp32.
 void rmsnorm(Tensor out, Tensor x, Tensor residual, Tensor weight, float eps, float offset, bool keep_sum) {
-  with_type(x, [&]<class T> {
+  with_type(x, [&]<class T>() {
     auto run = weight.tensor->dtype.bits == 32 ? launch_norm<Squares, T, float> : launch_norm<Squares, T, T>;
     run(out, x, residual, weight, {}, eps, offset, keep_sum);
   });

@@ -60,4 +60,5 @@ def kernel_fn(
         weight = weight if weight.dtype == x.dtype else weight.float()
         residual = None if residual is None else _rows(residual)
         library.rmsnorm(out, _rows(x), residual, weight.contiguous(), eps, offset, keep_sum)
-    return (out[0], out[1]) if keep_sum else out
+    # With .data, autograd does not take a change to one result for a change to the other.
+    return (out[0].data, out[1].data) if keep_sum else out

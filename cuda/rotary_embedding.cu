@@ -159,7 +159,7 @@ void launch_rotary(Tensor out, Tensor x, Tensor cos, Tensor sin, bool interleave
 
 // Both tables have x's dtype, or both fp32.
 void rotary_embedding(Tensor out, Tensor x, Tensor cos, Tensor sin, bool interleaved, bool full_tables) {
-  with_type(x, [&]<class T> {
+  with_type(x, [&]<class T>() {
     auto run = cos.tensor->dtype.bits == 32 ? launch_rotary<T, float> : launch_rotary<T, T>;
     run(out, x, cos, sin, interleaved, full_tables);
   });

@@ -4,7 +4,7 @@ import torch
 
 from autokernel_ci import load_native
 
-HEADS = 2  # rows for which a thread reads the tables once
+HEADS = 1  # rows for which a thread reads the tables once
 THREADS = 128
 PORTABLE = False  # leave out what only Hopper has
 TUNABLES = {"HEADS": [1, 2, 4, 8], "THREADS": [64, 128, 256, 512]}

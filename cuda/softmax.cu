@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(1024)
 
 Teams plan(int rows, int vectors) {
   int blocks = Teams::blocks_to_fill(rows, vectors);
-  int per_thread = vectors > PER_THREAD * THREADS ? WIDE_PER_THREAD : PER_THREAD;
+  int per_thread = vectors > PER_THREAD * THREADS ? HELD : PER_THREAD;
   while (blocks < MAX_CLUSTER && vectors > per_thread * THREADS * blocks) blocks *= 2;
   return Teams::plan(rows, vectors, per_thread, 1024, blocks);
 }
@@ -51,7 +51,7 @@ Teams plan(int rows, int vectors) {
 void softmax(Tensor out, Tensor x) {
   int width = x.size(-1), rows = x.numel() / width;
   int64_t stride = row_stride(x);
-  with_type(x, [&]<class T> {
+  with_type(x, [&]<class T>() {
     constexpr int N = PER_VECTOR<T>;
     Teams teams = plan(rows, ceil_div(width, N));
     // Vectors need each row of x to be as far off a boundary as its result, and a thread for each edge.

@@ -5,15 +5,12 @@ import torch
 from autokernel_ci import load_native
 
 PER_THREAD = 4  # vectors that a thread holds, which sets the size of a block
-WIDE_PER_THREAD = 8
 THREADS = 256  # a row that needs more is spread over a cluster
 PORTABLE = False  # leave out what only Hopper has
 TUNABLES = {"PER_THREAD": [1, 2, 4, 8], "THREADS": [128, 256, 512, 1024]}
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-library = load_native(
-    __file__, PER_THREAD=PER_THREAD, WIDE_PER_THREAD=WIDE_PER_THREAD, THREADS=THREADS, PORTABLE=PORTABLE
-)
+library = load_native(__file__, PER_THREAD=PER_THREAD, THREADS=THREADS, PORTABLE=PORTABLE)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

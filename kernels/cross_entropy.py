@@ -139,13 +139,12 @@ def backward_kernel(
 
 BLOCK = 4096  # elements that a program reads at once, of one row or of several narrow ones
 WARPS = 8
-BACKWARD_BLOCK = 4096
-BACKWARD_WARPS = 4
-WIDE_ALIGN = 64
-FILL = 4
 TUNABLES = {"BLOCK": [1024, 2048, 4096, 8192, 16384], "WARPS": [2, 4, 8, 16]}
 
 BACKWARD = True
+BACKWARD_BLOCK = 4096
+CACHE_LINE = 64  # elements
+FILL = 4  # programs for each multiprocessor, when rows are cut
 MAX_PARTS = 32
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -161,7 +160,7 @@ def _power_of_two(n: int, limit: int) -> int:
 def _tiling(width: int, tile: int) -> tuple[int, int, int]:
     """The alignment, and a tile's rows and columns. A wide row's body is aligned to whole cache lines."""
     block = _power_of_two(width, tile)
-    return WIDE_ALIGN if width > tile else 8 if block >= 128 else 1, tile // block, block
+    return CACHE_LINE if width > tile else 8 if block >= 128 else 1, tile // block, block
 
 
 def _parts(logits: torch.Tensor) -> int:
@@ -217,7 +216,7 @@ class CrossEntropy(torch.autograd.Function):
         with torch.cuda.device(logits.get_device()):
             backward_kernel[((rows + group - 1) // group * ((width + block - 1) // block),)](
                 out, dloss, logits, targets, stats, count, rows, width, logits.stride(0) - width,
-                ALIGN=align, ROWS=group, BLOCK=block, PARTS=_parts(logits), num_warps=BACKWARD_WARPS,
+                ALIGN=align, ROWS=group, BLOCK=block, PARTS=_parts(logits),
             )  # fmt: skip
         return out, None, None
 

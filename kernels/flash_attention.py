@@ -119,9 +119,9 @@ def merge_kernel(
     tl.store(out_ptr + d.to(tl.int64) * out_d, out / tl.where(total == 0, 1.0, total), d < DIM)
 
 
-BLOCK_M = 128
+BLOCK_M = 64
 BLOCK_N = 64
-WARPS = 8
+WARPS = 4
 STAGES = 3  # fewer where shared memory is short
 PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {"BLOCK_M": [64, 128], "BLOCK_N": [32, 64, 128], "WARPS": [4, 8], "STAGES": [2, 3, 4]}

@@ -185,10 +185,7 @@ GROUP = 16
 WARPS = 8
 STAGES = 4  # fewer where shared memory is short
 PROGRAMS_PER_SM = 1  # resident programs, which loop over the tiles
-THIN_N = 32  # with few rows: the most columns in a tile,
-THIN_TILE = 8192  # and the weights in a stage
-THIN_WARPS = 4
-THIN_STAGES = 4
+THIN_N = 32  # with few rows, the most columns in a tile
 PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {
     "BLOCK": [1024, 2048, 4096],
@@ -208,6 +205,7 @@ VARIANTS = {
 
 BACKWARD = True
 THIN_ROWS = 64
+THIN_TILE = 8192  # weights in a stage
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -216,11 +214,12 @@ def fits(shared_memory: int, itemsize: int) -> bool:
     if VARIANT == "split" or itemsize != 2:
         return True
     in_registers = BLOCK_M * BLOCK_N <= 128 * 32 * WARPS  # at most 128 sums for each thread
-    return in_registers and _stages(shared_memory) >= 2
+    return in_registers and (PROGRAMS_PER_SM == 1 or _stages(shared_memory) >= 2)
 
 
 def _stages(shared_memory: int) -> int:
-    room = shared_memory // PROGRAMS_PER_SM - BLOCK_M * BLOCK_N - 1024
+    staging = BLOCK_M * BLOCK_N * (3 if BLOCK_M < 16 * WARPS else 1)  # warps that share rows swap the tile
+    room = shared_memory // PROGRAMS_PER_SM - staging - 1024
     return min(STAGES, room // (2 * (BLOCK_M + BLOCK_N) * BLOCK_K))
 
 
@@ -278,7 +277,7 @@ def _thin(
         thin_kernel[((N + n - 1) // n,)](
             out, x.contiguous(), weight, w_up, _contiguous(bias), _contiguous(b_up), M, N, K,
             *weight.stride(), ACTIVATION=activation, BLOCK_M=m, BLOCK_N=n, BLOCK_K=k,
-            num_warps=THIN_WARPS, num_stages=min(THIN_STAGES, shared_memory // (2 * (m + matrices * n) * k)),
+            num_stages=min(4, shared_memory // (2 * (m + matrices * n) * k)),
         )  # fmt: skip
     return out
 
@@ -312,14 +311,14 @@ def _fused(
 ) -> list[torch.Tensor]:  # fmt: skip
     (M, K), N = x.shape, w_gate.shape[0]
     described = BLOCK_M <= M < 2**30 and N % 8 == 0 and _tma_reads(x) and _describe(w_gate, w_up)
-    if not described:
+    processors, shared_memory, _ = _card(x)
+    if not described or _stages(shared_memory) < 2:
         return _split(x, w_gate, w_up, b_gate, b_up, activation, keep)
     weights, layout = described
     results = _results(x, w_gate, w_up, keep)
     outs = [TensorDescriptor.from_tensor(result, [BLOCK_M, BLOCK_N // 2]) for result in results]
     columns = BLOCK_N if w_up is None else BLOCK_N // 2
     tiles = ((M + BLOCK_M - 1) // BLOCK_M) * ((N + columns - 1) // columns)
-    processors, shared_memory, _ = _card(x)
     with torch.cuda.device(x.get_device()):
         hidden_kernel[(min(tiles, PROGRAMS_PER_SM * processors),)](
             *[*outs, None, None][:3], TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]), weights,
@@ -363,11 +362,12 @@ class Hidden(torch.autograd.Function):
                 backward_kernel[(M * ((N + BLOCK - 1) // BLOCK),)](
                     both, dhidden.contiguous(), gate, up, N, ACTIVATION=ctx.activation, BLOCK=BLOCK
                 )
-        dx = both[:, :N] @ w_gate if needs[0] else None
-        if dx is not None and up is not None:
-            dx.addmm_(both[:, N:], w_up)
-        dweights = (both.T @ x).split(N) if needs[1] or needs[2] else [None]
-        dbiases = both.sum(0).split(N) if needs[3] or needs[4] else [None]
+        with torch.autocast(x.device.type, enabled=False):  # as in the forward
+            dx = both[:, :N] @ w_gate if needs[0] else None
+            if dx is not None and up is not None:
+                dx.addmm_(both[:, N:], w_up)
+            dweights = (both.T @ x).split(N) if needs[1] or needs[2] else [None]
+            dbiases = both.sum(0).split(N) if needs[3] or needs[4] else [None]
         found = (dx, dweights[0], dweights[-1], dbiases[0], dbiases[-1], None)
         return tuple(value if needs[i] else None for i, value in enumerate(found))
 

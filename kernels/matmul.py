@@ -117,10 +117,8 @@ BLOCK_K = 64
 GROUP = 16
 WARPS = 8
 STAGES = 4  # fewer where shared memory is short
-THIN_N = 32  # with few rows: the most columns in a tile,
+THIN_N = 64  # with few rows: the most columns in a tile,
 THIN_TILE = 8192  # and the elements of B in a stage
-THIN_WARPS = 4
-THIN_STAGES = 4
 PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {
     "BLOCK_M": [16, 64, 128, 256],
@@ -166,7 +164,7 @@ def _by_pointers(
         m, n = 16 if M <= 16 else 32 if M <= 32 else 64, THIN_N
         while n > 16 and 3 * processors * n > 4 * N:
             n //= 2
-        k, warps, stages = THIN_TILE // max(m, n), THIN_WARPS, THIN_STAGES
+        k, warps, stages = THIN_TILE // max(m, n), 4, 4
     out = A.new_empty(M, N)
     with torch.cuda.device(A.get_device()):
         matmul_kernel[(((M + m - 1) // m) * ((N + n - 1) // n),)](
@@ -186,7 +184,8 @@ def _by_tma(A: torch.Tensor, B: torch.Tensor, bias: torch.Tensor | None, activat
     rows, n = (M + BLOCK_M - 1) // BLOCK_M, BLOCK_N
     while n > 64 and 2 * rows * ((N + n - 1) // n) <= processors:
         n //= 2
-    stages = min(STAGES, (shared_memory - BLOCK_M * n - 1024) // (2 * (BLOCK_M + n) * BLOCK_K))
+    staging = BLOCK_M * n * (3 if BLOCK_M < 16 * WARPS else 1)  # warps that share rows swap the whole tile
+    stages = min(STAGES, (shared_memory - staging - 1024) // (2 * (BLOCK_M + n) * BLOCK_K))
     out, describe = A.new_empty(M, N), TensorDescriptor.from_tensor
     with torch.cuda.device(A.get_device()):
         tma_kernel[(min(rows * ((N + n - 1) // n), processors),)](
@@ -223,6 +222,7 @@ def kernel_fn(
     if A.dtype == torch.float32 or A.numel() == 0 or B.numel() == 0:
         out = A @ B if bias is None else torch.addmm(bias, A, B)
         if activation is not None and (size := out.numel()):
+            out = out.detach()  # autograd does not see the activation
             with torch.cuda.device(A.get_device()):
                 activation_kernel[((size + 1023) // 1024,)](out, size, ACTIVATION=activation)
         return out

@@ -57,11 +57,10 @@ def reduce_kernel(
 
 TILE = 4096  # elements that a program reads at once
 WARPS = 8
-STEPS = 1
-COLUMNS = 64
-FILL = 4
 TUNABLES = {"TILE": [1024, 2048, 4096, 8192, 16384], "WARPS": [2, 4, 8, 16]}
 
+COLUMNS = 64  # the most neighbouring results that a tile spans
+FILL = 4  # programs for each multiprocessor, when the length is cut
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -73,10 +72,17 @@ def _power_of_two(n: int, limit: int) -> int:
     return power
 
 
+def _is_multiple(n: int, of: int) -> bool:
+    """False for a size that torch.compile leaves open, since asking would cost a compilation."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(n % of == 0)
+    return n % of == 0
+
+
 def _reduce(out: torch.Tensor, x: torch.Tensor, length: int, inner: int, op: str, may_split: bool) -> None:
     outputs = out.numel()
     # A tile spans neighbours in memory before it runs along the reduced dimension.
-    block = _power_of_two(length // STEPS, TILE // _power_of_two(inner, COLUMNS))
+    block = _power_of_two(length, TILE // _power_of_two(inner, COLUMNS))
     group = TILE // block
     programs, steps = (outputs + group - 1) // group, (length + block - 1) // block
     span, parts = steps * block, 1
@@ -88,7 +94,7 @@ def _reduce(out: torch.Tensor, x: torch.Tensor, length: int, inner: int, op: str
     target = x.new_empty(outputs * parts, dtype=torch.float32) if parts > 1 else out
     reduce_kernel[(programs, parts)](
         target, x, outputs // inner, length, inner, span, MAX=op == "max", ALIGN=8 if inner % 8 == 0 else 1,
-        PEEL=bool(inner == 1 and length % 16 != 0 and block >= 128), OUTPUTS=group, BLOCK=block,
+        PEEL=bool(inner == 1 and not _is_multiple(length, 16) and block >= 128), OUTPUTS=group, BLOCK=block,
         num_warps=WARPS,
     )  # fmt: skip
     if parts > 1:

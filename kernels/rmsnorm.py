@@ -54,7 +54,7 @@ def rmsnorm_kernel(
             tl.store(out_ptr + row * width + at, s * inverse * scale, mask)
     else:
         mask = (row < rows) & (column < width)
-        s = _load_sum(x_ptr + column, residual_ptr, row * width + column, mask, "evict_first")
+        s = _load_sum(x_ptr + column, residual_ptr, row * width + column, mask, "")
         weight = tl.load(weight_ptr + column, column < width)
         if sum_ptr is not None:
             tl.store(sum_ptr + row * width + column, s, mask)
@@ -133,11 +133,6 @@ def add_shares_kernel(
 TILE = 2048  # narrow rows share a program until it holds this many elements
 PER_THREAD = 16  # elements that a thread holds, which sets the number of warps
 MAX_BLOCK = 16384  # a wider row is read in blocks
-BACKWARD_TILE = 4096
-BACKWARD_PER_THREAD = 32
-BACKWARD_MAX_BLOCK = 16384
-BACKWARD_LOAD = 8192  # elements in the tiles of the programs that share a multiprocessor
-STAGES = 3
 TUNABLES = {
     "TILE": [512, 1024, 2048, 4096, 8192],
     "PER_THREAD": [8, 16, 32, 64],
@@ -145,6 +140,11 @@ TUNABLES = {
 }
 
 BACKWARD = True
+BACKWARD_TILE = 4096
+BACKWARD_PER_THREAD = 32
+BACKWARD_MAX_BLOCK = 16384
+BACKWARD_LOAD = 8192  # elements in the tiles of the programs that share a multiprocessor
+STAGES = 3
 PREFETCH_BYTES = 96 * 1024  # of shared memory, which every GPU since Ampere has
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

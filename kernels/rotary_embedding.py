@@ -45,13 +45,17 @@ def rotary_kernel(
     cos_b: tl.tensor, cos_h: tl.tensor, cos_t: tl.tensor, cos_d: tl.tensor,
     sin_b: tl.tensor, sin_h: tl.tensor, sin_t: tl.tensor, sin_d: tl.tensor,
     DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, FULL_TABLES: tl.constexpr,
-    TRANSPOSED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr, HEADS_FIRST: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # The suffixes b, h, t and d mark strides: batch, head, position and the last dimension.
     program = tl.program_id(0)
     head_blocks, position_blocks = tl.cdiv(heads, BLOCK_H), tl.cdiv(length, BLOCK_T)
-    first_head = (program % head_blocks * BLOCK_H).to(tl.int64)
-    first_position = (program // head_blocks % position_blocks * BLOCK_T).to(tl.int64)
+    if HEADS_FIRST:  # programs follow the order of x in memory
+        head_block, position_block = program % head_blocks, program // head_blocks % position_blocks
+    else:
+        position_block, head_block = program % position_blocks, program // position_blocks % head_blocks
+    first_head, first_position = head_block.to(tl.int64) * BLOCK_H, position_block.to(tl.int64) * BLOCK_T
     batch = (program // head_blocks // position_blocks).to(tl.int64)
     head = first_head + tl.arange(0, BLOCK_H)[:, None, None]
     position = first_position + tl.arange(0, BLOCK_T)[None, :, None]
@@ -67,8 +71,12 @@ def rotary_kernel(
         cos_of_a, cos_of_b = _load_pairs(cos_ptr, cos_d, position < length, PAIRS, BLOCK, INTERLEAVED, "")
         sin_of_a, sin_of_b = _load_pairs(sin_ptr, sin_d, position < length, PAIRS, BLOCK, INTERLEAVED, "")
     else:
-        cos_of_a = tl.load(cos_ptr + i * cos_d, (position < length) & (i < PAIRS)).to(tl.float32)
-        sin_of_a = tl.load(sin_ptr + i * sin_d, (position < length) & (i < PAIRS)).to(tl.float32)
+        pair = i
+        if INTERLEAVED:  # a thread takes the angles of the pairs that it holds, so no data changes hands
+            HELD: tl.constexpr = 64 // x_ptr.dtype.element_ty.primitive_bitwidth
+            pair = tl.max_contiguous(tl.arange(0, BLOCK), min(HELD, BLOCK))[None, None, :].to(tl.int64)
+        cos_of_a = tl.load(cos_ptr + pair * cos_d, (position < length) & (i < PAIRS)).to(tl.float32)
+        sin_of_a = tl.load(sin_ptr + pair * sin_d, (position < length) & (i < PAIRS)).to(tl.float32)
         cos_of_b, sin_of_b = cos_of_a, sin_of_a
     if TRANSPOSED:
         sin_of_a, sin_of_b = -sin_of_b, -sin_of_a
@@ -132,6 +140,7 @@ def _rotate(
         rotary_kernel[(programs,)](
             out, x, cos, sin, heads, length, *strides[0], *strides[1], *strides[2], *strides[3],
             DIM=dim, PAIRS=pairs, INTERLEAVED=interleaved, FULL_TABLES=full_tables, TRANSPOSED=transposed,
+            HEADS_FIRST=bool(strides[1][1] < strides[1][2]),
             BLOCK_H=block_h, BLOCK_T=block_t, BLOCK=block, num_warps=WARPS,
         )  # fmt: skip
     return out

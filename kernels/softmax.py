@@ -60,7 +60,7 @@ def softmax_kernel(
 def wide_kernel(
     out_ptr: tl.tensor, new_stats_ptr: tl.tensor, stats_ptr: tl.tensor, x_ptr: tl.tensor,
     width: tl.tensor, gap: tl.tensor, span: tl.tensor,
-    ALIGN: tl.constexpr, BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Rows in parts take two launches: one leaves each part's maximum and sum, and one writes the result.
     row, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
@@ -75,7 +75,7 @@ def wide_kernel(
         # The maximum starts finite, so that a vector of -inf adds 0 and not NaN.
         peaks = tl.maximum(edges, LOWEST)
         totals = tl.exp2((edges - peaks) * LOG2_E)
-        for step in tl.range(steps, num_stages=STAGES):
+        for step in range(steps):
             at = step * BLOCK + column
             x = tl.load(x_ptr + start + at, at < body, -float("inf"), eviction_policy="evict_last")
             x = x.to(tl.float32)
@@ -95,7 +95,7 @@ def wide_kernel(
     else:
         inverse = 1 / total
         tl.store(out_ptr + first + edge, tl.exp2((edges - peak) * LOG2_E) * inverse, edge < count)
-        for step in tl.range(steps, num_stages=STAGES):
+        for step in range(steps):
             at = (steps - 1 - step) * BLOCK + column
             x = tl.load(x_ptr + start + at, at < body, eviction_policy="evict_first").to(tl.float32)
             tl.store(out_ptr + start + at, tl.exp2((x - peak) * LOG2_E) * inverse, at < body)
@@ -152,18 +152,18 @@ def backward_kernel(
 TILE = 2048  # narrow rows share a program until it holds this many elements
 PER_THREAD = 16  # elements that a thread holds, which sets the number of warps
 MAX_BLOCK = 16384  # a wider row is read in blocks
-WIDE_BLOCK = 16384
+WIDE_BLOCK = 8192
 WIDE_WARPS = 32
-WIDE_ALIGN = 64
-STAGES = 1
-PEEL_FROM = 128
 TUNABLES = {
     "TILE": [512, 1024, 2048, 4096, 8192],
     "PER_THREAD": [8, 16, 32, 64],
     "MAX_BLOCK": [4096, 8192, 16384, 32768],
+    "WIDE_BLOCK": [8192, 16384],
+    "WIDE_WARPS": [8, 16, 32],
 }
 
 BACKWARD = True
+CACHE_LINE = 64  # elements
 PART_BLOCK = 4096
 MAX_PARTS = 64
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -177,9 +177,16 @@ def _power_of_two(n: int, limit: int) -> int:
     return power
 
 
+def _is_multiple(n: int, of: int) -> bool:
+    """False for a size that torch.compile leaves open, since asking would cost a compilation."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(n % of == 0)
+    return n % of == 0
+
+
 def _tiling(width: int) -> dict[str, Any]:
-    edges = bool(width % 8 != 0 and width >= PEEL_FROM)
-    align = 8 if edges or width % 8 == 0 else 1
+    edges = bool(not _is_multiple(width, 8) and width >= 128)
+    align = 8 if edges or _is_multiple(width, 8) else 1
     block = _power_of_two(width // align * align, MAX_BLOCK)
     group = max(TILE // block, 1)
     warps = min(max(group * block // (32 * PER_THREAD), 1), 32)
@@ -191,7 +198,7 @@ def _launch_wide(out: torch.Tensor, x: torch.Tensor, rows: int, width: int, gap:
     if 2 * rows > processors:
         wide_kernel[(rows, 1)](
             out, None, None, x, width, gap, width,
-            ALIGN=WIDE_ALIGN, BLOCK=WIDE_BLOCK, MAX_PARTS=1, STAGES=STAGES, num_warps=WIDE_WARPS,
+            ALIGN=CACHE_LINE, BLOCK=WIDE_BLOCK, MAX_PARTS=1, num_warps=WIDE_WARPS,
         )  # fmt: skip
         return
     blocks, most = (width + PART_BLOCK - 1) // PART_BLOCK, min(4 * processors // rows, MAX_PARTS)
@@ -200,16 +207,7 @@ def _launch_wide(out: torch.Tensor, x: torch.Tensor, rows: int, width: int, gap:
     stats = x.new_empty((rows, parts, 2), dtype=torch.float32)
     for tensors in ((None, stats, None), (out, None, stats)):
         wide_kernel[(rows, parts)](
-            *tensors,
-            x,
-            width,
-            gap,
-            span,
-            ALIGN=8,
-            BLOCK=PART_BLOCK,
-            MAX_PARTS=MAX_PARTS,
-            STAGES=1,
-            num_warps=8,
+            *tensors, x, width, gap, span, ALIGN=8, BLOCK=PART_BLOCK, MAX_PARTS=MAX_PARTS, num_warps=8
         )
 
 

@@ -28,6 +28,7 @@ def test_builds(family, arch):
     if family in TENSOR_CORE_FAMILIES:
         wanted = ["wgmma.mma_async", "cp.async.bulk.tensor"] if arch == "90a" else ["mma.sync", "cp.async"]
         assert all(instruction in ptx for instruction in wanted)
+        assert "serialized" not in library.with_suffix(".ptxas").read_text()
     else:
         assert re.search(r"ld\.global\S*\.v4|cp\.async", ptx)
     module = native._module(str(library))

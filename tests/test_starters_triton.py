@@ -92,7 +92,7 @@ def compile_for_older(arch):
         kernel._card = lambda x: (1, SHARED_MEMORY[arch], False)
         kernel.kernel_fn(*arguments[family])
         assert "mma.sync" in compiled[-1].asm["ptx"] and compiled[-1].metadata.shared <= SHARED_MEMORY[arch]
-        assert family == "fused_mlp" or kernel.fits(SHARED_MEMORY[arch], 2)
+        assert kernel.fits(SHARED_MEMORY[arch], 2)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,11 @@ from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
 def is_plain(value: Any) -> bool:
     """Whether this is dense data that a kernel can read, and no sharded, quantised or sparse stand-in."""
     kind = type(value)
-    return (kind is torch.Tensor or kind is torch.nn.Parameter) and value.layout == torch.strided
+    return (
+        (kind is torch.Tensor or kind is torch.nn.Parameter)
+        and value.layout == torch.strided
+        and (torch.compiler.is_compiling() or not value.is_neg())  # as `z.conj().imag` is, lazily
+    )
 
 
 def _is_transformed() -> bool:
