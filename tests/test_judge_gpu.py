@@ -10,7 +10,8 @@ from torch import nn
 
 from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.project.library import LIBRARY
+from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.project.library import LIBRARY, starter_path
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -52,6 +53,13 @@ def doubling(tmp_path_factory):
 )
 def test_starter_passes(gpu_judges, path):
     verdict = gpu_judges[path.stem].judge(Candidate.read(path), seed=1)
+    assert verdict.correctness == "PASS" and verdict.speedup, verdict.reason
+
+
+@pytest.mark.parametrize("family", [name for name in PLAIN if starter_path(name, "triton", backward=True)])
+def test_starter_s_backward_passes(family, tmp_path):
+    with Judge(family_problem(family, CUDA, backward=True), tmp_path) as judge:
+        verdict = judge.judge(Candidate.read(starter_path(family, "triton")), seed=1)
     assert verdict.correctness == "PASS" and verdict.speedup, verdict.reason
 
 
