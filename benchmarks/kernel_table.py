@@ -4,6 +4,7 @@ python -m benchmarks.kernel_table [forward] [untuned] [backward] [--family NAME 
 """
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -124,7 +125,8 @@ def fill_caches(job: tuple[Row, str, int]) -> None:
     for autotuner in liger_autotuners() if whose == "Liger" else ():
         autotuner.configs = vars(autotuner).setdefault("every_config", autotuner.configs)[part::SLICES]
         autotuner.cache.clear()
-    _call_once(row, whose)
+    with contextlib.suppress(Exception):  # no tile of a slice may fit, and a real fault comes back when timed
+        _call_once(row, whose)
     torch.cuda.empty_cache()
 
 

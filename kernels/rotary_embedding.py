@@ -3,8 +3,8 @@
 A pair is two neighbours if `interleaved`, and otherwise i and i + width / 2. The tables hold a value for
 each pair, or with `full_tables` for each element. Elements past the rotated width are copied.
 
-The maths is in fp32 and rounds once. x is read once where it lies, whatever its strides, and one read of
-the tables serves a block of heads. The backward is the transposed rotation, and is for x alone.
+The maths is in fp32 and rounds once. x is read once where it lies, whatever its strides. The backward is
+the transposed rotation, and is for x alone.
 """
 
 import operator
@@ -23,16 +23,15 @@ def _load_pairs(
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if INTERLEAVED:
         i = tl.arange(0, 2 * BLOCK)[None, None, :].to(tl.int64)
-        both = tl.load(ptr + i * stride, mask & (i < 2 * PAIRS), eviction_policy=EVICT).to(tl.float32)
+        both = tl.load(ptr + i * stride, mask & (i < 2 * PAIRS)).to(tl.float32)
         a, b = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], BLOCK, 2)))
     else:
         i = tl.arange(0, BLOCK)[None, None, :].to(tl.int64)
-        a = tl.load(ptr + i * stride, mask & (i < PAIRS), eviction_policy=EVICT).to(tl.float32)
-        b = tl.load(ptr + (PAIRS + i) * stride, mask & (i < PAIRS), eviction_policy=EVICT).to(tl.float32)
+        a = tl.load(ptr + i * stride, mask & (i < PAIRS)).to(tl.float32)
+        b = tl.load(ptr + (PAIRS + i) * stride, mask & (i < PAIRS)).to(tl.float32)
     return a, b
 
 
@@ -66,10 +65,10 @@ def rotary_kernel(
     sin_ptr += batch * sin_b + first_head * sin_h + position * sin_t
     i = tl.arange(0, BLOCK)[None, None, :].to(tl.int64)
 
-    a, b = _load_pairs(x_ptr, x_d, mask, PAIRS, BLOCK, INTERLEAVED, "evict_first")
+    a, b = _load_pairs(x_ptr, x_d, mask, PAIRS, BLOCK, INTERLEAVED)
     if FULL_TABLES:
-        cos_of_a, cos_of_b = _load_pairs(cos_ptr, cos_d, position < length, PAIRS, BLOCK, INTERLEAVED, "")
-        sin_of_a, sin_of_b = _load_pairs(sin_ptr, sin_d, position < length, PAIRS, BLOCK, INTERLEAVED, "")
+        cos_of_a, cos_of_b = _load_pairs(cos_ptr, cos_d, position < length, PAIRS, BLOCK, INTERLEAVED)
+        sin_of_a, sin_of_b = _load_pairs(sin_ptr, sin_d, position < length, PAIRS, BLOCK, INTERLEAVED)
     else:
         pair = i
         if INTERLEAVED:  # a thread takes the angles of the pairs that it holds, so no data changes hands
@@ -94,8 +93,8 @@ def rotary_kernel(
             tl.store(out_ptr + (start + i) * out_d, tl.load(x_ptr + (start + i) * x_d, rest), rest)
 
 
-TILE = 2048  # pairs for each program
-HEADS = 32  # the most heads that share a read of the tables
+TILE = 512  # pairs for each program
+HEADS = 1  # the most heads that share a read of the tables
 WARPS = 4
 TUNABLES = {"TILE": [512, 1024, 2048, 4096], "HEADS": [1, 2, 4, 8, 16, 32], "WARPS": [2, 4, 8]}
 

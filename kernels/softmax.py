@@ -43,7 +43,7 @@ def softmax_kernel(
         start = row * body
     column = tl.arange(0, BLOCK)[None, :]
     at, mask = start + column, (row < rows) & (column < body)
-    x = tl.load(x_ptr + at, mask, -float("inf"), eviction_policy="evict_first").to(tl.float32)
+    x = tl.load(x_ptr + at, mask, -float("inf")).to(tl.float32)
     if EDGES:  # each vector takes in an element of the edges
         peaks = tl.maximum(tl.max(tl.reshape(x, (ROWS, BLOCK // 8, 8)), 2), edges)
         peak = tl.max(peaks, 1, keep_dims=True)

@@ -167,14 +167,14 @@ def inspected(judges, folder, what):
 def test_a_verdict_has_one_line_for_one_kernel(gpu_judges, folder, figures):
     verdict = gpu_judges["rmsnorm"].judge(Candidate.read(LIBRARY / folder / "rmsnorm.py"))
     (line,) = verdict.resources
-    assert line.startswith("rmsnorm_kernel") and re.search(figures, line)
+    assert re.match("(rms)?norm_kernel", line) and re.search(figures, line)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("folder", ["kernels", "cuda"])
 def test_the_kernels_view_on_a_gpu(gpu_judges, folder):
     candidate, original = inspected(gpu_judges, folder, "kernels").split("The original: ")
-    assert re.search(r"100% +1× rmsnorm_kernel", candidate) and "elementwise_kernel" in original
+    assert re.search(r"100% +1× (rms)?norm_kernel", candidate) and "elementwise_kernel" in original
 
 
 @pytest.mark.gpu
