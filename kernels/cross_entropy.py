@@ -38,6 +38,7 @@ def row_loss_kernel(
     stats_ptr: tl.tensor, chosen_ptr: tl.tensor, logits_ptr: tl.tensor, targets_ptr: tl.tensor,
     rows: tl.tensor, width: tl.tensor, stride: tl.tensor, span: tl.tensor,
     READ_IGNORED: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     VECTOR: tl.constexpr = min(ALIGN, 8)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -55,11 +56,8 @@ def row_loss_kernel(
     totals = tl.exp2((edges - peaks) * LOG2_E)
     column = tl.arange(0, BLOCK // VECTOR)[None, :, None] * VECTOR + tl.arange(0, VECTOR)[None, None, :]
     body_ptr, left = logits_ptr + start[:, :, None] + column, body[:, :, None]
-    for step in range((tl.max(body) + BLOCK - 1) // BLOCK):
-        mask = step * BLOCK + column < left
-        x = tl.load(body_ptr + step * BLOCK, mask, -float("inf"), eviction_policy="evict_first").to(
-            tl.float32
-        )
+    for step in tl.range((tl.max(body) + BLOCK - 1) // BLOCK, num_stages=STAGES):
+        x = tl.load(body_ptr + step * BLOCK, step * BLOCK + column < left, -float("inf")).to(tl.float32)
         higher = tl.maximum(peaks, tl.max(x, 2))
         totals *= tl.exp2((peaks - higher) * LOG2_E)
         totals += tl.sum(tl.exp2((x - higher[:, :, None]) * LOG2_E), 2)
@@ -126,7 +124,7 @@ def backward_kernel(
 
     column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (row < rows) & (column < body)
-    x = tl.load(logits_ptr + start + column, mask & counted, -float("inf"), eviction_policy="evict_first")
+    x = tl.load(logits_ptr + start + column, mask & counted, -float("inf"))
     p = tl.exp2((x.to(tl.float32) - peak) * LOG2_E) * inverse
     is_target = column == (row * width + target - start).to(tl.int32)
     tl.store(out_ptr + start + column, tl.where(is_target, p - 1, p) * scale, mask)
@@ -137,8 +135,8 @@ def backward_kernel(
         tl.store(out_ptr + row * width + edge, tl.where(edge == target, edges - 1, edges) * scale, edge_mask)
 
 
-BLOCK = 4096  # elements that a program reads at once, of one row or of several narrow ones
-WARPS = 8
+BLOCK = 8192  # elements that a program reads at once, of one row or of several narrow ones
+WARPS = 16
 TUNABLES = {"BLOCK": [1024, 2048, 4096, 8192, 16384], "WARPS": [2, 4, 8, 16]}
 
 BACKWARD = True
@@ -146,6 +144,7 @@ BACKWARD_BLOCK = 4096
 CACHE_LINE = 64  # elements
 FILL = 4  # programs for each multiprocessor, when rows are cut
 MAX_PARTS = 32
+PREFETCH_BYTES = 64 * 1024  # of shared memory
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -182,12 +181,14 @@ def _forward(
     parts = _parts(logits)
     span = (width + 64 * parts - 1) // (64 * parts) * 64
     align, group, block = _tiling(width, BLOCK)
+    stages = min(1 + PREFETCH_BYTES // (BLOCK * logits.element_size()), 4) if width > 2 * BLOCK else 1
     stats, chosen = logits.new_empty((2, rows, parts), dtype=torch.float32), logits.new_empty(rows)
     out = logits.new_empty((), dtype=dtype)
     with torch.cuda.device(logits.get_device()):
         row_loss_kernel[((rows + group - 1) // group, parts)](
             stats, chosen, logits, targets, rows, width, logits.stride(0), span,
-            READ_IGNORED=count is not None, ALIGN=align, ROWS=group, BLOCK=block, num_warps=WARPS,
+            READ_IGNORED=count is not None, ALIGN=align, ROWS=group, BLOCK=block, STAGES=stages,
+            num_warps=WARPS,
         )  # fmt: skip
         mean_kernel[(1,)](
             out, count, stats, chosen, targets, rows, ROWS=4096 // parts, PARTS=parts, num_warps=32
@@ -216,7 +217,7 @@ class CrossEntropy(torch.autograd.Function):
         with torch.cuda.device(logits.get_device()):
             backward_kernel[((rows + group - 1) // group * ((width + block - 1) // block),)](
                 out, dloss, logits, targets, stats, count, rows, width, logits.stride(0) - width,
-                ALIGN=align, ROWS=group, BLOCK=block, PARTS=_parts(logits),
+                ALIGN=align, ROWS=group, BLOCK=block, PARTS=_parts(logits), num_warps=8,
             )  # fmt: skip
         return out, None, None
 

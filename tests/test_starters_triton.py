@@ -4,7 +4,6 @@ Triton picks its mode when it is imported, so each check runs this file in a pro
 """
 
 import os
-import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -79,7 +78,7 @@ def compile_for_hopper():
     ptx = {kernel.name: kernel.asm["ptx"] for kernel in compiled}
     for name in ("tma_kernel", "hidden_kernel", "attention_kernel"):
         assert "wgmma" in ptx[name] and "cp.async.bulk.tensor" in ptx[name]
-    assert re.search(r"ld\.global\S*\.v4", ptx["row_loss_kernel"])  # though its rows have an odd width
+    assert "cp.async.cg" in ptx["row_loss_kernel"]  # 16 bytes at a time, though the width is odd
 
 
 def compile_for_older(arch):
