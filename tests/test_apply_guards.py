@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from binding_helpers import plain_llama, profiled, run, unsettle
+from binding_helpers import MARK, plain_llama, profiled, run, unsettle
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 from autokernel_ci import BindingWarning, apply, hits, remove
+from autokernel_ci.runtime.adapter import Adapter, Call, Value, const
 from autokernel_ci.runtime.guard import Form, Guard, TensorSlot
 
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
@@ -318,3 +319,42 @@ def test_a_constant_of_the_class_is_a_setting(tmp_path):
     assert run(model, (X,)).any()
     with pytest.warns(BindingWarning, match="settings or sizes of Shared differ"):
         apply(model, root=tmp_path)
+
+
+def test_a_view_with_its_sign_still_to_apply_runs_the_original(pair):
+    x = torch.complex(X, X).conj().imag
+    assert_close(*(run(net, (x,)) for net in pair), rtol=1e-5, atol=1e-4)
+    assert x.is_neg() and taken(pair[0]) == {"MLP"}
+
+
+def test_a_replica_whose_weights_are_plain_attributes_runs_the_kernel(pair):
+    """DataParallel makes such a replica."""
+    model, twin = pair
+    for module in model.modules():
+        vars(module).update({name: w if w is None else w.detach() for name, w in module._parameters.items()})
+        module._parameters = {}
+    assert_close(run(model, (X,)), run(twin, (X,)), rtol=1e-5, atol=1e-4)
+    assert taken(model) == {"Norm", "MLP"}
+
+
+@pytest.mark.parametrize("text", ["'] or True or ['", '"\nraise SystemExit\n', "\\", "{0}\0\ud800"])
+def test_names_and_constants_stay_text(text):
+    guard = Guard("cpu", (Form((TensorSlot(torch.float32, (3, None, 16)),), {text: (text, 0.5)}),), {})
+    assert guard.accepts((X,), {text: [text, 0.5]}, [])
+    assert not guard.accepts((X,), {text: ["other", 0.5]}, [])
+    assert not guard.accepts((X,), {"other": [text, 0.5]}, [])
+    adapter = Adapter((Call((const(text),), {text: Value("arg", text)}),))
+    call = adapter.caller(lambda *args, **kwargs: (args, kwargs), None, None)
+    assert call(None, (), {text: 1}) == ((text,), {text: 1})
+
+
+def test_models_whose_checks_share_code_keep_their_own_under_compile(found, tmp_path):
+    found.bind(tmp_path, "Norm", "MLP")
+    nets, graphs = [apply(unsettle(Net()).eval(), root=tmp_path) for _ in range(2)], []
+    nets.append(copy.deepcopy(nets[0]))
+    nets[2].norm.eps = 0.5
+    torch.compiler.reset()
+    for net in nets:
+        compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        assert_close(run(compiled, (X,)), run(remove(copy.deepcopy(net)), (X,)), rtol=1e-5, atol=1e-4)
+    assert [graph.code.count(f".{MARK}(") for graph in graphs] == [2, 2, 1]

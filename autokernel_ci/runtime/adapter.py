@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from autokernel_ci.runtime.unrolled import Unrolled
+
 # Each takes a tensor first. All but `shift` give views of ordinary inputs.
 OPS: dict[str, Callable[..., torch.Tensor]] = {
     "transpose": lambda x: x.t(),
@@ -24,6 +26,13 @@ def member(module: Any, name: str) -> Any:
     if found is None:
         found = module._modules.get(name)
     return getattr(module, name) if found is None else found
+
+
+def read_member(code: Unrolled, module: str, name: str, likely: str) -> str:
+    """A variable for `member(module, name)`. It is looked for first in the `likely` table."""
+    found = code.let(f"{module}.{likely}.get({code.value(name)})")
+    code.add(f"if {found} is None: {found} = {code.value(member)}({module}, {code.value(name)})")
+    return found
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,21 @@ class Value:
                 value = member(value, name)
         for op in self.ops:
             value = OPS[op[0]](value, *op[1:])
+        return value
+
+    def unrolled(self, code: Unrolled) -> str:
+        """An expression for what `read` gives."""
+        if self.source == "const":
+            return code.value(self.key)
+        if self.source == "arg":
+            value = f"{'kwargs' if isinstance(self.key, str) else 'args'}[{code.value(self.key)}]"
+        else:
+            value, (*children, last) = "module", self.key.split(".")
+            for name in children:
+                value = read_member(code, value, name, "_modules")
+            value = read_member(code, value, last, "_parameters")
+        for name, *more in self.ops:
+            value = code.let(f"{code.value(OPS[name])}({', '.join([value, *map(code.value, more)])})")
         return value
 
     def to_json(self) -> dict[str, Any]:
@@ -98,6 +122,24 @@ class Adapter:
         leading = self.rows_like.read(module, args, kwargs).shape[:-1]
         return outputs[0].reshape(*leading, outputs[0].shape[-1])
 
+    def caller(
+        self, kernel_fn: Callable[..., Any], supports: Callable[..., Any] | None, declined: Any
+    ) -> Callable[..., Any]:
+        """A function of `(module, args, kwargs)` that gives the site's result by the kernel, or `declined`."""
+        code = Unrolled("module, args, kwargs", kernel_fn=kernel_fn, supports=supports, declined=declined)
+        calls = []
+        for call in self.calls:
+            positional = "".join(f"{value.unrolled(code)}, " for value in call.args)
+            keywords = [f"{code.value(name)}: {value.unrolled(code)}" for name, value in call.kwargs.items()]
+            calls.append(positional + (f"**{{{', '.join(keywords)}}}" if keywords else ""))
+        for arguments in calls if supports else ():
+            code.add(f"if not supports({arguments}): return declined")
+        outputs = ", ".join(f"kernel_fn({arguments})" for arguments in calls)
+        if self.rows_like is not None:
+            outputs = f"{code.value(self)}.result([{outputs}], module, args, kwargs)"
+        code.add(f"return {outputs}")
+        return code.function()
+
     def to_json(self) -> dict[str, Any]:
         calls = [
             {
@@ -117,4 +159,6 @@ class Adapter:
             )
             for call in data["calls"]
         )
+        if not calls:
+            raise ValueError("its adapter has no calls")
         return cls(calls, Value.from_json(data["rows_like"]) if data["rows_like"] else None)

@@ -14,7 +14,7 @@ from torch.nn.modules import module as all_modules
 from torch.utils.checkpoint import _StopRecomputationError
 
 from autokernel_ci.runtime import rebind
-from autokernel_ci.runtime.adapter import member
+from autokernel_ci.runtime.adapter import read_member
 from autokernel_ci.runtime.binding import read_binding
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.fingerprint import (
@@ -24,10 +24,12 @@ from autokernel_ci.runtime.fingerprint import (
     names_read,
     settings,
 )
-from autokernel_ci.runtime.guard import Guard, is_plain
+from autokernel_ci.runtime.guard import Guard, plain, start_check
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
 from autokernel_ci.runtime.swap import DECLINED, original_class, scope
+from autokernel_ci.runtime.unrolled import Unrolled
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _live: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
 
 
@@ -59,6 +61,9 @@ class BoundKernel:
         self.supports: Callable[..., Any] | None = getattr(self.source, "supports", None)
         self.locations = [rebind.locate(reference, owner) for reference in self.binding.target.references]
         self.original = self.locations[0].function if self.locations else None
+        adapter = self.binding.adapter
+        self._adapted = adapter.caller(self.kernel_fn, self.supports, DECLINED) if adapter else None
+        self._check = self.binding.guard.finish_check(start_check())
         self.hits = 0
         self.warned = False
         self.key = str(id(self))
@@ -70,15 +75,19 @@ class BoundKernel:
         module: nn.Module | None,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        weights: list[torch.Tensor] | None = None,
+        check: Callable[..., bool] | None = None,
     ) -> Any:
-        """The kernel's result, or DECLINED."""
-        if self.error is not None or not self.binding.guard.accepts(args, kwargs, weights or []):
+        """The kernel's result, or DECLINED. `check` stands in for the guard, and includes it."""
+        compiling = torch.compiler.is_compiling()
+        if self.error is not None or not (self._check if check is None else check)(
+            module, args, kwargs, compiling
+        ):
             return DECLINED
-        if torch.compiler.is_compiling():
-            return self._trace(module, args, kwargs)
+        run = self._run_unadapted if self._adapted is None else self._adapted
+        if compiling:
+            return self._trace(run, module, args, kwargs)
         try:
-            result = self._run(module, args, kwargs)
+            result = run(module, args, kwargs)
         except (torch.OutOfMemoryError, _StopRecomputationError):  # the second ends a checkpoint's replay
             raise
         except Exception as error:
@@ -96,27 +105,15 @@ class BoundKernel:
         warnings.warn(message, BindingWarning, stacklevel=2)
         return result
 
-    def _trace(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _trace(self, run: Callable[..., Any], *call: Any) -> Any:
         try:
-            result = self._run(module, args, kwargs)
+            result = run(*call)
         except Exception:
             _warn_of_traced_error(self.key)
             return DECLINED
         if result is not DECLINED:
             _count_traced_call(self.key)
         return result
-
-    def _run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        adapter = self.binding.adapter
-        if adapter is None:
-            return self._run_unadapted(module, args, kwargs)
-        calls = adapter.arguments(module, args, kwargs)
-        if self.supports is not None:
-            for positional, keywords in calls:
-                if not self.supports(*positional, **keywords):
-                    return DECLINED
-        outputs = [self.kernel_fn(*positional, **keywords) for positional, keywords in calls]
-        return adapter.result(outputs, module, args, kwargs)
 
     def _run_unadapted(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Such a kernel may call the code that it replaces, and must then reach the original."""
@@ -200,13 +197,52 @@ class Part:
             training,
         )
 
+    def require(self, code: Unrolled) -> list[str]:
+        """Adds the checks that it is as it was. Returns the names of its weights."""
+        found = "module"
+        for name in self.path:
+            found = code.let(f"{found}._modules.get({code.value(name)})")
+            code.require(f"{found} is not None")
+        if self.path:
+            kind = code.value(self.kind)
+            code.require(f"type({found}) is {kind} or getattr({found}, '_autokernel_base', None) is {kind}")
+            hooks = " or ".join(f"{found}.{name}" for name in _HOOKS)
+            code.require(f"not ({hooks} or 'forward' in {found}.__dict__)")
+        if self.training is not None:
+            code.require(f"{found}.training == {code.value(self.training)}")
+        for names, value in self.settings:
+            current = found
+            for name in names:
+                current = code.let(f"getattr({current}, {code.value(name)}, None)")
+            code.require(f"type({current}) is {code.value(type(value))} and {current} == {code.value(value)}")
+        weights = []
+        for name, dtype, shape in self.weights:
+            if dtype is None:
+                key = code.value(name)  # a replica of DataParallel keeps it outside the table
+                code.require(
+                    f"{found}._parameters.get({key}, 0) is None or getattr({found}, {key}, 0) is None"
+                )
+                continue
+            weights.append(weight := read_member(code, found, name, "_parameters"))
+            code.require(plain(weight))
+            code.require(f"{weight}.dtype == {code.value(dtype)} and {weight}.shape == {code.value(shape)}")
+        return weights
 
-@dataclass(frozen=True)
+
 class ModuleKernel:
     """A kernel at one module. It skips the module's children, so it checks that they are as they were."""
 
-    kernel: BoundKernel
-    parts: tuple[Part, ...]
+    def __init__(self, kernel: BoundKernel | _Missing, parts: tuple[Part, ...]) -> None:
+        self.kernel, self.parts, self._check = kernel, parts, None
+        if isinstance(kernel, BoundKernel):
+            code = start_check()
+            if len(parts) > 1:
+                everyone = code.value(all_modules)
+                code.require(
+                    f"not ({everyone}._global_forward_hooks or {everyone}._global_forward_pre_hooks)"
+                )
+            weights = [weight for part in parts for weight in part.require(code)]
+            self._check = kernel.binding.guard.finish_check(code, weights)
 
     @classmethod
     def at(cls, module: nn.Module, kernel: BoundKernel) -> "ModuleKernel":
@@ -216,42 +252,11 @@ class ModuleKernel:
     def __deepcopy__(self, memo: Any) -> "ModuleKernel":
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kernel": self.kernel, "parts": self.parts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ModuleKernel.__init__(self, **state)
+
     def offer(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if torch.jit.is_tracing():  # it warns at each size that is compared
-            return DECLINED
-        if len(self.parts) > 1 and (
-            all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
-        ):
-            return DECLINED
-        weights: list[torch.Tensor] = []
-        for part in self.parts:
-            found: Any = module
-            for name in part.path:
-                found = found._modules.get(name)
-                if found is None:
-                    return DECLINED
-            if part.path and not _is_unhooked(found, part.kind):
-                return DECLINED
-            if part.training is not None and found.training != part.training:
-                return DECLINED
-            for names, value in part.settings:
-                current = found
-                for name in names:
-                    current = getattr(current, name, None)
-                if type(current) is not type(value) or current != value:
-                    return DECLINED
-            for name, dtype, shape in part.weights:
-                weight = member(found, name)
-                if weight is None and dtype is None:
-                    continue
-                if not is_plain(weight) or weight.dtype != dtype or weight.shape != shape:
-                    return DECLINED
-                weights.append(weight)
-        return self.kernel.offer(module, args, kwargs, weights)
-
-
-def _is_unhooked(child: nn.Module, kind: type[nn.Module]) -> bool:
-    if type(child) is not kind and getattr(child, "_autokernel_base", None) is not kind:
-        return False
-    hooks = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks
-    return not (hooks or child._backward_pre_hooks or "forward" in child.__dict__)
+        return self.kernel.offer(module, args, kwargs, self._check)

@@ -1,6 +1,6 @@
 """Guards: a kernel runs only on calls of the kind that it was judged on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,25 +8,41 @@ import torch
 from torch.autograd import forward_ad
 
 from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
+from autokernel_ci.runtime.unrolled import Unrolled
 
 
-def is_plain(value: Any) -> bool:
-    """Whether this is dense data that a kernel can read, and no sharded, quantised or sparse stand-in."""
-    kind = type(value)
+_PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
+
+
+def start_check() -> Unrolled:
+    """A function of `(module, args, kwargs, compiling)` that will say whether a kernel takes the call."""
+    code = Unrolled("module, args, kwargs, compiling", **_PLAIN)
+    # Under a tracer, vmap or forward-mode AD, tensors look plain but a kernel would lose what they carry.
+    tracing, mapping = map(code.value, (torch._C._is_tracing, torch._C._are_functorch_transforms_active))
+    code.require(
+        f"compiling or not ({tracing}() or {mapping}() or {code.value(forward_ad)}._current_level >= 0)"
+    )
+    return code
+
+
+def plain(name: str) -> str:
+    """The test for dense data that a kernel can read: no sharded, quantised or sparse stand-in, and no view
+    with a sign still to apply, as `z.conj().imag` is.
+    """
     return (
-        (kind is torch.Tensor or kind is torch.nn.Parameter)
-        and value.layout == torch.strided
-        and (torch.compiler.is_compiling() or not value.is_neg())  # as `z.conj().imag` is, lazily
+        f"((kind := type({name})) is Parameter or kind is Tensor)"
+        f" and {name}.layout == strided and (compiling or not {name}.is_neg())"
     )
 
 
-def _is_transformed() -> bool:
-    """Under a tracer, vmap or forward-mode AD, tensors look plain but a kernel would lose what they carry."""
-    return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+def _plain_function() -> Callable[[Any], bool]:
+    code = Unrolled("value", torch=torch, **_PLAIN)
+    code.add("compiling = torch.compiler.is_compiling()")
+    code.add(f"return {plain('value')}")
+    return code.function()
+
+
+is_plain = _plain_function()
 
 
 @dataclass(frozen=True)
@@ -46,42 +62,35 @@ class Form:
         tuple[tuple[int, int], ...], ...
     ] = ()  # groups of (tensor, dimension) that were varied together
 
-    def collect(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor] | None:
-        """The call's tensors if it has this form."""
-        found: list[torch.Tensor] = []
-        if len(args) != len(self.args) or len(kwargs) != len(self.kwargs):
-            return None
+    def conditions(self, code: Unrolled, tensors: list[str]) -> Iterator[str]:
+        """What a call of this form meets, in order. The names of its tensors are added to `tensors`."""
+        yield f"autocast == {code.value(self.autocast)}"
+        yield f"len(args) == {len(self.args)} and len(kwargs) == {len(self.kwargs)}"
         for index, slot in enumerate(self.args):
-            if not _matches(slot, args[index], found):
-                return None
+            yield from _conditions(code, slot, f"args[{index}]", tensors)
         for name, slot in self.kwargs.items():
-            if name not in kwargs or not _matches(slot, kwargs[name], found):
-                return None
+            yield f"{code.value(name)} in kwargs"
+            yield from _conditions(code, slot, f"kwargs[{code.value(name)}]", tensors)
         for group in self.equal:
-            size = found[group[0][0]].shape[group[0][1]]
-            for index, dim in group[1:]:
-                if found[index].shape[dim] != size:
-                    return None
-        return found
+            first, *others = (f"{tensors[index]}_shape[{code.value(dim)}]" for index, dim in group)
+            yield from (f"{other} == {first}" for other in others)
 
 
-def _matches(slot: Any, value: Any, found: list[torch.Tensor]) -> bool:
+def _conditions(code: Unrolled, slot: Any, value: str, tensors: list[str]) -> Iterator[str]:
     if isinstance(slot, TensorSlot):
-        if not is_plain(value) or value.dtype != slot.dtype or value.is_nested:
-            return False
-        shape = value.shape
-        if len(shape) != len(slot.shape):
-            return False
+        tensors.append(name := code.variable())
+        yield f"({name} := {value}) is not None and {plain(name)}"
+        yield f"{name}.dtype == {code.value(slot.dtype)} and not {name}.is_nested"
+        yield f"len({name}_shape := {name}.shape) == {len(slot.shape)}"
         for dim, size in enumerate(slot.shape):
-            if size is not None and size != shape[dim]:
-                return False
-        found.append(value)
-        return True
-    if isinstance(slot, tuple):
-        if not isinstance(value, (tuple, list)) or len(value) != len(slot):
-            return False
-        return all([_matches(item, value[index], found) for index, item in enumerate(slot)])  # noqa: C419
-    return isinstance(value, type(slot)) and value == slot
+            if size is not None:
+                yield f"{name}_shape[{dim}] == {code.value(size)}"
+    elif isinstance(slot, tuple):
+        yield f"isinstance({value}, (tuple, list)) and len({value}) == {len(slot)}"
+        for index, item in enumerate(slot):
+            yield from _conditions(code, item, f"{value}[{index}]", tensors)
+    else:
+        yield f"isinstance({value}, {code.value(type(slot))}) and {value} == {code.value(slot)}"
 
 
 @dataclass(frozen=True)
@@ -96,27 +105,34 @@ class Guard:
     max_elements: int | None = None
 
     def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any], weights: list[torch.Tensor]) -> bool:
-        if torch.compiler.is_compiling():
-            if not self.compiles:
-                return False
-        elif _is_transformed():
-            return False
-        autocast = autocast_dtype(self.device_type)
-        for form in self.forms:
-            tensors = form.collect(args, kwargs) if form.autocast == autocast else None
-            if tensors:
-                return self._accepts_tensors(tensors + weights)
-        return False
+        code = start_check()
+        check = self.finish_check(code, [code.value(weight) for weight in weights])
+        return check(None, args, kwargs, False)
 
-    def _accepts_tensors(self, tensors: list[torch.Tensor]) -> bool:
-        elements, device = tensors[0].numel(), tensors[0].device
-        if elements < self.min_elements or (self.max_elements is not None and elements > self.max_elements):
-            return False
-        no_gradient = not self.backward and torch.is_grad_enabled()
-        for tensor in tensors:
-            if tensor.device != device or (no_gradient and tensor.requires_grad):
-                return False
-        return tensors[0].is_cuda if self.device_type == "cuda" else tensors[0].is_cpu
+    def finish_check(self, code: Unrolled, weights: Sequence[str] = ()) -> Callable[..., bool]:
+        if not self.compiles:
+            code.require("not compiling")
+        code.add(f"autocast = {code.value(autocast_dtype)}({code.value(self.device_type)})")
+        for form in self.forms:
+            tensors: list[str] = []
+            has_form = " and ".join(form.conditions(code, tensors))
+            if tensors:
+                allowed = " and ".join(self._conditions(code, *tensors, *weights))
+                code.add(f"if {has_form}: return True if {allowed} else False")
+        code.add("return False")
+        return code.function()
+
+    def _conditions(self, code: Unrolled, first: str, *others: str) -> Iterator[str]:
+        yield f"{first}.is_cuda" if self.device_type == "cuda" else f"{first}.is_cpu"
+        yield f"(elements := {first}.numel()) >= {code.value(self.min_elements)}"
+        if self.max_elements is not None:
+            yield f"elements <= {code.value(self.max_elements)}"
+        if others:
+            yield f"(device := {first}.device) is not None"
+            yield from (f"{other}.device == device" for other in others)
+        if not self.backward:
+            wanted = " or ".join(f"{name}.requires_grad" for name in (first, *others))
+            yield f"not ({code.value(torch.is_grad_enabled)}() and ({wanted}))"
 
     def describe(self) -> list[str]:
         words = [f"called as ({_describe_form(form)})" for form in self.forms]

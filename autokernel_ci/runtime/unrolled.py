@@ -1,0 +1,53 @@
+"""Builds straight-line functions from a binding's data. Walking that data on each call took 10 to 20 µs.
+
+No text of a binding or a model becomes code: a value is a literal by `repr`, or a variable of a closure.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+class Unrolled:
+    """A function under construction. It may read `names`, and nothing else but builtins."""
+
+    def __init__(self, parameters: str, **names: Any) -> None:
+        self._parameters, self._values = parameters, names
+        self._lines: list[str] = []
+        self._variables = 0
+
+    def value(self, value: Any) -> str:
+        """An expression for it."""
+        if value is None or type(value) in (bool, int, str):
+            return repr(value)
+        name = f"value_{len(self._values)}"
+        self._values[name] = value
+        return name
+
+    def variable(self) -> str:
+        self._variables += 1
+        return f"local_{self._variables}"
+
+    def let(self, expression: str) -> str:
+        name = self.variable()
+        self.add(f"{name} = {expression}")
+        return name
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+
+    def require(self, condition: str) -> None:
+        self.add(f"if not ({condition}): return False")
+
+    def function(self) -> Callable[..., Any]:
+        head = [f"def make({', '.join(self._values)}):", f" def unrolled({self._parameters}):"]
+        text = "\n".join([*head, *(f"  {line}" for line in self._lines), " return unrolled"])
+        return _maker(text)(**self._values)
+
+
+@functools.cache
+def _maker(text: str) -> Callable[..., Callable[..., Any]]:
+    """Layers that are alike share one code object, so Dynamo compiles them once."""
+    made: dict[str, Any] = {}
+    exec(compile(text, "<autokernel-ci>", "exec"), globals(), made)
+    return made["make"]
