@@ -72,7 +72,11 @@ class Placement:
             for spec, tensor in zip(specs, tensors, strict=True)
             if spec.offset + spec.span > spec.numel > 0
         ]
-        self._spans = [(spec, tensor, span, span.clone()) for spec, tensor, span in spans]
+        # As bytes, since a copy of booleans would turn the poison into 1.
+        self._spans = [
+            (spec, tensor, span, span.view(torch.uint8).clone().view(span.dtype))
+            for spec, tensor, span in spans
+        ]
 
     def moved(self) -> bool:
         return _places(self._tensors) != self._places
