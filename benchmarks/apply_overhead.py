@@ -52,7 +52,7 @@ def main() -> None:
         for n in (config.num_attention_heads, config.num_key_value_heads)
     )
     scope.functions = attached(layer.self_attn).functions  # as inside its forward
-    calls = [
+    calls: list[tuple[Any, ...]] = [
         (layer.input_layernorm.forward, x),
         (layer.mlp.forward, x),
         (modeling_llama.apply_rotary_pos_emb, q, k, table, table),

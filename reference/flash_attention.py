@@ -16,6 +16,7 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 CONSTANTS = (3,)  # the mask gets no gradient
+LATE_VARIANTS = ("mask",)
 
 
 def reference(

@@ -181,6 +181,23 @@ def test_a_row_that_is_all_masked_must_give_what_torch_gives(judges):
             assert verdict.correctness == "FAIL" and "all false" in verdict.reason, verdict.reason
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def kernel_fn(module, *args, **kwargs): return module.forward(*args, **kwargs)",
+        "def kernel_fn(m, q, k, v, mask): return m.forward(q, k, v, mask)",
+        "def kernel_fn(Q, K, V, c, s, mask=None): return F.scaled_dot_product_attention(Q, K, V, mask)",
+    ],
+    ids=["own call", "own call by name", "the family's call"],
+)
+def test_a_site_with_a_late_variant_takes_kernels_for_either_call(judges, source):
+    inputs = (*torch.randn(3, 2, 4, 12, 16), torch.rand(2, 1, 12, 12) > 0.2)
+    problem = problem_at(Masked(), inputs, "Masked")
+    assert problem.family == "flash_attention"
+    with judges.of(problem) as judge:
+        assert list(judge.check(kernel(source), 1)) == [""]
+
+
 class Turned(nn.Module):
     def __init__(self):
         super().__init__()

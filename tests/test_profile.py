@@ -31,7 +31,7 @@ FAMILIES = {
     "gpt2": ENCODER,
     "bert": ENCODER,
     "vit": ENCODER,
-    "t5": {"rmsnorm", "fused_mlp", "matmul"},
+    "t5": {"rmsnorm", "fused_mlp", "matmul", "flash_attention"},
     "resnet": set(),
 }
 

@@ -228,7 +228,8 @@ class Judge:
         return verdict
 
     def _examine(self, request: _Request, examiner: Examiner, keywords: list[str], interpreted: bool) -> None:
-        calls = self.problem.adapter.calls if self.problem.adapter else ()
+        adapter = self.problem.as_taken_by(request.candidate).adapter
+        calls = adapter.calls if adapter else ()
         if "**" not in keywords and (
             missing := {name for call in calls for name in call.kwargs} - set(keywords)
         ):
@@ -249,7 +250,8 @@ class Judge:
             yield examiner, Timer(examiner, random.Random(seed + 1), graphs)
 
     def _stage(self, side: str, candidate: Candidate) -> Path:
-        binding = self.problem.binding(candidate.values, replace(self.problem.guard(), compiles=True))
+        problem = self.problem.as_taken_by(candidate)
+        binding = problem.binding(candidate.values, replace(problem.guard(), compiles=True))
         shutil.rmtree(self._folder / side, ignore_errors=True)
         return write_folder(self._folder / side, candidate.with_binding(binding)) / BINDING_FILE
 

@@ -5,7 +5,7 @@ This reads the file as text. Only a worker runs it.
 
 import ast
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from pathlib import Path
@@ -85,6 +85,14 @@ class Candidate:
             except (ValueError, TypeError, SyntaxError):
                 continue
         return found
+
+    def takes(self, positional: int, keywords: Collection[str]) -> bool:
+        """Whether `kernel_fn` names these keywords, after so many positional parameters."""
+        for node in self._tree().body:
+            if isinstance(node, ast.FunctionDef) and node.name == "kernel_fn":
+                names = [arg.arg for arg in (*node.args.posonlyargs, *node.args.args)]
+                return set(keywords) <= {*names[positional:], *(arg.arg for arg in node.args.kwonlyargs)}
+        return False
 
     def with_binding(self, binding: "Binding") -> dict[str, bytes]:
         """The folder that `apply` loads."""

@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 from torch import nn
 
+from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline
 from autokernel_ci.profiling.families import family_named
@@ -82,6 +83,17 @@ class Problem:
             compiles=self.run == "compile",
             min_elements=int(self.is_site),  # what an empty input gives is the original's business
         )
+
+    def as_taken_by(self, candidate: Candidate) -> "Problem":
+        """A site that needs one of its family's late variants was once of no family, and kernels were written
+        for its own call. A kernel that does not name the variant's keywords still gets that call.
+        """
+        if self.adapter and self.family:
+            call = self.adapter.calls[0]
+            is_late = not call.kwargs.keys().isdisjoint(family_named(self.family).late_variants)
+            if is_late and not candidate.takes(len(call.args), call.kwargs):
+                return replace(self, family=None, adapter=None)
+        return self
 
     def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:
         return Binding(

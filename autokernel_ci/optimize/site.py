@@ -132,7 +132,7 @@ def _confirmed(loop: Loop, merged: Candidate | None, deadline: float) -> tuple[W
 
 def _winner(loop: Loop, best: Candidate, verdict: Verdict) -> Winner:
     assert verdict.guard is not None and verdict.speedup is not None
-    problem = loop.judge.problem
+    problem = loop.judge.problem.as_taken_by(best)
     kernels = loop.journal.folder / "kernels"
     shutil.rmtree(kernels, ignore_errors=True)
     files = best.with_binding(problem.binding(best.values, verdict.guard))

@@ -60,6 +60,7 @@ class Family:
     cases: Callable[[bool], Iterable[Case]]  # for `bench --family`; the argument asks for GPU sizes
     adapters: Callable[[Probe], Iterable[Adapter]]  # guesses at how a site could map onto it
     constants: tuple[int, ...] = ()  # the tensors of a case that never need a gradient
+    late_variants: tuple[str, ...] = ()  # keywords that came after the family was released
 
 
 @functools.cache
@@ -72,7 +73,8 @@ def families() -> dict[str, Family]:
         sys.modules[spec.name] = module
         spec.loader.exec_module(module)
         parts = module.reference, module.flops, module.cases, module.adapters
-        found[path.stem] = Family(path.stem, path, *parts, getattr(module, "CONSTANTS", ()))
+        optional = [getattr(module, name, ()) for name in ("CONSTANTS", "LATE_VARIANTS")]
+        found[path.stem] = Family(path.stem, path, *parts, *optional)
     return found
 
 

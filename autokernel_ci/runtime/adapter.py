@@ -125,7 +125,7 @@ class Adapter:
     def caller(
         self, kernel_fn: Callable[..., Any], supports: Callable[..., Any] | None, declined: Any
     ) -> Callable[..., Any]:
-        """A function of `(module, args, kwargs)` that gives the site's result by the kernel, or `declined`."""
+        """A function of `(module, args, kwargs)` that gives the kernel's result, or `declined`."""
         code = Unrolled("module, args, kwargs", kernel_fn=kernel_fn, supports=supports, declined=declined)
         calls = []
         for call in self.calls:

@@ -10,7 +10,6 @@ from torch.autograd import forward_ad
 from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
 from autokernel_ci.runtime.unrolled import Unrolled
 
-
 _PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
 
 
