@@ -214,7 +214,10 @@ class Part:
             current = found
             for name in names:
                 current = code.let(f"getattr({current}, {code.value(name)}, None)")
-            code.require(f"type({current}) is {code.value(type(value))} and {current} == {code.value(value)}")
+            same_type = f"type({current}) is {code.value(type(value))}"
+            if type(value) is tuple:  # the Dynamo of torch 2.11 takes a partial's args for a list
+                same_type = f"isinstance({current}, (tuple, list))"
+            code.require(f"{same_type} and {current} == {code.value(value)}")
         weights = []
         for name, dtype, shape in self.weights:
             if dtype is None:
