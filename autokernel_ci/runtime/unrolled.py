@@ -1,4 +1,4 @@
-"""Builds straight-line functions from a binding's data. Walking that data on each call took 10 to 20 µs.
+"""Builds straight-line functions from a binding's data. They are quicker than a walk of it on each call.
 
 No text of a binding or a model becomes code: a value is a literal by `repr`, or a variable of a closure.
 """
