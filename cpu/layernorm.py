@@ -12,7 +12,10 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 library = load_native(__file__, LANES=LANES)
 
 
-def supports(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float = 1e-5) -> bool:
+def supports(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float = 1e-5, offset: float = 0.0,
+    residual: torch.Tensor | None = None, keep_sum: bool = False,
+) -> bool:  # fmt: skip
     return (
         x.is_cpu
         and weight.is_cpu
@@ -21,14 +24,23 @@ def supports(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, e
         and x.ndim > 0
         and weight.shape == x.shape[-1:]
         and (bias is None or (bias.is_cpu and bias.dtype == weight.dtype and bias.shape == weight.shape))
+        and (
+            not keep_sum
+            if residual is None
+            else (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device)
+        )
     )
 
 
 def kernel_fn(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float = 1e-5
-) -> torch.Tensor:
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float = 1e-5, offset: float = 0.0,
+    residual: torch.Tensor | None = None, keep_sum: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    x = x if residual is None else x + residual
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     if x.numel():
+        if offset:
+            weight, bias = offset + weight.float(), None if bias is None else bias.float()
         bias = None if bias is None else bias.contiguous()
         library.layernorm(out, x.contiguous(), weight.contiguous(), bias, eps, GRAIN)
-    return out
+    return (out, x) if keep_sum else out

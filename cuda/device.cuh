@@ -1,7 +1,11 @@
-// Single instructions that kernels of every family use. The launcher defines PORTABLE.
+// Single instructions that kernels of every family use.
 #pragma once
 
 #include "host.cuh"
+
+#ifndef PORTABLE
+#define PORTABLE 0
+#endif
 
 constexpr bool ON_HOPPER = HOPPER && !PORTABLE;
 

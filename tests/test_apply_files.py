@@ -190,6 +190,8 @@ def setting(*keys, value):
         (setting("device", value=None), "device"),
         (setting("guard", "min_elements", value="1"), "min_elements"),
         (setting("guard", "backward", value="false"), "backward"),
+        (setting("guard", "forms", 0, "equal", value=[[[0, 0], [0, 99]]]), "sizes that the call lacks"),
+        (setting("adapter", "calls", 0, "args", 0, "ops", value=[[]]), "malformed"),
         (setting("values", value={"BLOCK": 4}), "no constant named BLOCK"),
     ],
 )

@@ -198,6 +198,37 @@ def test_a_site_with_a_late_variant_takes_kernels_for_either_call(judges, source
         assert list(judge.check(kernel(source), 1)) == [""]
 
 
+class AddNorm(nn.RMSNorm):
+    def forward(self, x, residual=None):
+        return super().forward(x if residual is None else x + residual)
+
+
+class Twice(nn.Module):
+    def __init__(self, mixed):
+        super().__init__()
+        self.norm, self.mixed = AddNorm(16, 1e-6), mixed
+
+    def forward(self, x):
+        y = self.norm(x) if self.mixed else x
+        for _ in range(3):
+            y = self.norm(y, residual=x * 2)
+        return y
+
+
+def test_a_residual_norm_takes_its_starter_and_a_kernel_for_its_own_call(judges):
+    problem = problem_at(Twice(mixed=False), (torch.randn(3, 20, 16),), "AddNorm")
+    own = kernel("def kernel_fn(m, x, *, residual): return m.forward(x, residual)")
+    with judges.of(problem) as judge:
+        for candidate, family in ((own, None), (Candidate.read(starter_path("rmsnorm", "cpu")), "rmsnorm")):
+            assert problem.as_taken_by(candidate).family == family
+            assert list(judge.check(candidate, 1)) == [""]
+
+
+def test_a_late_variant_never_costs_a_site_one_of_its_cases():
+    problem = problem_at(Twice(mixed=True), (torch.randn(3, 20, 16),), "AddNorm")
+    assert (problem.family, len(problem.cases)) == (None, 2)
+
+
 class Turned(nn.Module):
     def __init__(self):
         super().__init__()

@@ -87,11 +87,12 @@ class Candidate:
         return found
 
     def takes(self, positional: int, keywords: Collection[str]) -> bool:
-        """Whether `kernel_fn` names these keywords, after so many positional parameters."""
+        """Whether `kernel_fn` has so many positional parameters, not `module` first, and then these."""
         for node in self._tree().body:
             if isinstance(node, ast.FunctionDef) and node.name == "kernel_fn":
                 names = [arg.arg for arg in (*node.args.posonlyargs, *node.args.args)]
-                return set(keywords) <= {*names[positional:], *(arg.arg for arg in node.args.kwonlyargs)}
+                later = {*names[positional:], *(arg.arg for arg in node.args.kwonlyargs)}
+                return len(names) >= positional and names[0] != "module" and later.issuperset(keywords)
         return False
 
     def with_binding(self, binding: "Binding") -> dict[str, bytes]:

@@ -89,9 +89,8 @@ class Problem:
         for its own call. A kernel that does not name the variant's keywords still gets that call.
         """
         if self.adapter and self.family:
-            call = self.adapter.calls[0]
-            is_late = not call.kwargs.keys().isdisjoint(family_named(self.family).late_variants)
-            if is_late and not candidate.takes(len(call.args), call.kwargs):
+            late = family_named(self.family).late_keywords(self.adapter)
+            if late and not candidate.takes(len(self.adapter.calls[0].args), late):
                 return replace(self, family=None, adapter=None)
         return self
 

@@ -62,6 +62,9 @@ class Family:
     constants: tuple[int, ...] = ()  # the tensors of a case that never need a gradient
     late_variants: tuple[str, ...] = ()  # keywords that came after the family was released
 
+    def late_keywords(self, adapter: Adapter) -> set[str]:
+        return adapter.calls[0].kwargs.keys() & set(self.late_variants)
+
 
 @functools.cache
 def families() -> dict[str, Family]:

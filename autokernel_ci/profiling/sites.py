@@ -188,12 +188,16 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], device
         found = recognise.recognise(first.original, cases[0], device)
     if found:
         family, adapter = found
-        cases[1:] = [case for case in cases[1:] if recognise.fits(first.original, case, *found, device)]
-        builds = {
+        others = [case for case in cases[1:] if recognise.fits(first.original, case, *found, device)]
+        alike = {
             digest: original
             for digest, original in builds.items()
             if original is first.original or recognise.fits(original, cases[0], *found, device)
         }
+        if family.late_keywords(adapter) and (len(others), len(alike)) != (len(cases) - 1, len(builds)):
+            found = None  # kernels that were written for the site's own call cover all of these
+    if found:
+        cases[1:], builds = others, alike
         work = [_family_flops(family.flops, adapter, first.original, case) * case.count for case in cases]
         flops = sum(work) / sum(case.count for case in cases)
     target = Target(

@@ -118,7 +118,7 @@ def parse_binding(content: bytes) -> Binding:
         )
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from error
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"it is malformed ({error})") from error
 
 

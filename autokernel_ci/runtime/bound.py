@@ -215,7 +215,7 @@ class Part:
             for name in names:
                 current = code.let(f"getattr({current}, {code.value(name)}, None)")
             same_type = f"type({current}) is {code.value(type(value))}"
-            if type(value) is tuple:  # the Dynamo of torch 2.11 takes a partial's args for a list
+            if names[1:] == ("args",) and type(value) is tuple:  # torch 2.11's Dynamo sees a list
                 same_type = f"isinstance({current}, (tuple, list))"
             code.require(f"{same_type} and {current} == {code.value(value)}")
         weights = []

@@ -70,9 +70,20 @@ class Form:
         for name, slot in self.kwargs.items():
             yield f"{code.value(name)} in kwargs"
             yield from _conditions(code, slot, f"kwargs[{code.value(name)}]", tensors)
+        shapes = [slot.shape for slot in _tensor_slots((*self.args, *self.kwargs.values()))]
         for group in self.equal:
+            if not all(
+                dim in range(-len(shapes[i]), len(shapes[i])) and type(dim) is int for i, dim in group
+            ):
+                raise ValueError(f"its guard compares sizes that the call lacks: {group}")
             first, *others = (f"{tensors[index]}_shape[{code.value(dim)}]" for index, dim in group)
             yield from (f"{other} == {first}" for other in others)
+
+
+def _tensor_slots(slot: Any) -> list[TensorSlot]:
+    if isinstance(slot, tuple):
+        return [found for item in slot for found in _tensor_slots(item)]
+    return [slot] if isinstance(slot, TensorSlot) else []
 
 
 def _conditions(code: Unrolled, slot: Any, value: str, tensors: list[str]) -> Iterator[str]:
