@@ -94,12 +94,8 @@ def fits(
 
 def through(adapter: Adapter, kernel_fn: Callable[..., Any], module: Any) -> Callable[..., Any]:
     """`kernel_fn`, with the signature of the site."""
-
-    def adapted(*args: Any, **kwargs: Any) -> Any:
-        outputs = [kernel_fn(*a, **k) for a, k in adapter.arguments(module, args, kwargs)]
-        return adapter.result(outputs, module, args, kwargs)
-
-    return adapted
+    adapted = adapter.caller(kernel_fn)
+    return lambda *args, **kwargs: adapted(module, args, kwargs)
 
 
 class _Witness:

@@ -20,18 +20,10 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def member(module: Any, name: str) -> Any:
-    """`getattr`, without the microsecond that a module takes to find a weight or a child."""
-    found = module._parameters.get(name)
-    if found is None:
-        found = module._modules.get(name)
-    return getattr(module, name) if found is None else found
-
-
 def read_member(code: Unrolled, module: str, name: str, likely: str) -> str:
-    """A variable for `member(module, name)`. It is looked for first in the `likely` table."""
+    """A variable for the attribute. A look in the `likely` table saves the microsecond of a `getattr`."""
     found = code.let(f"{module}.{likely}.get({code.value(name)})")
-    code.add(f"if {found} is None: {found} = {code.value(member)}({module}, {code.value(name)})")
+    code.add(f"if {found} is None: {found} = getattr({module}, {code.value(name)})")
     return found
 
 
@@ -46,21 +38,8 @@ class Value:
     def then(self, *op: Any) -> "Value":
         return replace(self, ops=(*self.ops, op))
 
-    def read(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.source == "const":
-            return self.key
-        if self.source == "arg":
-            value = kwargs[self.key] if isinstance(self.key, str) else args[self.key]
-        else:
-            value = module
-            for name in self.key.split("."):
-                value = member(value, name)
-        for op in self.ops:
-            value = OPS[op[0]](value, *op[1:])
-        return value
-
     def unrolled(self, code: Unrolled) -> str:
-        """An expression for what `read` gives."""
+        """An expression for it, in a function of `(module, args, kwargs)`."""
         if self.source == "const":
             return code.value(self.key)
         if self.source == "arg":
@@ -106,24 +85,13 @@ class Adapter:
     def arguments(
         self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[tuple[list[Any], dict[str, Any]]]:
-        return [
-            (
-                [value.read(module, args, kwargs) for value in call.args],
-                {name: value.read(module, args, kwargs) for name, value in call.kwargs.items()},
-            )
-            for call in self.calls
-        ]
-
-    def result(self, outputs: list[Any], module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if len(outputs) > 1:
-            return tuple(outputs)
-        if self.rows_like is None:
-            return outputs[0]
-        leading = self.rows_like.read(module, args, kwargs).shape[:-1]
-        return outputs[0].reshape(*leading, outputs[0].shape[-1])
+        """What each call of `kernel_fn` would get."""
+        record = Adapter(self.calls).caller(lambda *positional, **keywords: (list(positional), keywords))
+        found = record(module, args, kwargs)
+        return list(found) if len(self.calls) > 1 else [found]
 
     def caller(
-        self, kernel_fn: Callable[..., Any], supports: Callable[..., Any] | None, declined: Any
+        self, kernel_fn: Callable[..., Any], supports: Callable[..., Any] | None = None, declined: Any = None
     ) -> Callable[..., Any]:
         """A function of `(module, args, kwargs)` that gives the kernel's result, or `declined`."""
         code = Unrolled("module, args, kwargs", kernel_fn=kernel_fn, supports=supports, declined=declined)
@@ -135,8 +103,9 @@ class Adapter:
         for arguments in calls if supports else ():
             code.add(f"if not supports({arguments}): return declined")
         outputs = ", ".join(f"kernel_fn({arguments})" for arguments in calls)
-        if self.rows_like is not None:
-            outputs = f"{code.value(self)}.result([{outputs}], module, args, kwargs)"
+        if self.rows_like is not None and len(calls) == 1:
+            out = code.let(outputs)
+            outputs = f"{out}.reshape(*{self.rows_like.unrolled(code)}.shape[:-1], {out}.shape[-1])"
         code.add(f"return {outputs}")
         return code.function()
 

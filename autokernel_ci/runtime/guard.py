@@ -61,8 +61,8 @@ class Form:
         tuple[tuple[int, int], ...], ...
     ] = ()  # groups of (tensor, dimension) that were varied together
 
-    def conditions(self, code: Unrolled, tensors: list[str]) -> Iterator[str]:
-        """What a call of this form meets, in order. The names of its tensors are added to `tensors`."""
+    def conditions(self, code: Unrolled, tensors: dict[str, TensorSlot]) -> Iterator[str]:
+        """What a call of this form meets, in order. Its tensors are added to `tensors`, by name."""
         yield f"autocast == {code.value(self.autocast)}"
         yield f"len(args) == {len(self.args)} and len(kwargs) == {len(self.kwargs)}"
         for index, slot in enumerate(self.args):
@@ -70,25 +70,18 @@ class Form:
         for name, slot in self.kwargs.items():
             yield f"{code.value(name)} in kwargs"
             yield from _conditions(code, slot, f"kwargs[{code.value(name)}]", tensors)
-        shapes = [slot.shape for slot in _tensor_slots((*self.args, *self.kwargs.values()))]
+        names, ranks = list(tensors), [len(slot.shape) for slot in tensors.values()]
         for group in self.equal:
-            if not all(
-                dim in range(-len(shapes[i]), len(shapes[i])) and type(dim) is int for i, dim in group
-            ):
+            if not all(type(dim) is int and -ranks[index] <= dim < ranks[index] for index, dim in group):
                 raise ValueError(f"its guard compares sizes that the call lacks: {group}")
-            first, *others = (f"{tensors[index]}_shape[{code.value(dim)}]" for index, dim in group)
+            first, *others = (f"{names[index]}_shape[{dim}]" for index, dim in group)
             yield from (f"{other} == {first}" for other in others)
 
 
-def _tensor_slots(slot: Any) -> list[TensorSlot]:
-    if isinstance(slot, tuple):
-        return [found for item in slot for found in _tensor_slots(item)]
-    return [slot] if isinstance(slot, TensorSlot) else []
-
-
-def _conditions(code: Unrolled, slot: Any, value: str, tensors: list[str]) -> Iterator[str]:
+def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, TensorSlot]) -> Iterator[str]:
     if isinstance(slot, TensorSlot):
-        tensors.append(name := code.variable())
+        name = code.variable()
+        tensors[name] = slot
         yield f"({name} := {value}) is not None and {plain(name)}"
         yield f"{name}.dtype == {code.value(slot.dtype)} and not {name}.is_nested"
         yield f"len({name}_shape := {name}.shape) == {len(slot.shape)}"
@@ -124,7 +117,7 @@ class Guard:
             code.require("not compiling")
         code.add(f"autocast = {code.value(autocast_dtype)}({code.value(self.device_type)})")
         for form in self.forms:
-            tensors: list[str] = []
+            tensors: dict[str, TensorSlot] = {}
             has_form = " and ".join(form.conditions(code, tensors))
             if tensors:
                 allowed = " and ".join(self._conditions(code, *tensors, *weights))
