@@ -20,6 +20,7 @@ from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.project.workload import import_factory, load_workload, seed_everything
 from benchmarks.model_peers import COMPILED, PEERS
 
@@ -39,7 +40,7 @@ class Contender:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(project.scratch("model_table", name))
         self._project, self._workload_name, self._name = project, workload, name
         self._device, config = choose_device(device), project.config.workloads[workload]
-        self._compiles = name in COMPILED or (name == OURS and config.run == "compile")
+        self._compiles = name in COMPILED or (name == OURS and compiles(config.run))
         if self._compiles:
             _set_up_compiler(project.scratch("model_table") / "tuning.lock")
         if config.factory:
@@ -77,7 +78,7 @@ class Contender:
         return peak, [site for site, hits in autokernel_ci.hits(self._workload.model).items() if hits]
 
     def capture(self) -> None:
-        self._run = self._workload.runner("cuda-graph")
+        self._run = self._workload.recorded(self._run)
         self._rest()
 
     def check(self, path: Path) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from autokernel_ci.judge.stats import MIN_PAIRS
 from autokernel_ci.project.config import Project
+from autokernel_ci.project.runs import replays, without_graph
 from benchmarks.model_contender import OURS
 from benchmarks.model_process import Failed, Process
 
@@ -42,10 +43,10 @@ class Race:
         """`limit` is the seconds that any one stage may take a contender. `stack` ends the processes."""
         self.workload, self.entries = workload, {name: Entry() for name in names}
         config = project.config.workloads[workload]
-        self._graphs = config.run == "cuda-graph" and device != "cpu"
-        if config.run == "cuda-graph" and not self._graphs:
+        self._graphs = replays(config.run) and device != "cpu"
+        if replays(config.run) and not self._graphs:
             project = Project(project.folder, project.config.model_copy(deep=True))
-            project.config.workloads[workload] = config.model_copy(update={"run": "eager"})
+            project.config.workloads[workload] = config.model_copy(update={"run": without_graph(config.run)})
         self._project, self._device, self._limit, self._stack = project, device, limit, stack
         self._expected = Path(stack.enter_context(tempfile.TemporaryDirectory()), "expected.pt")
         self._oracle = self._start("eager")

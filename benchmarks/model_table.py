@@ -17,6 +17,7 @@ from autokernel_ci.judge.stats import CONFIDENCE, speedup
 from autokernel_ci.project.config import Project, load_project
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.runs import replays
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from benchmarks.model_contender import OURS
@@ -95,7 +96,7 @@ def print_table(
     for start in range(0, len(workloads), options.together):
         group = workloads[start : start + options.together]
         for race in run_races(project, group, names, str(device), options.limit, options.seconds):
-            graphs = project.config.workloads[race.workload].run == "cuda-graph"
+            graphs = replays(project.config.workloads[race.workload].run)
             mark = (", CUDA graphs" if device.type == "cuda" else ", no graphs on a CPU") * graphs
             print(row(race.workload + mark, race.entries), flush=True)
             results[race.workload] = race.entries

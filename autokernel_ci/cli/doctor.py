@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from autokernel_ci.cli.running import DeviceOption, JsonOption, command
 from autokernel_ci.project.git import Repository
+from autokernel_ci.project.runs import replays
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.setup.installed import Advice, check_workflows, find_workflows, runner_labels
 
@@ -166,8 +167,8 @@ def _workload(project: "Project", name: str, device_name: str | None) -> str:
         if not find_spec("transformers"):
             raise Advice("it needs transformers. Run `pip install transformers`")
         return f"{entry.model}, which doctor does not download"
-    if entry.run == "cuda-graph" and device.type != "cuda":
-        raise Advice('run = "cuda-graph" needs a GPU. Run doctor on a runner to check it')
+    if replays(entry.run) and device.type != "cuda":
+        raise Advice(f'run = "{entry.run}" needs a GPU. Run doctor on a runner to check it')
     parameters = sum(weight.numel() for weight in load_workload(project, name, device).model.parameters())
     return f"{entry.factory} built {parameters:,} parameters and ran one {entry.step} step on {device}"
 

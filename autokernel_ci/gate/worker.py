@@ -23,6 +23,7 @@ from autokernel_ci.judge.model_oracle import expected_outputs
 from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.runs import replays, without_graph
 from autokernel_ci.project.tensors import named_tensors
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.binding import binding_files
@@ -57,9 +58,10 @@ class GateWorker:
         files = binding_files(self._project.root / "kernels") if bound else []
         plan = importlib.import_module("autokernel_ci.runtime.apply").match(workload.model, files)
         plan.engage()
-        self._kernels, self._run = plan.kernels, workload.runner()
+        step = workload.runner(without_graph(workload.config.run))
+        self._kernels = plan.kernels
+        self._run = workload.recorded(step) if replays(workload.config.run) else step
         self.turn(0, 2)
-        step = workload.step if workload.config.run == "cuda-graph" else self._run
         peak = probes.peak_bytes(workload, step) - self._spacer_bytes
         tensors = named_tensors(workload.inputs)
         return {

@@ -24,6 +24,7 @@ from autokernel_ci.judge.trials import trials
 from autokernel_ci.judge.workers import Rejected, Server, Worker
 from autokernel_ci.profiling.ceilings import forget_ceilings, roofline
 from autokernel_ci.project.records import Correctness, Speedup
+from autokernel_ci.project.runs import replays
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.runtime.guard import Guard
@@ -185,7 +186,7 @@ class Judge:
         except DoesNotFit as error:
             return Verdict("CRASH", f"it does not fit the device: {error}", request.seed, fits=False)
         except Rejected as error:
-            if error.kind != "NotCapturable" or not request.graphs or self.problem.run == "cuda-graph":
+            if error.kind != "NotCapturable" or not request.graphs or replays(self.problem.run):
                 request.lap("rejected")
                 return Verdict(error.correctness, str(error), request.seed, seconds=request.seconds)
         request.graphs = False

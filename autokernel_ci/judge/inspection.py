@@ -26,7 +26,7 @@ class Inspector:
             return f"The views are {', '.join(VIEWS)}."
         if device.type != "cuda" and what != "kernels":
             return f"The `{what}` view needs a GPU. On a CPU there is only `kernels`."
-        slow = what == "counters" or self.problem.run == "compile"
+        slow = what == "counters" or self.problem.compiled
         try:
             if (
                 device.type != "cuda"

@@ -49,7 +49,7 @@ class InspectionWorker(SiteWorker):
         noun = "launches" if self._device.type == "cuda" else "ops"
         lines = [f"One call with warm caches, so a verdict's time may be longer. Columns: µs, share, {noun}."]
         for side in "candidate", "original":
-            times = self._times(self.costliest_call(side, self._problem.run == "compile"))
+            times = self._times(self.costliest_call(side, self._problem.compiled))
             rows = sorted(((sum(us), len(us), name) for name, us in times.items()), reverse=True)
             total = sum(us for us, _, _ in rows)
             if rest := rows[_ROWS + 1 :] and rows[_ROWS:]:

@@ -13,6 +13,7 @@ from autokernel_ci.judge.tamper import Seal
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings, choose_device, synchronize
+from autokernel_ci.project.runs import compiles, replays, without_graph
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.errors import BindingWarning
@@ -44,16 +45,16 @@ class ModelWorker:
 
     def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
         """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
-        self._compiled |= run == "compile"
+        self._compiled |= compiles(run)
         before = self._between_steps()
         plan = match(self._workload.model, files)
         plan.engage()
-        # A replay allocates nothing, so a graph's memory is that of the eager step that it records.
-        step = self._workload.runner("eager" if run == "cuda-graph" else run)
+        # A replay allocates nothing, so a graph's memory is that of the step that it records.
+        step = self._workload.runner(without_graph(run))
         seed_everything(0)
         step()
         self._memory[side] = max(self._between_steps() - before, 0), step
-        self._sides[side] = plan, self._workload.runner(run, self._pool) if run == "cuda-graph" else step
+        self._sides[side] = plan, self._workload.recorded(step, self._pool) if replays(run) else step
         self.prepare(side)
         self.step()
         return {

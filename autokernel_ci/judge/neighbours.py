@@ -27,7 +27,7 @@ def earned_guard(problem: Problem, examiner: Examiner, timer: Timer, seed: int) 
     guard = replace(
         problem.guard(), min_elements=_elements(recorded[0]), max_elements=_elements(recorded[-1])
     )
-    if problem.run == "compile":  # each shape would need compiling twice over
+    if problem.compiled:  # each shape would need compiling twice over
         return guard
     with contextlib.suppress(OutOfTime):
         examiner.worker.call("count_host_time")

@@ -17,6 +17,7 @@ from autokernel_ci.profiling.inputs import call
 from autokernel_ci.profiling.sites import Profile, Site
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Roofline
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.project.tensors import count_bytes
 from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.adapter import Adapter
@@ -47,6 +48,10 @@ class Problem:
     @property
     def is_site(self) -> bool:
         return bool(self.target.paths)
+
+    @property
+    def compiled(self) -> bool:
+        return compiles(self.run)
 
     @property
     def timed_cases(self) -> list[Case]:
@@ -80,7 +85,7 @@ class Problem:
             {name: weight.dtype for name, weight in weights},
             training=self.module is not None and self.module.training,
             backward=self.needs_gradients,
-            compiles=self.run == "compile",
+            compiles=self.compiled,
             min_elements=int(self.is_site),  # what an empty input gives is the original's business
         )
 

@@ -142,7 +142,7 @@ class SiteWorker:
         self._buffers, self._earlier, self._older = None, [], []
         for kernel in self._kernels.values():
             kernel.error = None
-        functions = {side: self._side(side, self._problem.run == "compile") for side in sides}
+        functions = {side: self._side(side, self._problem.compiled) for side in sides}
         times = self._clock.round(functions, trial, repeats)
         if "candidate" in sides and self._kernels["candidate"].error:
             raise RuntimeError(self._kernels["candidate"].error)
@@ -176,7 +176,7 @@ class SiteWorker:
         """Get ready for `burst`. Returns the MiB of GPU memory that one call needs beyond its inputs."""
         tensors = empty_tensors(trial.case, self._device)
         self._subject.prepare(trial, tensors)
-        function = self._side("candidate", self._problem.run == "compile")
+        function = self._side("candidate", self._problem.compiled)
 
         def run() -> tuple[Any, Any]:
             return self._subject.invoke(function, trial, tensors)
@@ -200,7 +200,7 @@ class SiteWorker:
     def _side(self, side: str, compiled: bool) -> Callable[..., Any]:
         if compiled and side not in self._compiled:
             # Inductor on a CPU takes many seconds, and calls a native kernel just as AOTAutograd does.
-            quick = self._problem.run != "compile" and self._device.type == "cpu"
+            quick = not self._problem.compiled and self._device.type == "cpu"
             torch._dynamo.config.recompile_limit = 64
             self._compiled[side] = torch.compile(
                 self._sides[side],

@@ -33,7 +33,7 @@ class Timer:
 
     def __post_init__(self) -> None:
         self._worker, self._problem = self.examiner.worker, self.examiner.oracle.subject.problem
-        self._patience = 600 if self._problem.run == "compile" else None
+        self._patience = 600 if self._problem.compiled else None
 
     def undisturbed(self, case: Case) -> float:
         """The original's best time, before the candidate is loaded."""

@@ -21,6 +21,7 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.plans import Finished, Proposal, SiteFacts, Turn, WorkloadPlan, words_for
 from autokernel_ci.project.records import Figures, Improvement, Night, Unbinding, WorkloadOutcome
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.reporting.figures import interval
 from autokernel_ci.runtime.binding import binding_files
@@ -126,7 +127,7 @@ class Concluder:
             bindings = {site: self._unpack(folder, site, item.kernel) for site, item in winners.items()}
             with ModelJudge(self.project, plan.name, self.device) as judge:
                 whole = WholeModel(judge, config, merged, bindings, self.deadline, overlaps)
-                found = whole.measure(config.compare_compile and judge.run != "compile")
+                found = whole.measure(config.compare_compile and not compiles(judge.run))
                 if found.figures and baseline and (accepted := baseline.workloads.get(plan.name)):
                     found.figures = self._second_opinion(judge, whole.merged, found.figures, accepted)
         self.card.sample()

@@ -19,6 +19,7 @@ from autokernel_ci.optimize.turn import take_turn
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import Finished, WorkloadPlan
 from autokernel_ci.project.records import Night
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.figures import percent
 
 COMPILE_SECONDS = 300.0  # the most that is kept back for timing torch.compile alone
@@ -100,7 +101,7 @@ class WorkloadNight:
         """
         winners = sum(bool(item.kernel) for item in self._finished.values())
         comparisons = winners + 2 + (merged / 2 + 2 if merged else 0)
-        compiling = 0 if self.project.config.workloads[self.name].run != "compile" else 60
+        compiling = 60 * compiles(self.project.config.workloads[self.name].run)
         step = survey.profile.step_us / 1e6
         sample = step + max(step, SETTLE_SECONDS) * (self.device.type == "cuda")
         return 15 + 2 * survey.load_seconds + comparisons * (2 + compiling + 2 * MIN_PAIRS * sample)

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from autokernel_ci.project.runs import Run
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
 
@@ -48,7 +49,7 @@ Threshold = Annotated[float, AfterValidator(_fraction)]
 class WorkloadConfig(_Table):
     factory: str | None = None
     step: Literal["inference", "train"] = "inference"
-    run: Literal["eager", "compile", "cuda-graph"] = "eager"
+    run: Run = "eager"
     outputs: list[str] | None = Field(None, min_length=1)
     # A Hugging Face model, in place of a factory:
     model: str | None = Field(None, min_length=1)

@@ -83,7 +83,7 @@ class Improvement(Record):
     backend: str  # triton, cuda, cpu or pytorch
     values: dict[str, Scalar]
     workload: str
-    run: str  # eager, compile or cuda-graph
+    run: str  # as in the config
     device: str
     device_name: str
     versions: dict[str, str]

@@ -1,5 +1,6 @@
 """Builds a workload from its config entry, and runs its step."""
 
+import functools
 import importlib
 import random
 import sys
@@ -18,6 +19,7 @@ from torch import nn
 from autokernel_ci.project.config import Project, WorkloadConfig
 from autokernel_ci.project.devices import capture, warm_up_on
 from autokernel_ci.project.hub_model import build_hub_model
+from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.tensors import leaves, named_tensors
 from autokernel_ci.runtime.apply import remove
 from autokernel_ci.runtime.errors import BindingWarning, CannotRun, describe
@@ -65,17 +67,17 @@ class Workload:
     def runner(self, run: str | None = None, pool: Any = None) -> Callable[[], list[Any]]:
         """The step as the user runs it, with the kernels that are engaged now."""
         run = run or self.config.run
-        if run == "compile":
-            compiled = torch.compile(self.model)
-            return lambda: self.step(compiled)
-        if run == "eager":
-            return self.step
+        step = functools.partial(self.step, torch.compile(self.model)) if compiles(run) else self.step
+        return self.recorded(step, pool) if replays(run) else step
+
+    def recorded(self, step: Callable[[], list[Any]], pool: Any = None) -> Callable[[], list[Any]]:
+        """The step as a replay of a CUDA graph."""
         stream = torch.cuda.Stream()
         for _ in range(2):
             self.reset()
-            warm_up_on(stream, self.step)
+            warm_up_on(stream, step)
         self.reset()
-        graph, results = capture(self.step, pool, stream)
+        graph, results = capture(step, pool, stream)
 
         def replay() -> list[Any]:
             graph.replay()
@@ -137,8 +139,8 @@ def _is_users(frame: traceback.FrameSummary, folder: Path) -> bool:
 def load_workload(project: Project, name: str, device: torch.device) -> Workload:
     """The user's model with no kernels in it, after one step. Each process gets the same weights."""
     config = project.config.workloads[name]
-    if config.run == "cuda-graph" and device.type != "cuda":
-        raise CannotRun(f'workload {name} has run = "cuda-graph", which needs a GPU')
+    if replays(config.run) and device.type != "cuda":
+        raise CannotRun(f'workload {name} has run = "{config.run}", which needs a GPU')
     factory = None if config.factory is None else import_factory(config.factory, project.folder)
     seed_everything(0)
     source = f"the factory {config.factory}" if factory else f"loading {config.model}"

@@ -20,7 +20,7 @@ _WORKLOAD = """\
 [tool.autokernel.workloads.{name}]
 factory = "{factory}"
 step = "inference"  # or "train"
-run = "eager"       # or "compile", "cuda-graph": as you run it in production
+run = "eager"       # or "compile", "cuda-graph", "compile+cuda-graph": as you run it in production
 """
 
 

@@ -76,7 +76,7 @@ def _calls(problem: Problem) -> str:
         lines += [f"- `module.{name}`: {tensor.dtype}{list(tensor.shape)}" for name, tensor in state[:40]]
     if problem.needs_gradients:
         lines.append("\nThe workload trains, so the kernel needs a backward, and both passes are timed.")
-    if problem.run == "compile":
+    if problem.compiled:
         lines.append("\nThe workload is compiled: both sides are timed under torch.compile.")
     if problem.launch_bound:
         lines.append("\nThe workload is launch-bound: a call costs the larger of its host and device time.")
