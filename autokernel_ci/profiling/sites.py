@@ -58,6 +58,7 @@ class Profile:
     launch_bound: bool
     sites: list[Site]  # by share
     cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
+    idle: bool = False  # the eager step leaves the GPU waiting for the host, however the workload runs
 
     @property
     def uncovered(self) -> float:
@@ -105,7 +106,7 @@ def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
     spent = host if waits_for_host else device
     shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
-    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares)
+    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound)
 
 
 def _rounded_down(share: float) -> float:
