@@ -7,16 +7,17 @@ from autokernel_ci.cli.running import Report
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
-    from autokernel_ci.project.records import Night, WorkloadOutcome
+    from autokernel_ci.project.records import Night, RunAdvice, WorkloadOutcome
     from autokernel_ci.publish.delivery import Delivery
 
 SHOWN_SHARE = 0.005
 
 
 def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool = False) -> None:
+    from autokernel_ci.reporting.advice import advice_words
     from autokernel_ci.reporting.figures import dollars, interval, percent
 
-    together = workload.together
+    together, advice = workload.together, workload.run_advice
     report.data.setdefault("sites", []).extend(
         {"id": site.id, "outcome": site.outcome, "cost": site.cost and site.cost.model_dump()}
         for site in workload.sites
@@ -28,6 +29,7 @@ def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool =
             "interval": together and [together.low, together.high],
             "figures": workload.figures and workload.figures.model_dump(),
             "drift": workload.drift,
+            "run_advice": advice and _advice_data(advice),
         }
     )
     shown = [
@@ -36,12 +38,18 @@ def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool =
     report.table(["site", "share", "outcome"], shown, (1,))
     nothing = "the search was cut short; see above" if cut_short else "nothing made the whole model faster"
     verdict = f"{interval(together)} with all that was found" if together else nothing
-    report.lines += ["", *(f"{workload.name}: {words}." for words in (verdict, *workload.drift))]
+    advised = [advice_words(advice, together is not None)] if advice else []
+    report.lines += ["", *(f"{workload.name}: {words}." for words in (verdict, *advised, *workload.drift))]
     costs = [site.cost for site in workload.sites if site.cost]
     if tokens := sum(cost.input_tokens + cost.output_tokens for cost in costs):
         amount = sum(cost.dollars or 0 for cost in costs)
         report.lines.append(f"Spent: {tokens:,} tokens" + (f", {dollars(amount)}" if amount else ""))
     report.lines.append("")
+
+
+def _advice_data(advice: "RunAdvice") -> dict[str, object]:
+    speedup = advice.speedup
+    return {"run": advice.run, "speedup": speedup.ratio, "interval": [speedup.low, speedup.high]}
 
 
 def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"]) -> None:

@@ -1,5 +1,6 @@
 """The model as it is merged: its figures, and the kernels that should no longer be in it."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,12 @@ from autokernel_ci.judge.workers import Rejected
 from autokernel_ci.project.records import Figures, Speedup, Unbinding
 
 GLANCE_SECONDS = 2.0  # the fewest pairs are taken however long they take
+MOST_SECONDS = 20.0  # of timing, for one comparison
+
+
+def timing_seconds(deadline: float, later: int) -> float:
+    """For one comparison, with `later` still to come."""
+    return min((deadline - time.monotonic()) / (later + 2), MOST_SECONDS)
 
 
 def fault_of(verifier: Verifier, side: Side) -> str:

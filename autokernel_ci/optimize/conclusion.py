@@ -1,6 +1,7 @@
 """The end of a workload's night: from its sites' turns to proposals, figures and drift."""
 
 import gc
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ import torch
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.card import CardWatch, machine_versions
 from autokernel_ci.judge.policy import check_may_run, isolation_notes
-from autokernel_ci.judge.verify import ModelJudge
+from autokernel_ci.judge.verify import ModelJudge, Side, Verifier
 from autokernel_ci.judge.workers import OutOfTime, Rejected
 from autokernel_ci.optimize.audit import GLANCE_SECONDS
+from autokernel_ci.optimize.other_runs import OtherRuns, advise, with_compile, worth_timing
 from autokernel_ci.optimize.whole_model import Findings, WholeModel
 from autokernel_ci.project.baselines import Baseline, comparable_baseline, drifts, time_drift
 from autokernel_ci.project.config import Project
@@ -71,7 +73,7 @@ class Concluder:
     night: Night
     card: CardWatch
     deadline: float
-    compares: bool = True  # with the accepted baseline
+    compares: bool = True  # with the accepted baseline, and with other ways of running
 
     def conclude(self, plan: WorkloadPlan, finished: Mapping[str, Finished]) -> Conclusion:
         turns = {site: item.turn for site, item in finished.items()}
@@ -99,6 +101,7 @@ class Concluder:
                 name=plan.name,
                 figures=found.figures,
                 together=found.together,
+                run_advice=found.advice,
                 sites=[site.outcome(words[site.id], turns.get(site.id)) for site in plan.sites],
                 drift=self._drift(plan.name, found.figures, baseline),
             ),
@@ -127,10 +130,34 @@ class Concluder:
             bindings = {site: self._unpack(folder, site, item.kernel) for site, item in winners.items()}
             with ModelJudge(self.project, plan.name, self.device) as judge:
                 whole = WholeModel(judge, config, merged, bindings, self.deadline, overlaps)
-                found = whole.measure(config.compare_compile and not compiles(judge.run))
-                if found.figures and baseline and (accepted := baseline.workloads.get(plan.name)):
-                    found.figures = self._second_opinion(judge, whole.merged, found.figures, accepted)
+                found = self._findings(whole, plan, baseline.workloads.get(plan.name) if baseline else None)
         self.card.sample()
+        return found
+
+    def _findings(self, whole: WholeModel, plan: WorkloadPlan, accepted: Figures | None) -> Findings:
+        """Other ways of running go last, since one may take its worker down, or all the time that is left."""
+        config, judge = self.project.config, whole.judge
+        others = OtherRuns(judge, self.deadline)
+
+        def drifted(now: Figures | None) -> bool:
+            return bool(now and accepted and time_drift(accepted, now, config.threshold_of(plan.name)))
+
+        def afterwards(verifier: Verifier, base: Side, found: Findings) -> None:
+            if self.compares:
+                others.waiting = worth_timing(judge.run, plan.idle, config.compare_compile)
+            is_plain = judge.run == "eager" and not any(base.hits.values())
+            if found.gains and not is_plain and "eager" not in others.waiting:
+                others.waiting.insert(0, "eager")  # a pull request shows it
+            if not drifted(found.figures):
+                others.time_beside(verifier, base)
+
+        found = whole.measure(afterwards)
+        if found.figures and accepted and drifted(found.figures):
+            found.figures = self._second_opinion(judge, whole.merged, found.figures, accepted)
+        others.finish(whole.merged)
+        found.other_runs = others.speedups
+        if found.figures:
+            found.advice = advise(others.speedups, found.figures, found.together, config.min_speedup)
         return found
 
     def _unpack(self, folder: Path, site: str, files: Mapping[str, bytes]) -> Path:
@@ -142,8 +169,6 @@ class Concluder:
         self, judge: ModelJudge, merged: Sequence[Path], now: Figures, accepted: Figures
     ) -> Figures:
         """Where buffers lie moves a whole process's times, so drift must show in a second process too."""
-        if not time_drift(accepted, now, self.project.config.threshold_of(judge.name)):
-            return now
         try:
             with judge.verifier(self.deadline) as verifier:
                 step_us, noise = verifier.time(verifier.add("base", merged), GLANCE_SECONDS)
@@ -164,18 +189,23 @@ class Concluder:
     def _proposal(self, name: str, site: SiteFacts, item: Finished, found: Findings) -> Proposal:
         gain, turn = found.gains[site.id], item.turn
         assert turn.winner is not None
+        run, binding = self.project.config.workloads[name].run, json.loads(item.kernel[BINDING_FILE])
         improvement = Improvement(
             site=site.id,
             workload=name,
-            run=self.project.config.workloads[name].run,
+            run=run,
+            kind=binding["target"]["kind"],
+            outputs=binding.get("outputs"),
             **site.model_dump(exclude={"id", "time_us"}),
             **self.night.model_dump(include={"device", "device_name", "versions"}),
             **turn.winner.model_dump(include={"backend", "values", "guard"}),
             site_speedup=turn.winner.speedup,
             model_speedup=gain.speedup,
             together_speedup=found.together if len(found.gains) > 1 else None,
-            compile_speedup=found.compile_alone,
-            eager_speedup=found.eager_alone,
+            compile_speedup=None if compiles(run) else found.other_runs.get(with_compile(run)),
+            compile_run=with_compile(run),
+            eager_speedup=found.other_runs.get("eager"),
+            run_advice=found.advice,
             peak_mb=gain.peak_mb,
             original_peak_mb=found.figures.peak_mb if found.figures else None,
             error=gain.comparison.error,

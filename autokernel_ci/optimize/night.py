@@ -13,6 +13,7 @@ from autokernel_ci.judge.model_worker import SETTLE_SECONDS
 from autokernel_ci.judge.verify import MIN_PAIRS
 from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.optimize.conclusion import Concluder, Conclusion
+from autokernel_ci.optimize.other_runs import worth_timing
 from autokernel_ci.optimize.site import CONFIRM_SECONDS, SiteResult
 from autokernel_ci.optimize.survey import Review, Survey
 from autokernel_ci.optimize.turn import take_turn
@@ -22,7 +23,7 @@ from autokernel_ci.project.records import Night
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.figures import percent
 
-COMPILE_SECONDS = 300.0  # the most that is kept back for timing torch.compile alone
+COMPILE_SECONDS = 300.0  # the most that is kept back for compiling the model to compare with
 log = logging.getLogger(__name__)
 
 
@@ -66,7 +67,7 @@ class WorkloadNight:
         box = self.deadline - time.monotonic()
         survey = Survey(self.project, self.name, self.device, self.agent.obstacle, self.read_review)
         scheduler, merged = survey.scheduler, len(survey.scheduler.replaced)
-        comparing = min(COMPILE_SECONDS, box / 10) if self.project.config.compare_compile else 0
+        comparing = self._comparing_seconds(survey, box)
 
         def last_moment() -> float:
             return self.deadline - min(self._verify_seconds(survey, merged) + comparing, box / 2)
@@ -102,6 +103,17 @@ class WorkloadNight:
         winners = sum(bool(item.kernel) for item in self._finished.values())
         comparisons = winners + 2 + (merged / 2 + 2 if merged else 0)
         compiling = 60 * compiles(self.project.config.workloads[self.name].run)
+        return 15 + 2 * survey.load_seconds + comparisons * (compiling + self._timing_seconds(survey))
+
+    def _comparing_seconds(self, survey: Survey, box: float) -> float:
+        """For the other ways of running. Those that compile share one compilation."""
+        config = self.project.config
+        ways = worth_timing(config.workloads[self.name].run, survey.profile.idle, config.compare_compile)
+        compiling = min(COMPILE_SECONDS, box / 10) if any(map(compiles, ways)) else 0
+        return compiling + len(ways) * self._timing_seconds(survey)
+
+    def _timing_seconds(self, survey: Survey) -> float:
+        """Of one comparison on the whole model."""
         step = survey.profile.step_us / 1e6
         sample = step + max(step, SETTLE_SECONDS) * (self.device.type == "cuda")
-        return 15 + 2 * survey.load_seconds + comparisons * (2 + compiling + 2 * MIN_PAIRS * sample)
+        return 2 + 2 * MIN_PAIRS * sample

@@ -2,8 +2,7 @@
 
 import logging
 import math
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,10 +11,10 @@ from autokernel_ci.judge.verify import WRONG, ModelJudge, Side, Verifier
 from autokernel_ci.judge.workers import OutOfTime, Rejected
 from autokernel_ci.optimize import audit
 from autokernel_ci.project.config import Config
-from autokernel_ci.project.records import Figures, Speedup, Unbinding
+from autokernel_ci.project.records import Figures, RunAdvice, Speedup, Unbinding
+from autokernel_ci.project.runs import Run
 from autokernel_ci.reporting.figures import interval
 
-MOST_SECONDS = 20.0  # of timing, for one comparison
 log = logging.getLogger(__name__)
 
 
@@ -36,11 +35,15 @@ class Findings:
     helpful: set[str] = field(default_factory=set)  # merged kernels that surely still gain
     figures: Figures | None = None
     together: Speedup | None = None
-    compile_alone: Speedup | None = None
-    eager_alone: Speedup | None = None
+    other_runs: dict[Run, Speedup] = field(default_factory=dict)  # with no kernels
+    advice: RunAdvice | None = None
     right_together: bool = False
     unfinished: str = ""  # why not all of this was measured
     failure: str = ""  # a fault of the model as it is merged, which no one kernel could be blamed for
+
+
+# Gets the worker and its base side once all else is measured, and may leave the worker dead.
+Afterwards = Callable[[Verifier, Side, Findings], None]
 
 
 @dataclass
@@ -52,14 +55,14 @@ class WholeModel:
     deadline: float
     overlaps: Mapping[str, Collection[str]] = field(default_factory=dict)
 
-    def measure(self, compare_compile: bool) -> Findings:
+    def measure(self, afterwards: Afterwards) -> Findings:
         found = Findings()
         try:
-            if not self._try(found, compare_compile):
+            if not self._try(found, afterwards):
                 found.failure = "it is wrong with its merged kernels"
                 self.merged, found.wrong = audit.without_wrong_kernels(self.judge, self.merged, self.deadline)
                 found.failure = ""
-                if not self._try(found, compare_compile):
+                if not self._try(found, afterwards):
                     raise Rejected("FAIL", "its merged kernels are wrong now and then")
             return found
         except OutOfTime:
@@ -77,7 +80,7 @@ class WholeModel:
             _keep_only_best(found, "faster on the whole model, but not yet tried with the others")
         return found
 
-    def _try(self, found: Findings, compare_compile: bool) -> bool:
+    def _try(self, found: Findings, afterwards: Afterwards) -> bool:
         """False if a merged kernel has become wrong."""
         while True:
             sound, current = False, ""
@@ -94,7 +97,7 @@ class WholeModel:
                     self._drop_overlapping(found)
                     self._together(verifier, base, found)
                     self._audit(verifier, base, found)
-                    self._peers(verifier, base, found, compare_compile)
+                    afterwards(verifier, base, found)
                 return True
             except Rejected as error:
                 if not sound and self.merged:
@@ -168,22 +171,13 @@ class WholeModel:
             elif gain.high < 1:
                 found.helpful.add(site)
 
-    def _peers(self, verifier: Verifier, base: Side, found: Findings, compare_compile: bool) -> None:
-        if found.gains and (self.judge.run != "eager" or any(base.hits.values())):
-            found.eager_alone = verifier.speedup(base, verifier.add("eager", [], "eager"), self._seconds(2))
-        if found.gains and compare_compile:
-            log.info("  timing torch.compile alone")
-            found.compile_alone = verifier.speedup(
-                base, verifier.add("compile", [], "compile"), self._seconds(1)
-            )
-
     def _with(self, sites: list[str]) -> list[Path]:
         """The bindings as they would be after merging these sites' branches, in `apply`'s order."""
         new = {self.winners[site].parts[-3:]: self.winners[site] for site in sites}
         return [path for _, path in sorted(({path.parts[-3:]: path for path in self.merged} | new).items())]
 
     def _seconds(self, later: int) -> float:
-        return min((self.deadline - time.monotonic()) / (later + 2), MOST_SECONDS)
+        return audit.timing_seconds(self.deadline, later)
 
 
 def _keep_only_best(found: Findings, reason: str) -> None:

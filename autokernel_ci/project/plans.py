@@ -53,6 +53,7 @@ class SiteFacts(Record):
 class WorkloadPlan(Record):
     name: Slug
     sites: list[SiteFacts]  # by share
+    idle: bool = False  # the eager step leaves the GPU waiting for the host
     skipped: dict[str, str] = Field(default_factory=dict)  # why a site gets no turn
     proposed: dict[str, str] = Field(default_factory=dict)  # by site, the digest in its open pull request
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from autokernel_ci.project.runs import Run
 from autokernel_ci.runtime.kernel_file import Scalar
 
 Correctness = Literal["PASS", "FAIL", "TIMEOUT", "CRASH"]
@@ -73,12 +74,21 @@ class Cost(Record):
     dollars: float | None = None  # None without prices
 
 
+class RunAdvice(Record):
+    """A way of running a workload that surely gains more than the night's kernels."""
+
+    run: Run
+    speedup: Speedup  # with no kernels, over the workload as it runs with the bindings merged so far
+
+
 class Improvement(Record):
     """A kernel that made a whole model faster. Stored as `improvement.json` beside its report."""
 
     version: Literal[1] = 1
     site: str
     target: str  # the class or function replaced
+    kind: str = "module"  # of the binding's target; a "region" works only under torch.compile
+    outputs: list[str] | None = None  # if the binding drops all others, what `apply` must be given
     family: str | None
     backend: str  # triton, cuda, cpu or pytorch
     values: dict[str, Scalar]
@@ -97,7 +107,9 @@ class Improvement(Record):
     model_speedup: Speedup  # one step, over the model with the bindings merged so far
     together_speedup: Speedup | None = None  # with the other kernels of its night as well
     compile_speedup: Speedup | None  # torch.compile alone, over that same baseline
+    compile_run: Run = "compile"  # how that ran: in a CUDA graph if the workload does
     eager_speedup: Speedup | None = None  # eager with no kernels, likewise; None where that is the baseline
+    run_advice: RunAdvice | None = None
     peak_mb: float | None = None  # the most that a step has allocated, weights included, with the kernel
     original_peak_mb: float | None = None  # the same for the baseline
     error: float  # of the model's outputs with the kernel, by norm, against higher precision
@@ -144,6 +156,7 @@ class WorkloadOutcome(Record):
     name: Slug
     figures: Figures | None = None  # None if it could not be measured
     together: Speedup | None = None  # of all the night's improvements, over `figures`
+    run_advice: RunAdvice | None = None
     sites: list[SiteOutcome] = []  # by share; empty if it could not be profiled
     drift: list[str] = []  # how it differs from the accepted baseline
 

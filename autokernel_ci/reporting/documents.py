@@ -1,5 +1,6 @@
 """An improvement's report, and the text of its pull request."""
 
+import json
 import re
 import shlex
 from collections import Counter
@@ -77,6 +78,7 @@ def _render(
             headline=headline(improvement),
             # The line starts with our own words, so nothing in it can close the code fence.
             command=Markdown(f"autokernel-ci verify {shlex.quote(plain(improvement.workload))}"),
+            apply_call=_apply_call(improvement.outputs),
             link=link,
             rows=rows,
             tried=len(candidates),
@@ -87,6 +89,11 @@ def _render(
             total=len(experiments),
         )
     )
+
+
+def _apply_call(outputs: Sequence[str] | None) -> str:
+    keywords = f", outputs={json.dumps(outputs, ensure_ascii=False)}" if outputs else ""
+    return f"autokernel_ci.apply(model{keywords})"
 
 
 def _has_progress_plot(improvement: Improvement) -> bool:

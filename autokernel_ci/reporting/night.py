@@ -27,6 +27,7 @@ def night_summary(
     failed = [("", failure) for failure in dict.fromkeys(failures) if failure not in told]
     failed += [(night.device_name, failure) for night in nights for failure in night.failures]
     drifted = [(night, workload) for night in nights for workload in night.workloads if workload.drift]
+    advised = [(night, workload) for night in nights for workload in night.workloads if workload.run_advice]
     gains = [gain for night in nights for gain in night.improvements]
     unbound = [(night, unbinding) for night in nights for unbinding in night.unbindings]
     news = [
@@ -40,6 +41,7 @@ def night_summary(
         "news": ", ".join(filter(None, news)),
         "failed": failed,
         "drifted": drifted,
+        "advised": advised,
         "gains": sorted(gains, key=lambda gain: -gain.model_speedup.ratio),
         "unbound": unbound,
         "obsolete": [(night, *entry) for night in nights for entry in night.obsolete.items()],

@@ -7,6 +7,7 @@ import jinja2
 
 from autokernel_ci.project.records import Speedup
 from autokernel_ci.reporting import figures
+from autokernel_ci.reporting.advice import advice_words
 from autokernel_ci.reporting.markdown import Markdown, code, one_line, prose
 
 MAX_HTML_TEXT = 1000
@@ -40,7 +41,7 @@ def _environment(**options: Any) -> jinja2.Environment:
 @functools.cache
 def markdown_templates() -> jinja2.Environment:
     environment = _environment(finalize=prose)
-    environment.filters.update(cells=_cells, code=code, prose=prose, unbroken=_unbroken)
+    environment.filters.update(advice=advice_words, cells=_cells, code=code, prose=prose, unbroken=_unbroken)
     return environment
 
 
