@@ -17,6 +17,8 @@ from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 CONSTANTS = (3,)  # the mask gets no gradient
 LATE_VARIANTS = ("mask",)
+FUSED_IN_TORCH = True
+SKIPS_MASKED = True
 
 
 def reference(

@@ -84,9 +84,9 @@ class Profiled:
         return folder / "binding.json"
 
 
-def workload_of(model, *inputs, step="inference", device=CPU):
+def workload_of(model, *inputs, device=CPU, reset=None, **config):
     calls = [(item, {}) if isinstance(item, tuple) else ((), item) for item in inputs]
-    return Workload("w", WorkloadConfig(factory="test:model", step=step), device, model, calls, None)
+    return Workload("w", WorkloadConfig(factory="test:model", **config), device, model, calls, reset)
 
 
 def profiled(model, *inputs, **options) -> Profiled:

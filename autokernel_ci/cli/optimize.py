@@ -38,7 +38,9 @@ def optimize(
             with suppress(CannotRun):  # it also works outside a git repository
                 Memory(Repository.open(project.folder), project).restore(deadline)
             problem = find_problem(project, site, chosen)
-            if obstacle := chosen_agent.obstacle(problem.family, chosen.type, problem.needs_gradients):
+            if obstacle := chosen_agent.obstacle(
+                problem.family, chosen.type, problem.needs_gradients, problem.target.pattern
+            ):
                 raise CannotRun(f"{problem.id}: {obstacle}")
             card = CardWatch(chosen)
             reserve = min(CONFIRM_SECONDS, (deadline - time.monotonic()) / 4)

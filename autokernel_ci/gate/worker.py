@@ -56,7 +56,8 @@ class GateWorker:
         workload = self._workload = load_workload(self._project, name, self._device)
         warnings.simplefilter("ignore")
         files = binding_files(self._project.root / "kernels") if bound else []
-        plan = importlib.import_module("autokernel_ci.runtime.apply").match(workload.model, files)
+        outputs = [workload.config.outputs] if files else []  # an older copy of `match` may take none
+        plan = importlib.import_module("autokernel_ci.runtime.apply").match(workload.model, files, *outputs)
         plan.engage()
         step = workload.runner(without_graph(workload.config.run))
         self._kernels = plan.kernels

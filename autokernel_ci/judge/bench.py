@@ -21,7 +21,7 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.sanitizer import Sanitizer
 from autokernel_ci.judge.timing import Timer, over
 from autokernel_ci.judge.trials import trials
-from autokernel_ci.judge.workers import Rejected, Server, Worker
+from autokernel_ci.judge.workers import COMPILER_MODULES, Rejected, Server, Worker
 from autokernel_ci.profiling.ceilings import forget_ceilings, roofline
 from autokernel_ci.project.records import Correctness, Speedup
 from autokernel_ci.project.runs import replays
@@ -79,6 +79,7 @@ class Judge:
         self._problem_file = self._folder / "problem.pt"
         modules = problem.module.modules() if problem.module is not None else ()
         preload = sorted({problem.owner.__module__, *(type(module).__module__ for module in modules)})
+        preload += COMPILER_MODULES * problem.compiled
         self._new_server = functools.partial(
             Server, self._folder, problem.device, read_only, preload, patience
         )

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from autokernel_ci.judge.compare import Expected, compare, difference
+from autokernel_ci.judge.masked_gradients import without_artefacts
 from autokernel_ci.judge.oracle import Oracle
 from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.judge.trials import Trial
 from autokernel_ci.judge.workers import Rejected, Worker
+from autokernel_ci.profiling.families import family_named
 
 _TOO_LARGE = ("OutOfResources", "out of resource")
 
@@ -54,13 +56,16 @@ class Examiner:
         return True
 
     def check(self, trial: Trial, got: Outcome, expected: Expected) -> None:
-        if not self.oracle.subject.problem.is_site:
+        problem = self.oracle.subject.problem
+        if not problem.is_site:
             got = _with_loss_rounded(got, expected.original)
+        if problem.family and family_named(problem.family).skips_masked:
+            got = without_artefacts(got, expected)
         fault = compare(got, expected).fault
         strided = [
             name for name in expected.original.dense if name not in got.dense and "gradient" not in name
         ]
-        if not fault and strided and trial.fill == "real" and self.oracle.subject.problem.is_site:
+        if not fault and strided and trial.fill == "real" and problem.is_site:
             fault = f"{strided[0]} is not contiguous, and the model may view the original's as if it were"
         if fault and not (trial.relaid and self._as_the_original(trial, got)):
             raise Rejected("FAIL", f"{trial}: {fault}")

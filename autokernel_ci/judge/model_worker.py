@@ -47,7 +47,7 @@ class ModelWorker:
         """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
         self._compiled |= compiles(run)
         before = self._between_steps()
-        plan = match(self._workload.model, files)
+        plan = match(self._workload.model, files, self._workload.config.outputs)
         plan.engage()
         # A replay allocates nothing, so a graph's memory is that of the step that it records.
         step = self._workload.runner(without_graph(run))

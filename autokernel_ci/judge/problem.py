@@ -11,7 +11,7 @@ from torch import nn
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.profiling.ceilings import roofline
+from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.profiling.inputs import call
 from autokernel_ci.profiling.sites import Profile, Site
@@ -44,6 +44,7 @@ class Problem:
     run: str = "eager"
     launch_bound: bool = False
     gradients_enabled: bool = False
+    outputs: tuple[str, ...] | None = None  # as in a binding
 
     @property
     def is_site(self) -> bool:
@@ -72,6 +73,8 @@ class Problem:
     def original(self) -> Callable[..., Any]:
         if self.module is not None:
             return self.module
+        if self.target.pattern:
+            return self.target.pattern.function()
         if self.target.references:
             return locate(self.target.references[0], self.owner).function
         return family_named(self.id).reference
@@ -100,9 +103,8 @@ class Problem:
         return self
 
     def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:
-        return Binding(
-            self.id, device_slug(self.device), self.target, self.family, values, self.adapter, guard
-        )
+        device = device_slug(self.device)
+        return Binding(self.id, device, self.target, self.family, values, self.adapter, guard, self.outputs)
 
     def save(self, path: Path) -> None:
         """For workers to read. Nothing that a worker writes is ever unpickled."""
@@ -132,6 +134,7 @@ def site_problem(site: Site, profile: Profile, workload: Workload) -> Problem:
         run=workload.config.run,
         launch_bound=profile.launch_bound,
         gradients_enabled=workload.trains,
+        outputs=site.outputs,
     )
 
 
@@ -143,8 +146,8 @@ def family_problem(name: str, device: torch.device, backward: bool = False) -> P
     shapes = [torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in cases[0].tensors]
     nbytes = count_bytes([*shapes, call(family.reference, cases[0], shapes)])
     flops = call(family.flops, cases[0], shapes)
-    if backward:  # a gradient for each tensor, and two products for each product
-        flops, nbytes = 3 * flops, 2 * nbytes
+    if backward:
+        flops, nbytes = with_backward(flops, nbytes)
     line = roofline(flops, nbytes, shapes[0].dtype, device)
     cases = [_trained(case, family.constants) if backward else case for case in cases]
     target = Target("function", "", (), (), name)

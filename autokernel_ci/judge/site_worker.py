@@ -23,7 +23,7 @@ from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import choose_device, synchronize
 from autokernel_ci.project.tensors import named_tensors
 from autokernel_ci.runtime.apply import Plan
-from autokernel_ci.runtime.bound import BoundKernel
+from autokernel_ci.runtime.bound import BoundKernel, RegionKernel
 from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.runtime.swap import DECLINED
 
@@ -40,6 +40,7 @@ class SiteWorker:
         self._clock = Clock(self._subject, graphs)
         self._kernels: dict[str, BoundKernel] = {}
         self._sides: dict[str, Callable[..., Any]] = {"original": self._subject.original}
+        self._traced: dict[str, Callable[..., Any]] = {}  # what to compile, where that is not the side itself
         self._compiled: dict[str, Callable[..., Any]] = {}
         self._buffers: tuple[Any, Canaries, list[torch.Tensor]] | None = None
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -63,6 +64,8 @@ class SiteWorker:
                 return original(*args, **kwargs) if result is DECLINED else result
 
             self._sides[side] = bound
+            if self._problem.target.pattern:
+                self._traced[side] = _through_the_pass(RegionKernel(kernel), original)
         else:
             module = self._sides[side] = copy.copy(self._subject.module)  # shares the weights
             plan = Plan(module)
@@ -203,12 +206,20 @@ class SiteWorker:
             quick = not self._problem.compiled and self._device.type == "cpu"
             torch._dynamo.config.recompile_limit = 64
             self._compiled[side] = torch.compile(
-                self._sides[side],
+                self._traced.get(side, self._sides[side]),
                 fullgraph=side != "original",
                 dynamic=False,
                 backend="aot_eager" if quick else "inductor",
             )
         return self._compiled[side] if compiled else self._sides[side]
+
+
+def _through_the_pass(kernel: RegionKernel, original: Callable[..., Any]) -> Callable[..., Any]:
+    def region(*tensors: torch.Tensor) -> Any:
+        kernel.offer()
+        return original(*tensors)
+
+    return region
 
 
 def _interpreter_launches() -> list[None]:

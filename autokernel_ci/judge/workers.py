@@ -23,6 +23,7 @@ from autokernel_ci.project.records import Correctness
 from autokernel_ci.runtime.errors import CannotRun
 
 START_SECONDS = 600  # for the user's own imports and model, before any candidate runs
+COMPILER_MODULES = ["torch._inductor.compile_fx", "torch._inductor.lowering"]  # seconds for each worker
 
 
 class Rejected(Exception):

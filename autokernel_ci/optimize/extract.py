@@ -18,6 +18,7 @@ from autokernel_ci.profiling.families import family_named
 from autokernel_ci.project.library import starter_path
 from autokernel_ci.runtime.fingerprint import plain_function, reachable
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+from autokernel_ci.runtime.pattern import IMPORTS
 
 CASES_VERSION = 1
 
@@ -29,7 +30,7 @@ def problem_files(problem: Problem, backend: str) -> dict[str, bytes]:
     if path is not None:
         starter = dict(Candidate.read(path).files)
     elif problem.family:
-        starter = {KERNEL_FILE: reference.replace("def reference(", "def kernel_fn(").encode()}
+        starter = {KERNEL_FILE: plain_kernel(problem.family)}
     else:
         starter = {KERNEL_FILE: _calls_original(problem, "kernel_fn").encode()}
     cases = [
@@ -41,6 +42,12 @@ def problem_files(problem: Problem, backend: str) -> dict[str, bytes]:
         "reference.py": reference.encode(),
         "cases.json": json.dumps(document, indent=2).encode(),
     }
+
+
+def plain_kernel(family: str) -> bytes:
+    """The family's reference, as a kernel in plain PyTorch."""
+    source = _needed_for("reference", family_named(family).path.read_text())
+    return source.replace("def reference(", "def kernel_fn(").encode()
 
 
 def kernel_calls(problem: Problem, case: Case) -> list[Case]:
@@ -59,12 +66,16 @@ def kernel_calls(problem: Problem, case: Case) -> list[Case]:
 def reference_source(problem: Problem) -> str:
     if problem.family:
         return _needed_for("reference", family_named(problem.family).path.read_text())
+    if problem.target.pattern:
+        return _calls_original(problem, "reference")
     quoted = textwrap.indent(original_source(problem), "# ", lambda line: True).replace("# \n", "#\n")
     return f"{_calls_original(problem, 'reference')}\n\n{quoted}"
 
 
 def original_source(problem: Problem) -> str:
     """The user's code at the site, for reading."""
+    if problem.target.pattern:
+        return problem.target.pattern.source("region")
     functions: dict[Callable[..., Any], None] = {}
     original = problem.original
     if problem.module is None:
@@ -83,6 +94,8 @@ def original_source(problem: Problem) -> str:
 
 def _calls_original(problem: Problem, name: str) -> str:
     header = f'"""Stands in for {problem.target.function or problem.target.owner}."""\n\n'
+    if problem.target.pattern:
+        return f"{header}{IMPORTS}\n\n{problem.target.pattern.source(name)}"
     if problem.module is not None:
         return f"{header}\ndef {name}(module, *args, **kwargs):\n    return module.forward(*args, **kwargs)\n"
     function = plain_function(problem.original)

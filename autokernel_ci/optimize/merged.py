@@ -36,6 +36,7 @@ def engages(binding: Binding, problem: Problem) -> bool:
         not set(target.fingerprints) <= set(binding.target.fingerprints)
         or not all(map(binding.target.covers, target.paths))
         or (guard.parameters, guard.training) != (needed.parameters, needed.training)
+        or binding.outputs != problem.outputs
         or (needed.compiles and not guard.compiles)
         or (needed.backward and not guard.backward)
     ):

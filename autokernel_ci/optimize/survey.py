@@ -10,15 +10,16 @@ import torch
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import Problem, site_problem
 from autokernel_ci.optimize.merged import engages, merged_kernel
-from autokernel_ci.optimize.scheduler import Scheduler
+from autokernel_ci.optimize.scheduler import LEAST_SECONDS, Scheduler
 from autokernel_ci.profiling.sites import Site, profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import SiteFacts, WorkloadPlan
 from autokernel_ci.project.workload import load_workload
 from autokernel_ci.reporting.figures import duration
 from autokernel_ci.runtime.binding import Binding
+from autokernel_ci.runtime.pattern import Pattern
 
-Obstacle = Callable[[str | None, str, bool], str]  # as `Agent.obstacle`
+Obstacle = Callable[[str | None, str, bool, Pattern | None], str]  # as `Agent.obstacle`
 log = logging.getLogger(__name__)
 
 
@@ -60,7 +61,11 @@ class Survey:
         ours = (site for site in self._review.open if site.startswith(f"{name}."))
         self.obsolete = {site: reason for site in ours if (reason := self._why_obsolete(site))}
         self.scheduler = Scheduler(
-            self.profile, self._obstacle, project.config.min_speedup, set(self._merged)
+            self.profile,
+            self._obstacle,
+            project.config.min_speedup,
+            set(self._merged),
+            LEAST_SECONDS[device.type],
         )
 
     def problem(self, site: Site) -> Problem:
@@ -71,6 +76,7 @@ class Survey:
         return WorkloadPlan(
             name=self.profile.workload,
             sites=[self._facts(site) for site in self.profile.sites],
+            idle=self.profile.idle,
             skipped=self.scheduler.skipped,
             proposed={
                 site: kernel[0].digest
@@ -101,7 +107,7 @@ class Survey:
         return (
             site.obstacle
             or self._review.blocked.get(site.id)
-            or self._agent_obstacle(site.family, workload.device.type, workload.trains)
+            or self._agent_obstacle(site.family, workload.device.type, workload.trains, site.target.pattern)
             or self._awaits_review(site.id)
         )
 

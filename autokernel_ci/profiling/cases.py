@@ -24,6 +24,7 @@ class TensorSpec:
     requires_grad: bool = False
     offset: int = 0  # elements past an aligned address
     scale: float = 1.0  # of random values
+    is_weight: bool = field(default=False, repr=False)  # its sizes do not vary
     sample: torch.Tensor | None = field(default=None, compare=False, repr=False)  # real values, flat
 
     @property

@@ -68,3 +68,8 @@ def _on_gpu(run: Callable[[], object]) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
+
+
+def with_backward(flops: float, nbytes: float) -> tuple[float, float]:
+    """Two more products for each product, and a gradient for each tensor."""
+    return 3 * flops, 2 * nbytes

@@ -61,6 +61,8 @@ class Family:
     adapters: Callable[[Probe], Iterable[Adapter]]  # guesses at how a site could map onto it
     constants: tuple[int, ...] = ()  # the tensors of a case that never need a gradient
     late_variants: tuple[str, ...] = ()  # keywords that came after the family was released
+    fused_in_torch: bool = False  # its reference is one fast kernel of PyTorch's
+    skips_masked: bool = False  # its kernels may leave out work that a mask would discard
 
     def late_keywords(self, adapter: Adapter) -> set[str]:
         return adapter.calls[0].kwargs.keys() & set(self.late_variants)
@@ -76,7 +78,8 @@ def families() -> dict[str, Family]:
         sys.modules[spec.name] = module
         spec.loader.exec_module(module)
         parts = module.reference, module.flops, module.cases, module.adapters
-        optional = [getattr(module, name, ()) for name in ("CONSTANTS", "LATE_VARIANTS")]
+        optional: list[Any] = [getattr(module, name, ()) for name in ("CONSTANTS", "LATE_VARIANTS")]
+        optional += [getattr(module, name, False) for name in ("FUSED_IN_TORCH", "SKIPS_MASKED")]
         found[path.stem] = Family(path.stem, path, *parts, *optional)
     return found
 

@@ -22,6 +22,8 @@ def random_values(spec: TensorSpec, count: int, generator: torch.Generator) -> t
         return torch.randn(count, generator=generator, device=device, dtype=dtype).mul_(spec.scale)
     if spec.sample is None or not spec.sample.numel():
         return torch.zeros(count, dtype=spec.dtype, device=device)
+    if spec.dtype == torch.bool and len(spec.shape) > 1 and spec.sample.all():  # a mask may yet hide keys
+        return torch.rand(count, generator=generator, device=device) < 0.9
     picks = torch.randint(spec.sample.numel(), (count,), generator=generator, device=device)
     return spec.sample.to(device)[picks]
 

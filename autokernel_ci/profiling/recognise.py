@@ -35,7 +35,7 @@ def with_axes(original: Callable[..., Any], case: Case, device: torch.device) ->
     places = [
         (size, index, dim)
         for index, spec in enumerate(specs)
-        for dim, size in enumerate(spec.shape)
+        for dim, size in enumerate(() if spec.is_weight else spec.shape)
         if dim < len(spec.shape) - spec.dtype.is_floating_point  # the last of a float tensor is its width
     ]
     for size, _, dim in sorted((place for place in places if place[1] == 0), key=lambda p: (-p[0], -p[2])):

@@ -25,6 +25,8 @@ class Recording:
     bytes: float = 0  # inputs, weights and outputs, once each a call
     dtype: torch.dtype | None = None  # the precision that it works in
     cases: dict[str, Case] = field(default_factory=dict)
+    products: int = 0  # matrix products, convolutions and attention
+    trains: bool = False  # whether a call needs a gradient
     obstacle: str = ""  # why its calls cannot be replayed
 
     def add(self, case: Case) -> None:
@@ -55,7 +57,7 @@ class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0
-        self.draws = 0
+        self.draws = self.products = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,8 +70,10 @@ class _Meter(TorchDispatchMode):
         if func.__name__.startswith("_scaled_dot_product"):  # torch's formula rejects grouped heads
             backward = "backward" in func.__name__
             self.flops += (10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2]
+            self.products += 1
         elif func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+            self.products += 1
         elif not func.is_view:
             self.flops += sum(tensor.numel() for tensor in leaves(torch.Tensor, result)[:1])
         return result
@@ -80,12 +84,12 @@ def _random_state() -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
-class _Recorder:
+class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.meter = _Meter()
         self.recordings: dict[Place, Recording] = defaultdict(Recording)
-        self.starts: list[tuple[float, int]] = []
+        self.starts: list[tuple[float, int, int]] = []
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         recording, flops = self.recordings[place], self.meter.flops
@@ -93,6 +97,7 @@ class _Recorder:
         tensors = leaves(torch.Tensor, (args, kwargs))
         autocast = autocast_dtype(self.device.type)
         recording.calls += 1
+        recording.trains |= torch.is_grad_enabled() and any(x.requires_grad for x in [*tensors, *weights])
         recording.bytes += count_bytes([*tensors, *weights])
         floats = [tensor.dtype for tensor in [*tensors, *weights] if tensor.is_floating_point()]
         recording.dtype = recording.dtype or autocast or next(iter(floats), None)
@@ -105,11 +110,12 @@ class _Recorder:
         except NotReplayable as error:
             recording.obstacle = str(error)
         self.meter.flops = flops  # sampling is not the model's work
-        self.starts.append((flops, self.meter.draws))
+        self.starts.append((flops, self.meter.draws, self.meter.products))
 
     def leave(self, place: Place, result: Any) -> None:
-        recording, (flops, draws) = self.recordings[place], self.starts.pop()
+        recording, (flops, draws, products) = self.recordings[place], self.starts.pop()
         recording.flops += self.meter.flops - flops
+        recording.products += self.meter.products - products
         recording.bytes += count_bytes(result)
         if self.meter.draws > draws:
             recording.obstacle = "it draws random numbers, as active dropout does"
@@ -118,7 +124,7 @@ class _Recorder:
 
 
 def record(workload: Workload, places: Sequence[Place]) -> dict[Place, Recording]:
-    recorder = _Recorder(workload.device)
+    recorder = Recorder(workload.device)
     workload.reset()
     before = {module: settings(module) for module in workload.model.modules()}
     with watching(places, recorder), recorder.meter:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -13,16 +13,20 @@ from torch import nn
 from autokernel_ci.profiling import recognise
 from autokernel_ci.profiling.attribution import Stack, attribute_time
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.profiling.ceilings import roofline
+from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.functions import called_functions
 from autokernel_ci.profiling.record import Recording, cost, record
 from autokernel_ci.profiling.watch import Place, find_places
 from autokernel_ci.project.records import Bound, Roofline
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Target, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint
 from autokernel_ci.runtime.rebind import suspended
+
+if TYPE_CHECKING:
+    from autokernel_ci.profiling.regions import Region
 
 LAUNCH_BOUND_BUSY = 0.7  # a GPU that works for less of the step than this is waiting for the host
 LAUNCH_BOUND_CPU_US = 20
@@ -44,6 +48,8 @@ class Site:
     total_share: float = 0  # with the sites nested in it
     time_us: float = 0  # of a mean call, with the sites nested in it
     bound: Bound = "memory"
+    outputs: tuple[str, ...] | None = None  # a kernel works here only if the model returns no others
+    fusible: bool = False  # it is compiled, and has no work that the compiler leaves to a library
 
     @property
     def name(self) -> str:
@@ -76,12 +82,14 @@ class Profile:
 @suspended()
 def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
-    groups = _group(recordings)
-    sites: list[Site] = []
-    names: dict[Place, str] = {}
+    regions = _regions(workload)
+    around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
+    groups = _group(recordings, around)
+    sites = [_region_site(site_id, region, workload) for site_id, region in regions.items()]
+    names: dict[Place, Stack] = {}
     for site_id, places in zip(_ids(workload.name, groups), groups, strict=True):
-        sites.append(_site(site_id, places, [recordings[place] for place in places], workload.device))
-        names |= dict.fromkeys(places, site_id)
+        sites.append(_site(site_id, places, [recordings[place] for place in places], workload))
+        names |= {place: (*around[place], site_id) for place in places}
     # The model as a whole is a site only when it is one operation.
     whole = next(workload.model.children(), None) is None
     sites = [site for site in sites if site.original is not workload.model or site.family or whole]
@@ -135,16 +143,31 @@ def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -
     return "compute" if line.flops / line.peak_flops > line.bytes / line.peak_bytes else "memory"
 
 
-def _group(recordings: Mapping[Place, Recording]) -> list[list[Place]]:
+def _regions(workload: Workload) -> "dict[str, Region]":
+    if not compiles(workload.config.run):
+        return {}
+    from autokernel_ci.profiling.regions import find_regions  # it imports Dynamo
+
+    regions = find_regions(workload)
+    return dict(zip(_unique(workload.name, [f"{r.name}_region" for r in regions]), regions, strict=True))
+
+
+def _region_site(site_id: str, region: "Region", workload: Workload) -> Site:
+    site = _site(site_id, [region.place], [region.recording], workload)
+    target = replace(site.target, kind="region", function=region.name, pattern=region.pattern)
+    outputs = tuple(workload.config.outputs or ()) if region.drops else None
+    return replace(site, target=target, outputs=outputs)
+
+
+def _group(recordings: Mapping[Place, Recording], regions: Mapping[Place, Stack]) -> list[list[Place]]:
     """Places with the same code and the same cases are one site, as the norms of a transformer are."""
     groups: dict[Any, list[Place]] = defaultdict(list)
     for place, recording in recordings.items():
         if place.references and not recording.flops:  # bookkeeping, with no work on any tensor
             continue
         function = place.original if place.references else None
-        groups[place.owner, function, place.digest, frozenset(recording.cases), recording.obstacle].append(
-            place
-        )
+        kind = place.owner, function, place.digest, regions[place]
+        groups[kind, frozenset(recording.cases), recording.obstacle].append(place)
     return list(groups.values())
 
 
@@ -161,6 +184,10 @@ def _ids(workload: str, groups: list[list[Place]]) -> list[str]:
     names = [
         f"{n}.{hint}" if hint and names.count(n) > 1 else n for n, hint in zip(names, hints, strict=True)
     ]
+    return _unique(workload, names)
+
+
+def _unique(workload: str, names: list[str]) -> list[str]:
     seen: Counter[str] = Counter()
     ids = []
     for name in (re.sub(r"[^\w.]|\.(?=lock$)", "_", name, flags=re.ASCII)[:100] for name in names):
@@ -169,17 +196,18 @@ def _ids(workload: str, groups: list[list[Place]]) -> list[str]:
     return ids
 
 
-def _site(site_id: str, places: list[Place], recordings: list[Recording], device: torch.device) -> Site:
-    first, merged = places[0], Recording()
+def _site(site_id: str, places: list[Place], recordings: list[Recording], workload: Workload) -> Site:
+    first, merged, device = places[0], Recording(), workload.device
+    is_module = first.original in first.modules.values()
     for case in (case for recording in recordings for case in recording.cases.values()):
         merged.add(case)
     cases = sorted(merged.cases.values(), key=cost, reverse=True)
     modules = {path: module for place in places for path, module in place.modules.items()}
     builds: dict[str, Callable[..., Any]] = {first.digest: first.original}
-    if not first.references:
+    if is_module:
         builds = {fingerprint(module): module for module in reversed(modules.values())}
     calls, obstacle = sum(recording.calls for recording in recordings), recordings[0].obstacle
-    inside = [] if first.references else [m for owner in modules.values() for m in [*owner.modules()][1:]]
+    inside = [m for owner in modules.values() for m in [*owner.modules()][1:]] if is_module else []
     if any(module._forward_hooks or module._forward_pre_hooks for module in inside):
         obstacle = obstacle or "a module inside it has a hook, which a kernel would skip"
     flops = sum(recording.flops for recording in recordings) / calls
@@ -209,9 +237,14 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], device
         function=first.name if first.references else None,
         references=first.references,
     )
-    line = roofline(flops, sum(r.bytes for r in recordings) / calls, recordings[0].dtype, device)
+    nbytes = sum(recording.bytes for recording in recordings) / calls
+    if any(recording.trains for recording in recordings):
+        flops, nbytes = with_backward(flops, nbytes)
+    line = roofline(flops, nbytes, recordings[0].dtype, device)
+    fusible = compiles(workload.config.run) and not any(recording.products for recording in recordings)
     name, mapping = (found[0].name, found[1]) if found else (None, None)
-    return Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
+    site = Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
+    return replace(site, fusible=fusible)
 
 
 def _family_flops(flops: Callable[..., float], adapter: Adapter, module: Any, case: Case) -> float:

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from autokernel_ci.runtime import rebind, swap
 from autokernel_ci.runtime.binding import Binding, binding_files, read_binding
-from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
+from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel, RegionKernel
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.fingerprint import fingerprint, function_fingerprint
@@ -32,17 +32,20 @@ def apply(
 
     `root` is the `kernels` folder or the folder that holds it. By default it is looked for above
     the working directory, then above the calling file. `outputs` names the outputs that the caller
-    reads, as in the workload's config. Every binding of this release keeps all outputs.
+    reads, as in the workload's config. A binding that needs the others dropped is used only with
+    the same names, and the model then returns no others under `torch.compile`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(outputs, str):
+        outputs = [outputs]
     if root is None:
         caller = Path(sys._getframe(1).f_code.co_filename).absolute().parent
         kernels = _find_kernels(Path.cwd()) or _find_kernels(caller) or Path.cwd() / "kernels"
     else:
         kernels = kernels_folder(Path(root).expanduser())
     files = binding_files(kernels.absolute())
-    plan = match(model, files)
+    plan = match(model, files, outputs)
     plan.engage()
     if not files:
         warnings.warn(f"no bindings under {kernels}, so the model is unchanged", BindingWarning, stacklevel=2)
@@ -106,13 +109,18 @@ class Plan:
 
     def add(self, kernel: BoundKernel, modules: Iterable[nn.Module]) -> None:
         self.kernels.append(kernel)
+        kind, outputs = kernel.binding.target.kind, kernel.binding.outputs
         for module in modules:
             bound = self.modules.get(module, swap.Attached())
-            if kernel.binding.target.kind == "function":
-                self.modules[module] = swap.Attached(bound.forwards, (*bound.functions, kernel))
+            if kind == "function":
+                self.modules[module] = replace(bound, functions=(*bound.functions, kernel))
+            elif kind == "region":
+                self.modules[module] = replace(bound, forwards=(*bound.forwards, RegionKernel(kernel)))
             else:
                 forwards = (*bound.forwards, ModuleKernel.at(module, kernel))
-                self.modules[module] = swap.Attached(forwards, bound.functions)
+                self.modules[module] = replace(bound, forwards=forwards)
+        if outputs:
+            self.modules[self.model] = replace(self.modules.get(self.model, swap.Attached()), outputs=outputs)
 
     def engage(self) -> None:
         """Make these kernels, and no others, the model's."""
@@ -123,7 +131,7 @@ class Plan:
             swap.attach(module, bound)
 
 
-def match(model: nn.Module, files: Sequence[Path]) -> Plan:
+def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None = None) -> Plan:
     plan = Plan(model)
     bindings: dict[Path, Binding] = {}
     for path in files:
@@ -141,6 +149,8 @@ def match(model: nn.Module, files: Sequence[Path]) -> Plan:
             continue
         try:
             modules = _owners(model, binding)
+            if binding.outputs and set(binding.outputs) != set(outputs or ()):
+                raise _NoMatch(f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})")
             plan.add(BoundKernel(path, swap.original_class(modules[0])), modules)
         except _NoMatch as error:
             plan.unused[binding.site] = str(error)
@@ -167,7 +177,7 @@ def _owners(model: nn.Module, binding: Binding) -> list[nn.Module]:
         raise _NoMatch(f"another library has replaced the forward of each {target.owner}")
     if target.kind == "module":
         owners = [module for module in owners if fingerprint(module) in target.fingerprints]
-    else:
+    elif target.kind == "function":
         locations = [rebind.locate(ref, swap.original_class(owners[0])) for ref in target.references]
         if any(function_fingerprint(location.function) not in target.fingerprints for location in locations):
             owners = []

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.guard import Guard
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, Scalar
+from autokernel_ci.runtime.pattern import Pattern
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -31,12 +32,13 @@ class Reference:
 class Target:
     """The code that a kernel replaces."""
 
-    kind: str  # "module" or "function"
-    owner: str  # the module's class; for a function, the class of the module that calls it
+    kind: str  # "module", "function" or "region"
+    owner: str  # the module's class; else that of the module that calls the function, or starts the region
     paths: tuple[str, ...]  # of the owner's instances, with * for an index
     fingerprints: tuple[str, ...]  # of the code and settings that were judged
     function: str | None = None
     references: tuple[Reference, ...] = ()
+    pattern: Pattern | None = field(default=None, repr=False)  # of a region; its fingerprint stands for it
 
     def covers(self, path: str) -> bool:
         """Paths match by their ends, so a wrapper around the model, or a part of it, matches too."""
@@ -60,11 +62,16 @@ class Binding:
     values: Mapping[str, Scalar]
     adapter: Adapter | None  # None: `kernel_fn` takes the site's own arguments
     guard: Guard
+    outputs: tuple[str, ...] | None = None  # it works only if the model returns no others
 
     def dumps(self) -> str:
         target = vars(self.target) | {"references": [vars(ref) for ref in self.target.references]}
         data = {"version": VERSION, **vars(self), "target": target, "guard": self.guard.to_json()}
         data["adapter"] = self.adapter.to_json() if self.adapter else None
+        if pattern := target.pop("pattern"):
+            target["pattern"] = pattern.to_json()
+        if not self.outputs:
+            del data["outputs"]
         return _layout(data) + "\n"
 
 
@@ -96,7 +103,7 @@ def parse_binding(content: bytes) -> Binding:
         if data["version"] != VERSION:
             raise ValueError(f"it has format {data['version']}; upgrade autokernel-ci to read it")
         target = data["target"]
-        if target["kind"] not in ("module", "function"):
+        if target["kind"] not in ("module", "function", "region"):
             raise ValueError(f"sites of kind {target['kind']!r} need a newer autokernel-ci")
         if not (isinstance(data["site"], str) and isinstance(data["device"], str)):
             raise TypeError("site and device must be strings")
@@ -110,11 +117,13 @@ def parse_binding(content: bytes) -> Binding:
                 tuple(target["fingerprints"]),
                 target["function"],
                 tuple(Reference(ref["module"], tuple(ref["steps"])) for ref in target["references"]),
+                Pattern.from_json(target["pattern"]) if target["kind"] == "region" else None,
             ),
             family=data["family"],
             values=dict(data["values"]),
             adapter=Adapter.from_json(data["adapter"]) if data["adapter"] else None,
             guard=Guard.from_json(data["guard"]),
+            outputs=tuple(data["outputs"]) if data.get("outputs") else None,
         )
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from error

@@ -46,9 +46,15 @@ def _warn_of_traced_error(key: str) -> None:
         warnings.warn(message, BindingWarning, stacklevel=2)
 
 
+def _enlist(key: str) -> None:
+    from autokernel_ci.runtime import region_pass  # it imports Dynamo
+
+    region_pass.enlist(_live[key])
+
+
 # What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-vars(_count_traced_call)["_dynamo_marked_constant"] = True
-vars(_warn_of_traced_error)["_dynamo_marked_constant"] = True
+for _function in (_count_traced_call, _warn_of_traced_error, _enlist):
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 class BoundKernel:
@@ -61,6 +67,8 @@ class BoundKernel:
         self.supports: Callable[..., Any] | None = getattr(self.source, "supports", None)
         self.locations = [rebind.locate(reference, owner) for reference in self.binding.target.references]
         self.original = self.locations[0].function if self.locations else None
+        if pattern := self.binding.target.pattern:
+            self.original = pattern.function()
         adapter = self.binding.adapter
         self._adapted = adapter.caller(self.kernel_fn, self.supports, DECLINED) if adapter else None
         self._check = self.binding.guard.finish_check(start_check())
@@ -100,10 +108,17 @@ class BoundKernel:
             result = original_class(module).forward(module, *args, **kwargs)
         else:
             result = DECLINED if self.original is None else self.original(*args, **kwargs)
+        self.retire(failure)
+        return result
+
+    def run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """As `offer`, with no guard, no count and no fallback."""
+        return (self._adapted or self._run_unadapted)(module, args, kwargs)
+
+    def retire(self, failure: str) -> None:
         self.error = failure
         message = f"the kernel for {self.binding.site} raised, so the original runs: {failure}"
         warnings.warn(message, BindingWarning, stacklevel=2)
-        return result
 
     def _trace(self, run: Callable[..., Any], *call: Any) -> Any:
         try:
@@ -161,6 +176,18 @@ def _reload(path: str, owner: type[nn.Module], identity: tuple[str, ...]) -> Bou
         warnings.warn(message, BindingWarning, stacklevel=2)
         return _Missing()
     return kernel
+
+
+@dataclass(frozen=True)
+class RegionKernel:
+    """It takes no call. A graph that is traced through its module gets the pass that looks for its region."""
+
+    kernel: BoundKernel | _Missing
+
+    def offer(self, *call: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and isinstance(self.kernel, BoundKernel):
+            _enlist(self.kernel.key)
+        return DECLINED
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from autokernel_ci.runtime.unrolled import Unrolled
 _PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
 
 
-def start_check() -> Unrolled:
+def start_check(tensor: type = torch.Tensor) -> Unrolled:
     """A function of `(module, args, kwargs, compiling)` that will say whether a kernel takes the call."""
-    code = Unrolled("module, args, kwargs, compiling", **_PLAIN)
+    code = Unrolled("module, args, kwargs, compiling", **_PLAIN | {"Tensor": tensor})
     # Under a tracer, vmap or forward-mode AD, tensors look plain but a kernel would lose what they carry.
     tracing, mapping = map(code.value, (torch._C._is_tracing, torch._C._are_functorch_transforms_active))
     code.require(

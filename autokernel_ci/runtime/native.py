@@ -147,7 +147,7 @@ def _function(path: str, name: str) -> Callable[..., None]:
 
 
 def _call(path: str, name: str, out: torch.Tensor, *args: torch.Tensor | Number | None) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or type(out) is not torch.Tensor:  # or a tracer's stand-in for one
         is_number = [not (arg is None or isinstance(arg, torch.Tensor)) for arg in args]
         tensors = [arg for arg, number in zip(args, is_number, strict=True) if not number]
         numbers = [arg for arg, number in zip(args, is_number, strict=True) if number]

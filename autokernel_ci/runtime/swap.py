@@ -7,10 +7,11 @@ A subclass, unlike a closure or a bound method, survives deepcopy, pickle, DataP
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
+import torch
 from torch import nn
 
 Result = TypeVar("Result")
@@ -33,6 +34,7 @@ class Attached:
 
     forwards: tuple[Any, ...] = ()  # stand in for its forward: `offer(module, args, kwargs)`
     functions: tuple[Any, ...] = ()  # stand in for functions that its forward calls
+    outputs: tuple[str, ...] | None = None  # under torch.compile, it returns no others
 
 
 def per_class(function: Callable[[type[nn.Module]], Result]) -> Callable[[type[nn.Module]], Result]:
@@ -70,6 +72,17 @@ def _new_instance(base: type[nn.Module]) -> nn.Module:
     return module
 
 
+def _only(result: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(result, Mapping):
+        return type(result)(**{name: value for name, value in result.items() if name in names})
+    if isinstance(result, tuple):
+        fields = getattr(result, "_fields", None)
+        keys = fields or [str(index) for index in range(len(result))]
+        kept = [value if key in names else None for key, value in zip(keys, result, strict=True)]
+        return type(result)(*kept) if fields else tuple(kept)
+    return result
+
+
 @per_class
 def _subclass(base: type[nn.Module]) -> type[nn.Module]:
     original = base.forward
@@ -80,13 +93,15 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
             result = kernel.offer(self, args, kwargs)
             if result is not DECLINED:
                 return result
-        if not kernels.functions:
+        if not kernels.functions and kernels.outputs is None:
             return original(self, *args, **kwargs)
         outer, scope.functions = scope.functions, kernels.functions
         try:
-            return original(self, *args, **kwargs)
+            result = original(self, *args, **kwargs)
         finally:
             scope.functions = outer
+        drops = kernels.outputs is not None and torch.compiler.is_dynamo_compiling()
+        return _only(result, kernels.outputs) if drops else result
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _new_instance, (base,), self.__getstate__()

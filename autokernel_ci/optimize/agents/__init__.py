@@ -8,6 +8,7 @@ from autokernel_ci.optimize.agents.search import SearchAgent
 from autokernel_ci.optimize.loop import Loop
 from autokernel_ci.project.config import Project
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.pattern import Pattern
 
 CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 
@@ -17,7 +18,9 @@ class Agent(Protocol):
 
     name: str
 
-    def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
+    def obstacle(
+        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+    ) -> str:
         """Why it can do nothing at such a site; empty if it can."""
 
     def run(self, loop: Loop) -> None:

@@ -78,6 +78,11 @@ def _calls(problem: Problem) -> str:
         lines.append("\nThe workload trains, so the kernel needs a backward, and both passes are timed.")
     if problem.compiled:
         lines.append("\nThe workload is compiled: both sides are timed under torch.compile.")
+    if problem.target.pattern and problem.needs_gradients:
+        lines.append(
+            "\nThe site is a region of the compiled graph, so the kernel is traced with fake tensors and "
+            "without Dynamo. Launch Triton from a `torch.library.custom_op`, inside an `autograd.Function`."
+        )
     if problem.launch_bound:
         lines.append("\nThe workload is launch-bound: a call costs the larger of its host and device time.")
     return "\n".join(lines)

@@ -15,6 +15,7 @@ from autokernel_ci.optimize.agents.workbench import Workbench
 from autokernel_ci.optimize.budget import Budget
 from autokernel_ci.optimize.loop import IDEA, Loop, Stop
 from autokernel_ci.project.config import Project
+from autokernel_ci.runtime.pattern import Pattern
 
 CONTEXT_WINDOW = 200_000  # tokens. Some models hold more, but every call pays for the whole history
 HIDDEN_PROMPT = 1000  # tokens that the API adds to explain tools
@@ -59,7 +60,9 @@ class ClaudeAgent:
         self._api = Api(project.config, self._budget, system, DEFINITIONS)
         self._hopeless = ""
 
-    def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
+    def obstacle(
+        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+    ) -> str:
         return ""
 
     def run(self, loop: Loop) -> None:

@@ -21,6 +21,7 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.library import backends_for
 from autokernel_ci.project.results import format_results
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.pattern import Pattern
 
 LOG = "agent.log"
 LAST_EXPERIMENT_SECONDS = 20.0  # kept back for it, or more if experiments have taken longer
@@ -59,7 +60,9 @@ class CommandAgent:
         self._argv = located(command, project.folder, FOLDER_NAMES) if command else None
         self._served: dict[Path, Journal] = {}  # those whose winners have yet to be verified
 
-    def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
+    def obstacle(
+        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+    ) -> str:
         return ""
 
     def run(self, loop: Loop) -> None:

@@ -8,9 +8,12 @@ import optuna
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.optimize.agents.space import VARIANT, Space, Values
+from autokernel_ci.optimize.extract import plain_kernel
 from autokernel_ci.optimize.loop import Loop, Stop
+from autokernel_ci.profiling.families import family_named
 from autokernel_ci.project.library import starter_paths
-from autokernel_ci.runtime.kernel_file import Scalar
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE, Scalar
+from autokernel_ci.runtime.pattern import Pattern
 
 JUMPS = 3  # draws from the whole space before each climb
 _DRAWS = 200  # that bring nothing new before the space counts as used up
@@ -116,9 +119,13 @@ def tune(kernels: Sequence[tuple[Candidate, str]], loop: Loop) -> None:
 class SearchAgent:
     name = "search"
 
-    def obstacle(self, family: str | None, device_type: str, needs_gradients: bool) -> str:
+    def obstacle(
+        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+    ) -> str:
         if family is None:
             return "it is of no family, and the search agent only tunes starters"
+        if _plain_may_win(family, pattern):
+            return ""
         if not starter_paths(family, device_type):
             return f"there is no {family} starter for this device"
         if not starter_paths(family, device_type, needs_gradients):
@@ -132,4 +139,12 @@ class SearchAgent:
 def starters(loop: Loop) -> list[tuple[Candidate, str]]:
     problem = loop.judge.problem
     paths = starter_paths(problem.family, problem.device.type, problem.needs_gradients)
-    return [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
+    found = [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
+    if problem.family and _plain_may_win(problem.family, problem.target.pattern):
+        found.append((Candidate({KERNEL_FILE: plain_kernel(problem.family)}), "PyTorch's own kernel"))
+    return found
+
+
+def _plain_may_win(family: str, pattern: Pattern | None) -> bool:
+    """A region may call that kernel in a slow way, as with a mask that only says "causal"."""
+    return family_named(family).fused_in_torch and pattern is not None and pattern.has_extras

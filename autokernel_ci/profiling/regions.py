@@ -1,0 +1,179 @@
+"""Traces a compiled workload's step, and records the calls that each of its regions would get."""
+
+import hashlib
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from autokernel_ci.profiling.cases import Case
+from autokernel_ci.profiling.record import Recorder, Recording
+from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
+from autokernel_ci.profiling.watch import Place
+from autokernel_ci.project.tensors import named_tensors
+from autokernel_ci.project.workload import Workload
+from autokernel_ci.runtime.errors import describe
+from autokernel_ci.runtime.graph import drop_idle_moves, value_of
+from autokernel_ci.runtime.pattern import Pattern
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Region:
+    """Every occurrence of one pattern, with weights of like shapes, that starts in one class of module."""
+
+    name: str
+    pattern: Pattern
+    place: Place
+    weights: list[bool]  # for each input
+    drops: bool  # it works only if the model returns nothing but the workload's `outputs`
+    recording: Recording = field(default_factory=Recording)
+    modules: set[nn.Module] = field(default_factory=set)  # whose whole work is inside it
+    functions: set[Any] = field(default_factory=set)  # likewise, by name or as themselves
+    callers: set[type] = field(default_factory=set)
+
+    def holds(self, place: Place) -> bool:
+        if place.references:
+            return place.owner in self.callers and not self.functions.isdisjoint((place.name, place.original))
+        return self.modules.issuperset(place.modules.values())
+
+
+def find_regions(workload: Workload) -> list[Region]:
+    tracer = _Tracer(workload)
+    try:
+        workload.reset()
+        with torch._dynamo.config.patch(recompile_limit=256):
+            results = workload.step(torch.compile(workload.model, backend=tracer.backend))
+        return tracer.regions(results)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        log.info("%s: no regions, as it cannot be traced: %s", workload.name, describe(error))
+        return []
+    finally:
+        torch._dynamo.reset()
+        workload.reset()
+
+
+class _Tracer:
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._recorder = workload, Recorder(workload.device)
+        self._regions: dict[Any, Region] = {}
+        self._returned: dict[Region, list[torch.Tensor]] = defaultdict(list)  # from inside it, by a graph
+
+    def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """The graph runs as it is, and each region's function runs once more beside it."""
+        graph = module.graph
+        drop_idle_moves(graph)
+        real = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        caller = InstructionTranslator.current_tx().f_locals.get("self")
+        root = type(caller) if isinstance(caller, nn.Module) else type(self._workload.model)
+        probes = []
+        for found in propose(graph):
+            match = found.match
+            inner = [
+                n for n in match.nodes if n not in match.outputs and any(u.op == "output" for u in n.users)
+            ]
+            droppable = inner if self._workload.config.outputs else []
+            if match.is_separable(droppable) and (region := self._region(found, real, root, bool(inner))):
+                probes.append((region, match, inner))
+        for region, match, inner in probes:
+            with graph.inserting_before(max(match.nodes).next):
+                graph.call_function(self._probe(region, match.outputs), (tuple(match.inputs), tuple(inner)))
+        module.recompile()
+        return module
+
+    def _probe(self, region: Region, outputs: Sequence[fx.Node]) -> Callable[..., None]:
+        dtypes = [value_of(node).dtype for node in outputs]
+
+        def probe(tensors: Sequence[torch.Tensor], returned: Sequence[torch.Tensor]) -> None:
+            self._returned[region] += returned
+            self._recorder.enter(region.place, tensors, {})
+            with torch.no_grad(), self._recorder.meter:
+                result = region.place.original(*tensors)
+            self._recorder.leave(region.place, result)
+            recording = self._recorder.recordings[region.place]
+            if any(case.autocast for case in recording.cases.values()) or dtypes != [
+                tensor.dtype for tensor in named_tensors(result).values()
+            ]:
+                recording.obstacle = "it runs under autocast, which a compiled graph's kernels do not see"
+
+        return probe
+
+    def _region(self, found: Proposed, real: dict[fx.Node, Any], root: type, drops: bool) -> Region | None:
+        match, model = found.match, self._workload.model
+        weights = [real[node] for node in match.inputs if is_weight(node)]
+        classes = [_class_of(node, root) for node in match.nodes]
+        holders = {path: m for path, m in model.named_modules() if type(m) in classes and _owns(m, weights)}
+        start = next((kind for kind in classes if kind in map(type, holders.values())), classes[0])
+        owners = holders if start in map(type, holders.values()) else dict(model.named_modules())
+        owners = {path: module for path, module in owners.items() if type(module) is start}
+        if not owners:
+            return None
+        text = json.dumps(found.pattern.to_json())
+        key = (text, start, tuple(weight.shape for weight in weights), drops)
+        if key not in self._regions:
+            place = Place(found.pattern.function(), start, hashlib.sha256(text.encode()).hexdigest()[:16])
+            name = f"{_holder_of(match.nodes, root).__name__}.{found.name}"
+            self._regions[key] = Region(name, found.pattern, place, list(map(is_weight, match.inputs)), drops)
+        region, frames = self._regions[key], list(map(_frames, match.nodes))
+        region.place.modules |= owners
+        region.modules |= {module for module in holders.values() if not list(module.children())} - {model}
+        region.functions |= set.union(*frames) - set.intersection(*frames)
+        region.functions |= {node.target for node in match.nodes}
+        region.callers |= set(classes)
+        return region
+
+    def regions(self, results: list[Any]) -> list[Region]:
+        """Less those that would lose a tensor which the caller reads, or which the graph hands on."""
+        unread = {id(tensor) for tensor in named_tensors(results[:-1]).values()}
+        unread -= set(map(id, self._workload.outputs(results).values()))
+        found = []
+        for region in self._regions.values():
+            recording = self._recorder.recordings.get(region.place)
+            if recording and unread.issuperset(map(id, self._returned[region])):
+                cases = {key: _with_weights(case, region.weights) for key, case in recording.cases.items()}
+                region.recording = replace(recording, cases=cases)
+                found.append(region)
+        return found
+
+
+def _classes(node: fx.Node) -> list[type]:
+    """Of the modules that were running, outermost first."""
+    return [kind for _, kind in node.meta.get("nn_module_stack", {}).values()]
+
+
+def _class_of(node: fx.Node, root: type) -> type[nn.Module]:
+    return [root, *_classes(node)][-1]
+
+
+def _holder_of(nodes: Sequence[fx.Node], root: type) -> type:
+    """The innermost module that was running for all of them."""
+    stacks = [node.meta.get("nn_module_stack", {}) for node in nodes]
+    return [root, *(kind for key, (_, kind) in stacks[0].items() if all(key in s for s in stacks))][-1]
+
+
+def _frames(node: fx.Node) -> set[str]:
+    return set(re.findall(r", line \d+, in (\w+)", node.meta.get("stack_trace") or ""))
+
+
+def _owns(module: nn.Module, weights: Iterable[torch.Tensor]) -> bool:
+    return any(own is weight for weight in weights for own in module.parameters(recurse=False))
+
+
+def _with_weights(case: Case, weights: Sequence[bool]) -> Case:
+    """Random weights are scaled as a module's are."""
+    return case.with_tensors(
+        [
+            replace(spec, is_weight=True, scale=max(spec.numel, 1) ** -0.25 if len(spec.shape) > 1 else 1.0)
+            if is_one
+            else spec
+            for spec, is_one in zip(case.tensors, weights, strict=True)
+        ]
+    )

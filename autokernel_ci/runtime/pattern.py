@@ -1,0 +1,185 @@
+"""Patterns: the ops of a region, as data that can be stored, matched in a graph, and run."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from autokernel_ci.runtime.device import dtype_name, named_dtype
+
+ATTENTION = "F.scaled_dot_product_attention"
+_MODULES = {"F": F, "torch": torch, "operator": operator}
+_NAMES = {
+    "F": "linear cross_entropy nll_loss log_softmax scaled_dot_product_attention",
+    "torch": "addmm matmul mm tanh flatten mean sum repeat_interleave",
+    "operator": "add sub mul truediv matmul neg getitem",
+}
+# None of these changes a tensor in place. Methods are spelt with a leading dot.
+FUNCTIONS = {
+    f"{prefix}.{name}": getattr(_MODULES[prefix], name)
+    for prefix, names in _NAMES.items()
+    for name in names.split()
+}
+RESHAPES = (".view", ".reshape", ".expand")
+METHODS = (
+    *RESHAPES,
+    *(".flatten", ".contiguous", ".transpose", ".permute", ".unsqueeze", ".repeat_interleave"),
+    *(".float", ".to", ".tanh", ".log_softmax", ".mean", ".sum"),
+)
+IMPORTS = "import operator\n\nimport torch\nimport torch.nn.functional as F\n"
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor. The pattern's inputs are numbered first, then its steps."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Size:
+    """A size of the step's first argument."""
+
+    dim: int
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An attention mask that is the same whatever the model's inputs."""
+
+    causal: bool  # or else all true
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    dtype: torch.dtype  # of its result, in which autocast shows
+
+
+@dataclass(frozen=True)
+class Pattern:
+    inputs: int
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]  # several give a tuple
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether it is more than one op of its inputs."""
+        first, *others = self.steps
+        return bool(others) or any(isinstance(value, Mask) for value in (*first.args, *first.kwargs.values()))
+
+    def source(self, name: str) -> str:
+        """A Python function that does what the ops do. It needs IMPORTS."""
+        lines = [f"def {name}({', '.join(f't{index}' for index in range(self.inputs))}):"]
+        for index, step in enumerate(self.steps, self.inputs):
+            words = [_spelt(value, step) for value in step.args]
+            words += [f"{key}={_spelt(value, step)}" for key, value in step.kwargs.items()]
+            head = words.pop(0) + step.op if step.op in METHODS else step.op
+            lines.append(f"t{index} = {head}({', '.join(words)})")
+        return "\n    ".join([*lines, f"return {', '.join(f't{index}' for index in self.outputs)}"]) + "\n"
+
+    def function(self) -> Callable[..., Any]:
+        return _compiled(self.source("region"))
+
+    def to_json(self) -> dict[str, Any]:
+        steps = [
+            {"op": step.op, "args": _to_json(step.args), "dtype": dtype_name(step.dtype)}
+            | (
+                {"kwargs": {key: _to_json(value) for key, value in step.kwargs.items()}}
+                if step.kwargs
+                else {}
+            )
+            for step in self.steps
+        ]
+        return {"inputs": self.inputs, "steps": steps, "outputs": self.outputs}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Pattern":
+        steps = tuple(
+            Step(
+                step["op"],
+                _from_json(step["args"]),
+                {key: _from_json(value) for key, value in step.get("kwargs", {}).items()},
+                named_dtype(step["dtype"]),
+            )
+            for step in data["steps"]
+        )
+        for step in steps:
+            if step.op not in (*FUNCTIONS, *METHODS):
+                raise ValueError(f"the op {step.op!r} needs a newer autokernel-ci")
+            if not all(key.isidentifier() for key in step.kwargs):
+                raise TypeError(f"a keyword of {step.op} is no name")
+        inputs, outputs = operator.index(data["inputs"]), tuple(map(operator.index, data["outputs"]))
+        if not (0 < inputs <= 64 and outputs and all(0 <= index - inputs < len(steps) for index in outputs)):
+            raise TypeError("its pattern's inputs or outputs are out of range")
+        return cls(inputs, steps, outputs)
+
+
+@functools.cache
+def _compiled(source: str) -> Callable[..., Any]:
+    made: dict[str, Any] = {}
+    exec(compile(source, "<autokernel-ci>", "exec"), globals(), made)
+    return made["region"]
+
+
+def _spelt(value: Any, step: Step) -> str:
+    match value:
+        case Ref(index):
+            return f"t{index:d}"
+        case Size(dim):
+            return f"{_spelt(step.args[0], step)}.shape[{dim:d}]"
+        case Mask(causal):
+            queries, keys = (_spelt(tensor, step) for tensor in step.args[:2])
+            ones = (
+                f"torch.ones({queries}.shape[-2], {keys}.shape[-2], dtype=torch.bool, device={keys}.device)"
+            )
+            return ones + ".tril()" * causal
+        case tuple():
+            return f"({', '.join(_spelt(item, step) for item in value)}{',' * (len(value) == 1)})"
+        case slice():
+            return f"slice{_spelt((value.start, value.stop, value.step), step)}"
+    return repr(value)
+
+
+def _to_json(value: Any) -> Any:
+    match value:
+        case Ref(index):
+            return {"tensor": index}
+        case Size(dim):
+            return {"size": dim}
+        case Mask(causal):
+            return {"mask": "causal" if causal else "full"}
+        case tuple():
+            return list(map(_to_json, value))
+        case slice():
+            return {"slice": [value.start, value.stop, value.step]}
+        case torch.dtype():
+            return {"dtype": dtype_name(value)}
+    return {"ellipsis": True} if value is ... else value
+
+
+def _from_json(data: Any) -> Any:
+    match data:
+        case list():
+            return tuple(map(_from_json, data))
+        case {"tensor": int(index)} if index >= 0:
+            return Ref(index)
+        case {"size": int(dim)}:
+            return Size(dim)
+        case {"mask": "causal" | "full" as kind}:
+            return Mask(kind == "causal")
+        case {"slice": list(ends)}:
+            return slice(*_from_json(ends))
+        case {"dtype": str(name)}:
+            return named_dtype(name)
+        case {"ellipsis": True}:
+            return ...
+        case dict():
+            raise ValueError(f"unknown pattern value {data}")
+    return data

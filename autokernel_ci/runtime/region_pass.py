@@ -1,0 +1,143 @@
+"""The pass that puts kernels in place of regions, between Dynamo and whichever backend the user chose.
+
+Where no gradient is needed, the graph calls the kernel through one opaque operator, just as it was judged.
+Elsewhere the backend traces it, since autograd must see what it saves.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses.fake_tensor import FakeTensor
+
+from autokernel_ci.runtime.adapter import Adapter
+from autokernel_ci.runtime.errors import describe
+from autokernel_ci.runtime.graph import drop_idle_moves, value_of
+from autokernel_ci.runtime.guard import start_check
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+from autokernel_ci.runtime.matching import Match, matches
+from autokernel_ci.runtime.swap import DECLINED
+
+if TYPE_CHECKING:
+    from autokernel_ci.runtime.bound import BoundKernel
+
+Tensors = Sequence[torch.Tensor]
+# By content, so that Inductor's cache on disk stays right. Compiled code may outlive its model's kernels.
+_called: dict[str, "BoundKernel"] = {}
+
+
+class _Backend:
+    """The backend of the one graph that is being traced."""
+
+    def __init__(self, inner: Callable[..., Any]) -> None:
+        self.inner, self.__name__ = inner, getattr(inner, "__name__", "backend")
+        self.kernels: dict[BoundKernel, None] = {}
+
+    def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        drop_idle_moves(module.graph)
+        for kernel in self.kernels:
+            assert kernel.binding.target.pattern is not None
+            for match in matches(module.graph, kernel.binding.target.pattern):
+                kernel.hits += _replace(match, kernel)
+        module.recompile()
+        return self.inner(module, inputs, **options)
+
+
+def enlist(kernel: "BoundKernel") -> None:
+    """To be called while Dynamo traces. An exported graph must run without us, so it is left alone."""
+    output: Any = InstructionTranslator.current_tx().output
+    if not output.export:
+        if not isinstance(output.compiler_fn, _Backend):
+            output.compiler_fn = _Backend(output.compiler_fn)
+        output.compiler_fn.kernels[kernel] = None
+
+
+def _replace(match: Match, kernel: "BoundKernel") -> bool:
+    given = list(map(value_of, match.inputs))
+    with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients):
+        fakes = [fake.detach().requires_grad_(fake.requires_grad) for fake in given]
+        guard = kernel.binding.guard.finish_check(start_check(FakeTensor))
+        if kernel.error is not None or not guard(None, fakes, {}, True):
+            return False
+        if not (_trains if match.needs_gradients else _may_support)(kernel, fakes):
+            return False
+    orders = [dim for node in match.outputs for dim in value_of(node).dim_order()]
+    if match.needs_gradients:
+        match.replace(_traced(kernel, orders), tuple(match.inputs))
+    else:
+        text = kernel.binding.dumps().encode() + kernel.path.with_name(KERNEL_FILE).read_bytes()
+        key = hashlib.sha256(bytes(kernel.path) + text).hexdigest()[:16]
+        _called[key] = kernel
+        match.replace(torch.ops.autokernel_ci.region.default, (key, list(match.inputs), orders))
+    return True
+
+
+def _may_support(kernel: "BoundKernel", fakes: Tensors) -> bool:
+    """A `supports` that needs real tensors is asked on each call alone."""
+    supports, adapter = kernel.supports, kernel.binding.adapter
+    try:
+        calls = Adapter(adapter.calls).arguments(None, fakes, {}) if adapter else [(list(fakes), {})]
+        return supports is None or all(supports(*args, **kwargs) for args, kwargs in calls)
+    except Exception:
+        return True
+
+
+def _trains(kernel: "BoundKernel", fakes: Tensors) -> bool:
+    """A trial of both passes, since an error in the backend would end the user's program."""
+    try:
+        result = kernel.run(None, fakes, {})
+        if result is DECLINED:
+            return False
+        outputs = [output for output in _listed(result) if output.requires_grad]
+        sources = [fake for fake in fakes if fake.requires_grad]
+        torch.autograd.grad(outputs, sources, list(map(torch.empty_like, outputs)), allow_unused=True)
+    except Exception as error:
+        kernel.retire(f"it cannot be traced without Dynamo: {describe(error, 2000)}")
+        return False
+    return True
+
+
+def _traced(kernel: "BoundKernel", orders: Sequence[int]) -> Callable[..., list[torch.Tensor]]:
+    def region_kernel(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return _laid_out(kernel.run(None, tensors, {}), orders)
+
+    return region_kernel
+
+
+def _listed(result: Any) -> list[torch.Tensor]:
+    return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+def _laid_out(result: Any, orders: Sequence[int]) -> list[torch.Tensor]:
+    """Dense, with each tensor's dimensions in the original's order in memory: later ops may view them so."""
+    outputs, remaining = [], iter(orders)
+    for output in _listed(result):
+        order = [next(remaining) for _ in output.shape]
+        if not output.permute(order).is_contiguous():
+            output = output.permute(order).contiguous().permute(sorted(order, key=order.__getitem__))
+        outputs.append(output)
+    return outputs
+
+
+def _call_original(key: str, tensors: Tensors, orders: Sequence[int]) -> list[torch.Tensor]:
+    original = _called[key].original
+    assert original is not None
+    return _laid_out(original(*tensors), orders)
+
+
+def _call(key: str, tensors: Tensors, orders: Sequence[int]) -> list[torch.Tensor]:
+    result = _called[key].offer(None, tensors, {})
+    if result is DECLINED:
+        return _call_original(key, tensors, orders)
+    return [x.clone() if x.data_ptr() % 16 else x for x in _laid_out(result, orders)]  # as Inductor assumes
+
+
+_operators = torch.library.Library("autokernel_ci", "FRAGMENT")
+_operators.define(
+    "region(str key, Tensor[] tensors, int[] orders) -> Tensor[]", tags=[torch.Tag.needs_exact_strides]
+)
+_operators.impl("region", _call, "CompositeExplicitAutograd")
+torch.library.register_fake("autokernel_ci::region", _call_original, lib=_operators)
