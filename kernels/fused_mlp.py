@@ -5,10 +5,12 @@ fused: one tensor-core kernel computes both and joins them in registers, so only
        written: one trip of it through memory, where split makes five. It needs 16-bit values, and either
        few rows or layouts that TMA can read. Other calls run as split.
 
-cuBLAS computes the down product, unless the rows are few, and the products of the backward. For that, the
-forward also writes gate and up, and one elementwise kernel gives the gradients of both.
+cuBLAS computes the down product, unless the rows are few. For the backward, x, gate and up are kept, and one
+elementwise step gives dgate, dup and the hidden tensor again. In the fused variant that step is the epilogue
+of dhidden = dy @ w_down, which so never goes through memory. cuBLAS computes the other products.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,24 +78,33 @@ def activation_kernel(
 
 
 @triton.jit
-def backward_kernel(
-    out_ptr: tl.tensor, dhidden_ptr: tl.tensor, gate_ptr: tl.tensor, up_ptr: tl.tensor, N: tl.tensor,
-    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+def _backward(
+    dhidden: tl.tensor, both_ptr: tl.tensor, hidden_ptr: tl.tensor, gate_ptr: tl.tensor, up_ptr: tl.tensor,
+    row: tl.tensor, n: tl.tensor, N: tl.tensor, mask: tl.tensor, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A row of `out` is dgate and then any dup, so that one product gives the gradients of both weights.
-    blocks = tl.cdiv(N, BLOCK)
-    row, n = (
-        (tl.program_id(0) // blocks).to(tl.int64),
-        tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK),
-    )
-    dhidden = tl.load(dhidden_ptr + row * N + n, n < N, eviction_policy="evict_first").to(tl.float32)
-    gate = tl.load(gate_ptr + row * N + n, n < N, eviction_policy="evict_first").to(tl.float32)
+    # A row of `both` is dgate and then any dup, so that one product gives the gradients of both weights.
+    at = row.to(tl.int64) * N
+    gate = tl.load(gate_ptr + at + n, mask, eviction_policy="evict_first")
+    up = 1.0 if up_ptr is None else tl.load(up_ptr + at + n, mask, eviction_policy="evict_first")
+    dhidden, gate = dhidden.to(tl.float32), gate.to(tl.float32)
+    hidden = _activate(gate, ACTIVATION)
+    both_ptr += at if up_ptr is None else 2 * at
+    tl.store(both_ptr + n, _through(dhidden * up, gate, ACTIVATION), mask)
     if up_ptr is not None:
-        up = tl.load(up_ptr + row * N + n, n < N, eviction_policy="evict_first").to(tl.float32)
-        tl.store(out_ptr + (2 * row + 1) * N + n, dhidden * _activate(gate, ACTIVATION), n < N)
-        dhidden *= up
-        row *= 2
-    tl.store(out_ptr + row * N + n, _through(dhidden, gate, ACTIVATION), n < N)
+        tl.store(both_ptr + N + n, dhidden * hidden, mask)
+    if hidden_ptr is not None:
+        tl.store(hidden_ptr + at + n, hidden * up, mask)
+
+
+@triton.jit
+def backward_kernel(
+    dhidden_ptr: tl.tensor, both_ptr: tl.tensor, hidden_ptr: tl.tensor, gate_ptr: tl.tensor,
+    up_ptr: tl.tensor, N: tl.tensor, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(N, BLOCK)
+    row, n = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    dhidden = tl.load(dhidden_ptr + row.to(tl.int64) * N + n, n < N, eviction_policy="evict_first")
+    _backward(dhidden, both_ptr, hidden_ptr, gate_ptr, up_ptr, row, n, N, n < N, ACTIVATION)
 
 
 @triton.jit
@@ -176,6 +187,63 @@ def hidden_kernel(
             _keep(_activate(right, ACTIVATION), out, m, n + HALF)
 
 
+@triton.jit
+def _columns(tile: tl.tensor, first: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """tile[:, first : first + WIDTH], by halving, which moves no data."""
+    if tile.shape[1] > WIDTH:
+        HALF: tl.constexpr = tile.shape[1] // 2
+        halves = tile.reshape(tile.shape[0], 2, HALF).permute(0, 2, 1).split()
+        return _columns(halves[first // HALF], first - first // HALF * HALF, WIDTH)
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        return tile
+
+
+@triton.jit
+def _ptx(INSTRUCTION: tl.constexpr, OPERAND: tl.constexpr, value: tl.tensor) -> None:
+    tl.inline_asm_elementwise(INSTRUCTION, "=r," + OPERAND, [value], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit(do_not_specialize=["M"])
+def dhidden_kernel(
+    dy: tl.tensor, w_down: tl.tensor, both_ptr: tl.tensor, hidden_ptr: tl.tensor, gate_ptr: tl.tensor,
+    up_ptr: tl.tensor, M: tl.tensor, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    GROUP: tl.constexpr, PART: tl.constexpr, PREFETCH: tl.constexpr, STAGGER: tl.constexpr,
+) -> None:  # fmt: skip
+    # The epilogue moves five tiles. With plain loads and stores, only dhidden crosses shared memory.
+    BLOCK_M: tl.constexpr = dy.block_shape[0]
+    BLOCK_K: tl.constexpr = dy.block_shape[1]
+    BLOCK_N: tl.constexpr = w_down.block_shape[1]
+    row_tiles, column_tiles, steps = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
+    tiles = row_tiles * column_tiles
+    if STAGGER:  # programs with a tile fewer start late, so their epilogues meet the others' products
+        spare = tl.program_id(0) > (tiles - 1) % tl.num_programs(0)
+        _ptx("nanosleep.u32 $1;", "r", tl.where(spare, STAGGER * K, 0))
+    # Flattening costs registers. With two programs on an SM, each already fills the other's gaps.
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=BLOCK_N > 128):
+        band, within = tile // (GROUP * column_tiles), tile % (GROUP * column_tiles)
+        height = tl.minimum(row_tiles - band * GROUP, GROUP)
+        m, n = (band * GROUP + within % height) * BLOCK_M, within // height * BLOCK_N
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(steps):
+            total = tl.dot(dy.load([m, k * BLOCK_K]), w_down.load([k * BLOCK_K, n]), total)
+            if PREFETCH:  # the last steps bring gate and up into L2: 16 rows at a time, by 32-byte sectors
+                left = steps - 1 - k
+                if (left % PREFETCH == 0) & (left < PREFETCH * BLOCK_M // 16):
+                    i = tl.arange(0, BLOCK_N)
+                    ahead = tl.minimum(m + left // PREFETCH * 16 + i // (BLOCK_N // 16), M - 1)
+                    at = ahead.to(tl.int64) * N + tl.minimum(n + i * 16 % BLOCK_N, N - 1)
+                    _ptx("prefetch.global.L2 [$1];", "l", gate_ptr + at)
+                    if up_ptr is not None:
+                        _ptx("prefetch.global.L2 [$1];", "l", up_ptr + at)
+        dhidden, row = total.to(dy.dtype), m + tl.arange(0, BLOCK_M)[:, None]
+        for first in tl.static_range(0, BLOCK_N, PART):
+            column = n + first + tl.arange(0, PART)[None, :]
+            _backward(
+                _columns(dhidden, first, PART), both_ptr, hidden_ptr, gate_ptr, up_ptr,
+                row, column, N, (row < M) & (column < N), ACTIVATION,
+            )  # fmt: skip
+
+
 VARIANT = "fused"
 BLOCK = 2048
 BLOCK_M = 128
@@ -186,6 +254,11 @@ WARPS = 8
 STAGES = 4  # fewer where shared memory is short
 PROGRAMS_PER_SM = 1  # resident programs, which loop over the tiles
 THIN_N = 32  # with few rows, the most columns in a tile
+BACK_N = 128  # columns in a tile of dhidden: 128 with two programs on each SM, 256 with one, 0 for cuBLAS
+BACK_WARPS = 4  # with 128 columns; 256 take eight
+BACK_PART = 32  # columns that the epilogue takes at a time
+BACK_PREFETCH = 2  # steps of the product between prefetches, or 0 for none
+BACK_STAGGER = 0  # the late start, in nanoseconds for each column of dy
 PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {
     "BLOCK": [1024, 2048, 4096],
@@ -197,11 +270,19 @@ TUNABLES = {
     "STAGES": [2, 3, 4, 5],
     "PROGRAMS_PER_SM": [1, 2],
     "THIN_N": [16, 32, 64],
+    "BACK_N": [0, 128, 256],
+    "BACK_WARPS": [4, 8],
+    "BACK_PART": [16, 32, 64],
+    "BACK_PREFETCH": [0, 1, 2, 4],
+    "BACK_STAGGER": [0, 4],
 }
 VARIANTS = {
-    "fused": ["BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP", "WARPS", "STAGES", "PROGRAMS_PER_SM", "THIN_N"],
+    "fused": [
+        "BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP", "WARPS", "STAGES", "PROGRAMS_PER_SM", "THIN_N",
+        "BACK_N", "BACK_WARPS", "BACK_PART", "BACK_PREFETCH", "BACK_STAGGER",
+    ],
     "split": ["BLOCK"],
-}
+}  # fmt: skip
 
 BACKWARD = True
 THIN_ROWS = 64
@@ -328,47 +409,97 @@ def _fused(
     return results
 
 
-# TMA needs aligned addresses, which torch.compile cannot see. So a graph calls _fused as one operator.
-_fused_op = torch.library.custom_op(f"{__name__.replace('.', '_')}::hidden", _fused, mutates_args=())
-_fused_op.register_fake(_results)
+def _gradient_results(
+    dy: torch.Tensor, gate: torch.Tensor, up: torch.Tensor | None, w_gate: torch.Tensor, *rest: Any
+) -> list[torch.Tensor]:
+    (M, N), (wants_dx, wants_hidden) = gate.shape, rest[-2:]
+    widths = N if up is None else 2 * N, w_gate.shape[1] if wants_dx else 0, N if wants_hidden else 0
+    return [gate.new_empty(M, width) for width in widths]
+
+
+def _gradients(
+    dy: torch.Tensor, gate: torch.Tensor, up: torch.Tensor | None, w_gate: torch.Tensor,
+    w_up: torch.Tensor | None, w_down: torch.Tensor | None, activation: str,
+    wants_dx: bool, wants_hidden: bool,
+) -> list[torch.Tensor]:  # fmt: skip
+    """dgate beside any dup, then dx and the hidden tensor, which are empty unless wanted."""
+    both, dx, hidden = _gradient_results(dy, gate, up, w_gate, wants_dx, wants_hidden)
+    (M, N), tensors = gate.shape, (both, hidden if wants_hidden else None, gate, up)
+    processors, shared_memory, _ = _card(dy)
+    programs, warps = (2, BACK_WARPS) if BACK_N == 128 else (1, 8)
+    stages = min(4, (shared_memory // programs - 17 * 1024) // (2 * (128 + BACK_N) * 64))
+    fuses = BACK_N and _fuses(dy) and stages > 1 and 128 <= M < 2**30 and _tma_reads(dy)
+    hints = dy.is_cuda and not triton.knobs.runtime.interpret  # the interpreter runs no PTX
+    with torch.cuda.device(dy.get_device()):
+        if fuses and w_down is not None and _tma_reads(w_down):
+            tiles = ((M + 127) // 128) * ((N + BACK_N - 1) // BACK_N)
+            dhidden_kernel[(min(tiles, programs * processors),)](
+                TensorDescriptor.from_tensor(dy, [128, 64]),
+                TensorDescriptor.from_tensor(w_down, [64, BACK_N]), *tensors, M, N, dy.shape[1],
+                ACTIVATION=activation, GROUP=GROUP, PART=BACK_PART,
+                PREFETCH=hints * BACK_PREFETCH, STAGGER=hints * BACK_STAGGER,
+                num_warps=warps, num_stages=stages, maxnreg=min(255, 2048 // (programs * warps)),
+            )  # fmt: skip
+        elif M:
+            if w_down is not None:  # hidden then takes the place of its gradient
+                dy = torch.mm(dy, w_down, out=hidden if wants_hidden else torch.empty_like(gate))
+            backward_kernel[(M * ((N + BLOCK - 1) // BLOCK),)](
+                dy, *tensors, N, ACTIVATION=activation, BLOCK=BLOCK
+            )
+    if wants_dx:
+        torch.mm(both[:, :N], w_gate, out=dx)
+        if w_up is not None:
+            dx.addmm_(both[:, N:], w_up)
+    return [both, dx, hidden]
+
+
+def _operator(function: Callable[..., Any], results: Callable[..., Any]) -> Any:
+    name = f"{__name__.replace('.', '_')}::{function.__name__.strip('_')}"
+    operator = torch.library.custom_op(name, function, mutates_args=())
+    operator.register_fake(results)
+    return operator
+
+
+# TMA needs aligned addresses, which torch.compile cannot see. So a graph calls these as single operators.
+_fused_op, _gradients_op = _operator(_fused, _results), _operator(_gradients, _gradient_results)
+
+
+def _fuses(x: torch.Tensor) -> bool:
+    return VARIANT == "fused" and x.dtype != torch.float32 and _card(x)[2]
 
 
 def _hidden(x: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    if VARIANT == "split" or x.dtype == torch.float32 or not _card(x)[2]:
+    if not _fuses(x):
         return _split(x, *rest)
     return _fused_op(x, *rest) if torch.compiler.is_compiling() else _fused(x, *rest)
 
 
-class Hidden(torch.autograd.Function):
+class MLP(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor | None,
-        b_gate: torch.Tensor | None, b_up: torch.Tensor | None, activation: str,
+        b_gate: torch.Tensor | None, b_up: torch.Tensor | None,
+        w_down: torch.Tensor | None, b_down: torch.Tensor | None, activation: str,
     ) -> torch.Tensor:  # fmt: skip
         hidden, *kept = _hidden(x, w_gate, w_up, b_gate, b_up, activation, True)
-        ctx.save_for_backward(x, w_gate, w_up, kept[0], None if w_up is None else kept[1])
+        ctx.save_for_backward(x, kept[0], None if w_up is None else kept[1], w_gate, w_up, w_down)
         ctx.activation = activation
-        return hidden
+        return hidden if w_down is None else F.linear(hidden, w_down, b_down)
 
     @staticmethod
-    def backward(ctx: Any, dhidden: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("this MLP kernel has no second derivative")
-        x, w_gate, w_up, gate, up = ctx.saved_tensors
-        (M, N), needs = gate.shape, ctx.needs_input_grad
-        both = gate.new_empty(M, N if up is None else 2 * N)
-        if M:
-            with torch.cuda.device(x.get_device()):
-                backward_kernel[(M * ((N + BLOCK - 1) // BLOCK),)](
-                    both, dhidden.contiguous(), gate, up, N, ACTIVATION=ctx.activation, BLOCK=BLOCK
-                )
+        x, gate, *saved = ctx.saved_tensors
+        dy, N, needs = dy.contiguous(), gate.shape[1], ctx.needs_input_grad
+        gradients: Any = _gradients_op if torch.compiler.is_compiling() else _gradients
+        both, dx, hidden = gradients(dy, gate, *saved, ctx.activation, needs[0], needs[5])
         with torch.autocast(x.device.type, enabled=False):  # as in the forward
-            dx = both[:, :N] @ w_gate if needs[0] else None
-            if dx is not None and up is not None:
-                dx.addmm_(both[:, N:], w_up)
+            down = dy.T @ hidden if needs[5] else None, dy.sum(0) if needs[6] else None
+            del hidden
             dweights = (both.T @ x).split(N) if needs[1] or needs[2] else [None]
             dbiases = both.sum(0).split(N) if needs[3] or needs[4] else [None]
-        found = (dx, dweights[0], dweights[-1], dbiases[0], dbiases[-1], None)
+        found = (dx, dweights[0], dweights[-1], dbiases[0], dbiases[-1], *down, None)
         return tuple(value if needs[i] else None for i, value in enumerate(found))
 
 
@@ -423,10 +554,11 @@ def kernel_fn(
     thin = (
         VARIANT == "fused" and x.dtype != torch.float32 and not trains and 0 < layer[0].shape[0] <= THIN_ROWS
     )
-    if thin and (w_up is None or w_up.stride() == w_gate.stride()):
-        out = _thin(*layer, activation)
+    if trains and any(t is not None and t.requires_grad for t in layer):
+        out = MLP.apply(*layer, w_down, b_down, activation)
     else:
-        out = Hidden.apply(*layer, activation) if trains else _hidden(*layer, activation, False)[0]
-    if w_down is not None:
-        out = _thin(out, w_down, None, b_down, None, "none") if thin else F.linear(out, w_down, b_down)
+        alike = w_up is None or w_up.stride() == w_gate.stride()
+        out = _thin(*layer, activation) if thin and alike else _hidden(*layer, activation, False)[0]
+        if w_down is not None:
+            out = _thin(out, w_down, None, b_down, None, "none") if thin else F.linear(out, w_down, b_down)
     return out.view(*x.shape[:-1], out.shape[1])
