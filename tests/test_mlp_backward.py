@@ -98,6 +98,6 @@ def test_inductor_keeps_only_gate_and_up():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    check_route(ROUTES[0], CALLS, (130, 64, 40), torch.float16, "cpu")
+    check_route(ROUTES[0] | {"BACK_PART": 64}, CALLS, (128, 64, 72), torch.float16, "cpu")
     check_route(ROUTES[1], CALLS[:1], (130, 8, 264), torch.float16, "cpu")
     check_route(ROUTES[2], CALLS[:1], (9, 8, 24), torch.float16, "cpu")
