@@ -62,6 +62,27 @@ def bert_base(device: torch.device) -> tuple[nn.Module, dict[str, torch.Tensor]]
     return model.eval(), {"input_ids": _tokens(model, (32, 512), device)}
 
 
+def qwen3(device: torch.device) -> tuple[nn.Module, dict[str, Any]]:
+    """The 0.6B shape. It and the ViT played no part in tuning."""
+    config = transformers.Qwen3Config(
+        num_hidden_layers=28,
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.eval(), {"input_ids": _tokens(model, (4, 1536), device), "use_cache": False}
+
+
+def vit_base(device: torch.device) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+    with device:
+        model = transformers.AutoModel.from_config(transformers.ViTConfig(), dtype=torch.bfloat16)
+    return model.eval(), {"pixel_values": torch.randn(128, 3, 224, 224, dtype=torch.bfloat16, device=device)}
+
+
 def _tokens(model: Any, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, shape, device=device)
 

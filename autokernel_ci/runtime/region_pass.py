@@ -41,7 +41,7 @@ class _Backend:
         for kernel in self.kernels:
             assert kernel.binding.target.pattern is not None
             for match in matches(module.graph, kernel.binding.target.pattern):
-                kernel.hits += _replace(match, kernel)
+                _replace(match, kernel)
         module.recompile()
         return self.inner(module, inputs, **options)
 
@@ -55,24 +55,24 @@ def enlist(kernel: "BoundKernel") -> None:
         output.compiler_fn.kernels[kernel] = None
 
 
-def _replace(match: Match, kernel: "BoundKernel") -> bool:
+def _replace(match: Match, kernel: "BoundKernel") -> None:
     given = list(map(value_of, match.inputs))
     with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients):
         fakes = [fake.detach().requires_grad_(fake.requires_grad) for fake in given]
         guard = kernel.binding.guard.finish_check(start_check(FakeTensor))
         if kernel.error is not None or not guard(None, fakes, {}, True):
-            return False
+            return
         if not (_trains if match.needs_gradients else _may_support)(kernel, fakes):
-            return False
+            return
     orders = [dim for node in match.outputs for dim in value_of(node).dim_order()]
     if match.needs_gradients:
         match.replace(_traced(kernel, orders), tuple(match.inputs))
+        kernel.hits += 1
     else:
         text = kernel.binding.dumps().encode() + kernel.path.with_name(KERNEL_FILE).read_bytes()
         key = hashlib.sha256(bytes(kernel.path) + text).hexdigest()[:16]
         _called[key] = kernel
         match.replace(torch.ops.autokernel_ci.region.default, (key, list(match.inputs), orders))
-    return True
 
 
 def _may_support(kernel: "BoundKernel", fakes: Tensors) -> bool:
