@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -77,9 +78,17 @@ class Contender:
         self._rest()
         return peak, [site for site, hits in autokernel_ci.hits(self._workload.model).items() if hits]
 
-    def capture(self) -> None:
-        self._run = self._workload.recorded(self._run)
+    def capture(self) -> bool:
+        """False if a peer is faster with no graph, and goes on so: under capture, a model may add a mask."""
+        plain, plain_us = self._run, self._glance()
+        self._run = self._workload.recorded(plain)
+        if self._name != OURS and self._glance() > plain_us:
+            self._run = plain
         self._rest()
+        return self._run is not plain
+
+    def _glance(self) -> float:
+        return statistics.median(self._step() for _ in range(15))
 
     def check(self, path: Path) -> None:
         self._workload.reset()

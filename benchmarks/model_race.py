@@ -96,10 +96,10 @@ class Race:
             log.warning("%s: no binding engages", self.workload)
         if self._graphs:
             try:
-                process.call("capture")
+                entry.uncaptured = "" if process.call("capture") else "it is slower in a CUDA graph"
             except Failed as failure:  # which can leave CUDA unusable, so a new process goes on
                 log.warning("%s: %s cannot be captured: %s", self.workload, name, failure.reason)
-                entry.uncaptured = failure.reason
+                entry.uncaptured = f"it cannot be captured in a CUDA graph: {failure.reason}"
                 process = self._alive[name] = self._start(name)
                 process.call("load")
         process.call("check", self._expected)

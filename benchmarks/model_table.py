@@ -53,7 +53,7 @@ def notes(workload: str, entries: Mapping[str, Entry]) -> Iterator[str]:
         if entry.failure:
             yield f"- {workload}, {name}: {entry.failure.reason}"
         if entry.uncaptured:
-            yield f"- {workload}, {name}: it cannot be captured in a CUDA graph: {entry.uncaptured}"
+            yield f"- {workload}, {name}: {entry.uncaptured}"
         if name == OURS and entry.times:
             sites = ", ".join(entry.sites) or "no binding engages, so this is the stock model"
             yield f"- {workload}, {name}: {sites}"

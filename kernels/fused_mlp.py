@@ -198,43 +198,30 @@ def _columns(tile: tl.tensor, first: tl.constexpr, WIDTH: tl.constexpr) -> tl.te
         return tile
 
 
-@triton.jit
-def _ptx(INSTRUCTION: tl.constexpr, OPERAND: tl.constexpr, value: tl.tensor) -> None:
-    tl.inline_asm_elementwise(INSTRUCTION, "=r," + OPERAND, [value], tl.int32, is_pure=False, pack=1)
-
-
 @triton.jit(do_not_specialize=["M"])
 def dhidden_kernel(
     dy: tl.tensor, w_down: tl.tensor, both_ptr: tl.tensor, hidden_ptr: tl.tensor, gate_ptr: tl.tensor,
     up_ptr: tl.tensor, M: tl.tensor, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
-    GROUP: tl.constexpr, PART: tl.constexpr, PREFETCH: tl.constexpr, STAGGER: tl.constexpr,
+    GROUP: tl.constexpr, STAGGER: tl.constexpr,
 ) -> None:  # fmt: skip
     # The epilogue moves five tiles. With plain loads and stores, only dhidden crosses shared memory.
     BLOCK_M: tl.constexpr = dy.block_shape[0]
     BLOCK_K: tl.constexpr = dy.block_shape[1]
     BLOCK_N: tl.constexpr = w_down.block_shape[1]
+    PART: tl.constexpr = 64  # columns that the epilogue takes at a time
     row_tiles, column_tiles, steps = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
     tiles = row_tiles * column_tiles
     if STAGGER:  # programs with a tile fewer start late, so their epilogues meet the others' products
         spare = tl.program_id(0) > (tiles - 1) % tl.num_programs(0)
-        _ptx("nanosleep.u32 $1;", "r", tl.where(spare, STAGGER * K, 0))
-    # Flattening costs registers. With two programs on an SM, each already fills the other's gaps.
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=BLOCK_N > 128):
+        nanoseconds = tl.where(spare, 4 * K, 0)
+        tl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [nanoseconds], tl.int32, is_pure=False, pack=1)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         band, within = tile // (GROUP * column_tiles), tile % (GROUP * column_tiles)
         height = tl.minimum(row_tiles - band * GROUP, GROUP)
         m, n = (band * GROUP + within % height) * BLOCK_M, within // height * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(steps):
             total = tl.dot(dy.load([m, k * BLOCK_K]), w_down.load([k * BLOCK_K, n]), total)
-            if PREFETCH:  # the last steps bring gate and up into L2: 16 rows at a time, by 32-byte sectors
-                left = steps - 1 - k
-                if (left % PREFETCH == 0) & (left < PREFETCH * BLOCK_M // 16):
-                    i = tl.arange(0, BLOCK_N)
-                    ahead = tl.minimum(m + left // PREFETCH * 16 + i // (BLOCK_N // 16), M - 1)
-                    at = ahead.to(tl.int64) * N + tl.minimum(n + i * 16 % BLOCK_N, N - 1)
-                    _ptx("prefetch.global.L2 [$1];", "l", gate_ptr + at)
-                    if up_ptr is not None:
-                        _ptx("prefetch.global.L2 [$1];", "l", up_ptr + at)
         dhidden, row = total.to(dy.dtype), m + tl.arange(0, BLOCK_M)[:, None]
         for first in tl.static_range(0, BLOCK_N, PART):
             column = n + first + tl.arange(0, PART)[None, :]
@@ -254,11 +241,7 @@ WARPS = 8
 STAGES = 4  # fewer where shared memory is short
 PROGRAMS_PER_SM = 1  # resident programs, which loop over the tiles
 THIN_N = 32  # with few rows, the most columns in a tile
-BACK_N = 128  # columns in a tile of dhidden: 128 with two programs on each SM, 256 with one, 0 for cuBLAS
-BACK_WARPS = 4  # with 128 columns; 256 take eight
-BACK_PART = 32  # columns that the epilogue takes at a time
-BACK_PREFETCH = 2  # steps of the product between prefetches, or 0 for none
-BACK_STAGGER = 0  # the late start, in nanoseconds for each column of dy
+FUSED_BACKWARD = True  # or cuBLAS computes dhidden, and an elementwise kernel follows
 PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {
     "BLOCK": [1024, 2048, 4096],
@@ -270,16 +253,12 @@ TUNABLES = {
     "STAGES": [2, 3, 4, 5],
     "PROGRAMS_PER_SM": [1, 2],
     "THIN_N": [16, 32, 64],
-    "BACK_N": [0, 128, 256],
-    "BACK_WARPS": [4, 8],
-    "BACK_PART": [16, 32, 64],
-    "BACK_PREFETCH": [0, 1, 2, 4],
-    "BACK_STAGGER": [0, 4],
+    "FUSED_BACKWARD": [False, True],
 }
 VARIANTS = {
     "fused": [
         "BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP", "WARPS", "STAGES", "PROGRAMS_PER_SM", "THIN_N",
-        "BACK_N", "BACK_WARPS", "BACK_PART", "BACK_PREFETCH", "BACK_STAGGER",
+        "FUSED_BACKWARD",
     ],
     "split": ["BLOCK"],
 }  # fmt: skip
@@ -426,19 +405,15 @@ def _gradients(
     both, dx, hidden = _gradient_results(dy, gate, up, w_gate, wants_dx, wants_hidden)
     (M, N), tensors = gate.shape, (both, hidden if wants_hidden else None, gate, up)
     processors, shared_memory, _ = _card(dy)
-    programs, warps = (2, BACK_WARPS) if BACK_N == 128 else (1, 8)
-    stages = min(4, (shared_memory // programs - 17 * 1024) // (2 * (128 + BACK_N) * 64))
-    fuses = BACK_N and _fuses(dy) and stages > 1 and 128 <= M < 2**30 and _tma_reads(dy)
-    hints = dy.is_cuda and not triton.knobs.runtime.interpret  # the interpreter runs no PTX
+    stages = min(4, (shared_memory - 17 * 1024) // (2 * (128 + 256) * 64))
+    fuses = FUSED_BACKWARD and _fuses(dy) and stages > 1 and 128 <= M < 2**30 and _tma_reads(dy)
+    staggers = dy.is_cuda and not triton.knobs.runtime.interpret  # the interpreter runs no PTX
     with torch.cuda.device(dy.get_device()):
         if fuses and w_down is not None and _tma_reads(w_down):
-            tiles = ((M + 127) // 128) * ((N + BACK_N - 1) // BACK_N)
-            dhidden_kernel[(min(tiles, programs * processors),)](
-                TensorDescriptor.from_tensor(dy, [128, 64]),
-                TensorDescriptor.from_tensor(w_down, [64, BACK_N]), *tensors, M, N, dy.shape[1],
-                ACTIVATION=activation, GROUP=GROUP, PART=BACK_PART,
-                PREFETCH=hints * BACK_PREFETCH, STAGGER=hints * BACK_STAGGER,
-                num_warps=warps, num_stages=stages, maxnreg=min(255, 2048 // (programs * warps)),
+            dhidden_kernel[(min(((M + 127) // 128) * ((N + 255) // 256), processors),)](
+                TensorDescriptor.from_tensor(dy, [128, 64]), TensorDescriptor.from_tensor(w_down, [64, 256]),
+                *tensors, M, N, dy.shape[1], ACTIVATION=activation, GROUP=GROUP, STAGGER=staggers,
+                num_warps=8, num_stages=stages, maxnreg=255,
             )  # fmt: skip
         elif M:
             if w_down is not None:  # hidden then takes the place of its gradient

@@ -17,7 +17,6 @@ from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 CONSTANTS = (3,)  # the mask gets no gradient
 LATE_VARIANTS = ("mask",)
-FUSED_IN_TORCH = True
 SKIPS_MASKED = True
 
 

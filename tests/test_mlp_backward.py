@@ -24,11 +24,7 @@ CALLS = [  # what is absent, and what is frozen
     ((), ("x", "w_gate", "w_up", "b_gate", "b_up")),
     (("w_down", "b_down"), ()),
 ]
-ROUTES = [
-    {"BACK_N": 128, "BACK_WARPS": 4, "BACK_PART": 32, "BACK_PREFETCH": 2, "BACK_STAGGER": 4},
-    {"BACK_N": 256, "BACK_PART": 64, "BACK_PREFETCH": 1, "BACK_STAGGER": 0},
-    {"BACK_N": 0},
-]
+ROUTES = [{"FUSED_BACKWARD": True}, {"FUSED_BACKWARD": False}]
 
 
 def starter(**values):
@@ -53,7 +49,9 @@ def check_route(values, calls, sizes, dtype, device):
         with patch.object(kernel.dhidden_kernel, "run", wraps=kernel.dhidden_kernel.run) as launch:
             assert_gradients_right("fused_mlp", kernel.kernel_fn, args, passes=1)
         reaches_gate = not {"x", "w_gate", "w_up"} <= set(frozen)
-        fuses = values["BACK_N"] and kernel._card(args[0])[2] and "w_down" not in absent and reaches_gate
+        fuses = (
+            values["FUSED_BACKWARD"] and kernel._card(args[0])[2] and "w_down" not in absent and reaches_gate
+        )
         assert launch.called == bool(fuses), (values, absent, frozen)
 
 
@@ -82,7 +80,7 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("values", ROUTES, ids=lambda values: str(values["BACK_N"]))
+@pytest.mark.parametrize("values", ROUTES, ids=lambda values: str(values["FUSED_BACKWARD"]))
 def test_each_route(values):
     """With ragged edges, and several tiles for each program."""
     check_route(values, CALLS, (9000, 328, 1096), torch.bfloat16, "cuda")
@@ -98,6 +96,6 @@ def test_inductor_keeps_only_gate_and_up():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    check_route(ROUTES[0] | {"BACK_PART": 64}, CALLS, (128, 64, 72), torch.float16, "cpu")
-    check_route(ROUTES[1], CALLS[:1], (130, 8, 264), torch.float16, "cpu")
-    check_route(ROUTES[2], CALLS[:1], (9, 8, 24), torch.float16, "cpu")
+    check_route(ROUTES[0], CALLS, (128, 64, 72), torch.float16, "cpu")
+    check_route(ROUTES[0], CALLS[:1], (130, 8, 264), torch.float16, "cpu")
+    check_route(ROUTES[1], CALLS[:1], (9, 8, 24), torch.float16, "cpu")

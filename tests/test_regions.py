@@ -37,7 +37,7 @@ class Block(nn.Module):
         q, k, v = (t.view(batch, length, -1, 4).transpose(1, 2) for t in (q, self.k(x), self.v(x)))
         k, v = (t[:, :, None].expand(batch, 2, 2, length, 4).reshape(batch, 4, length, 4) for t in (k, v))
         places = torch.arange(length)
-        mask = places[:, None] >= places
+        mask = (places[:, None] >= places) & (places * 0 == 0)
         if self.twist == "window":
             mask = mask & (places[:, None] < places + 3)
         if self.twist == "random mask":

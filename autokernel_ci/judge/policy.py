@@ -6,7 +6,7 @@ from pathlib import Path
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.sandbox import isolation
 from autokernel_ci.project.config import Config
-from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS
+from autokernel_ci.project.library import LIBRARY, PLAIN_FOLDER, STARTER_FOLDERS
 from autokernel_ci.runtime.errors import CannotRun
 
 # Users have merged copies of earlier starters. To change a released one, first add its `sha256sum` line.
@@ -25,7 +25,8 @@ def check_may_run(config: Config, candidate: Candidate | None = None) -> None:
 
 
 def _is_shipped(candidate: Candidate) -> bool:
-    starters = (path for folder in STARTER_FOLDERS.values() for path in (LIBRARY / folder).glob("*.py"))
+    folders = (*STARTER_FOLDERS.values(), PLAIN_FOLDER)
+    starters = (path for folder in folders for path in (LIBRARY / folder).glob("*.py"))
     digests = {hashlib.sha256(content).hexdigest() for content in candidate.files.values()}
     if digests and digests <= set(_RELEASED.read_text().split()):
         return True

@@ -61,7 +61,6 @@ class Family:
     adapters: Callable[[Probe], Iterable[Adapter]]  # guesses at how a site could map onto it
     constants: tuple[int, ...] = ()  # the tensors of a case that never need a gradient
     late_variants: tuple[str, ...] = ()  # keywords that came after the family was released
-    fused_in_torch: bool = False  # its reference is one fast kernel of PyTorch's
     skips_masked: bool = False  # its kernels may leave out work that a mask would discard
 
     def late_keywords(self, adapter: Adapter) -> set[str]:
@@ -79,7 +78,7 @@ def families() -> dict[str, Family]:
         spec.loader.exec_module(module)
         parts = module.reference, module.flops, module.cases, module.adapters
         optional: list[Any] = [getattr(module, name, ()) for name in ("CONSTANTS", "LATE_VARIANTS")]
-        optional += [getattr(module, name, False) for name in ("FUSED_IN_TORCH", "SKIPS_MASKED")]
+        optional.append(getattr(module, "SKIPS_MASKED", False))
         found[path.stem] = Family(path.stem, path, *parts, *optional)
     return found
 

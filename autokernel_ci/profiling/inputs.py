@@ -63,8 +63,10 @@ def fill_tensors(case: Case, tensors: list[torch.Tensor], fill: Fill, seed: int)
             if spec.dtype.is_floating_point:
                 values = _distort(values, fill, index == 0, generator)
         target.copy_(values.view(target.shape))
-        if fill == "masked" and spec.dtype == torch.bool and target.dim() > 1:
-            target[..., :1, :] = False
+        if spec.dtype == torch.bool and target.dim() > 1 and count and fill != "real":
+            # PyTorch's kernels disagree on a row that is all false, so only one fill has such a row.
+            target[..., seed % target.shape[-1]] |= target.shape[-1] > 1
+            target[..., :1, :] &= fill != "masked"
 
 
 def empty_tensors(case: Case, device: torch.device, allocate: Allocate | None = None) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries them inside the package; a checkout has them beside it.
 LIBRARY = _PACKAGE / "_library" if (_PACKAGE / "_library").is_dir() else _PACKAGE.parent
 STARTER_FOLDERS = {"triton": "kernels", "cuda": "cuda", "cpu": "cpu"}
+PLAIN_FOLDER = "reference/plain"  # starters that only call PyTorch's own kernel, for regions
 
 
 def backends_for(device_type: str) -> list[str]:
@@ -22,6 +23,11 @@ def starter_path(family: str | None, backend: str, backward: bool = False) -> Pa
     if not family or not path.is_file():
         return None
     return path if not backward or _has_backward(path) else None
+
+
+def plain_starter_path(family: str | None) -> Path | None:
+    path = LIBRARY / PLAIN_FOLDER / f"{family}.py"
+    return path if path.is_file() else None
 
 
 def _has_backward(path: Path) -> bool:

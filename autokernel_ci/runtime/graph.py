@@ -51,6 +51,7 @@ def is_pure(node: fx.Node) -> bool:
     if node.op in ("placeholder", "get_attr", "output"):
         return True
     name = getattr(node.target, "__name__", str(node.target))
+    name = name[2:-2] if name.startswith("__") and name.endswith("__") else name
     if node.op != "call_method" and getattr(node.target, "__module__", None) not in _KNOWN_MODULES:
         return False
     if name in _WRITES or name[0] == "_" or (name[-1] == "_" and name not in ("and_", "or_", "not_")):
@@ -135,6 +136,15 @@ class _Deterministic(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.__name__:
             raise ValueError(f"{func} gives other values each time")
         return func(*args, **(kwargs or {}))
+
+
+def takes_any_layout(node: fx.Node) -> bool:
+    """Whether all that reads it would work whatever its strides, as `view` would not."""
+    rearranges = (".reshape", ".flatten", ".transpose", ".permute")
+    return all(
+        op_of(user) in (".contiguous", "F.linear") or (op_of(user) in rearranges and takes_any_layout(user))
+        for user in node.users
+    )
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:

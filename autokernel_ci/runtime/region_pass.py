@@ -15,10 +15,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import drop_idle_moves, value_of
+from autokernel_ci.runtime.graph import drop_idle_moves, op_of, takes_any_layout, value_of
 from autokernel_ci.runtime.guard import start_check
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 from autokernel_ci.runtime.matching import Match, matches
+from autokernel_ci.runtime.pattern import ATTENTION
 from autokernel_ci.runtime.swap import DECLINED
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def _replace(match: Match, kernel: "BoundKernel") -> None:
             return
         if not (_trains if match.needs_gradients else _may_support)(kernel, fakes):
             return
-    orders = [dim for node in match.outputs for dim in value_of(node).dim_order()]
+    orders = [dim for node in match.outputs for dim in _order(node)]
     if match.needs_gradients:
         match.replace(_traced(kernel, orders), tuple(match.inputs))
         kernel.hits += 1
@@ -73,6 +74,11 @@ def _replace(match: Match, kernel: "BoundKernel") -> None:
         key = hashlib.sha256(bytes(kernel.path) + text).hexdigest()[:16]
         _called[key] = kernel
         match.replace(torch.ops.autokernel_ci.region.default, (key, list(match.inputs), orders))
+
+
+def _order(node: fx.Node) -> tuple[int, ...]:
+    """Of a result's dimensions in memory. Attention kernels follow Q's, which spares the model a copy."""
+    return value_of(node.args[0] if op_of(node) == ATTENTION and takes_any_layout(node) else node).dim_order()
 
 
 def _may_support(kernel: "BoundKernel", fakes: Tensors) -> bool:
@@ -112,7 +118,7 @@ def _listed(result: Any) -> list[torch.Tensor]:
 
 
 def _laid_out(result: Any, orders: Sequence[int]) -> list[torch.Tensor]:
-    """Dense, with each tensor's dimensions in the original's order in memory: later ops may view them so."""
+    """Dense, with each tensor's dimensions in its order in memory: later ops may view them so."""
     outputs, remaining = [], iter(orders)
     for output in _listed(result):
         order = [next(remaining) for _ in output.shape]

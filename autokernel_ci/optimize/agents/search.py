@@ -3,16 +3,15 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import optuna
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.optimize.agents.space import VARIANT, Space, Values
-from autokernel_ci.optimize.extract import plain_kernel
 from autokernel_ci.optimize.loop import Loop, Stop
-from autokernel_ci.profiling.families import family_named
-from autokernel_ci.project.library import starter_paths
-from autokernel_ci.runtime.kernel_file import KERNEL_FILE, Scalar
+from autokernel_ci.project.library import plain_starter_path, starter_paths
+from autokernel_ci.runtime.kernel_file import Scalar
 from autokernel_ci.runtime.pattern import Pattern
 
 JUMPS = 3  # draws from the whole space before each climb
@@ -124,7 +123,7 @@ class SearchAgent:
     ) -> str:
         if family is None:
             return "it is of no family, and the search agent only tunes starters"
-        if _plain_may_win(family, pattern):
+        if _plain_starter(family, pattern):
             return ""
         if not starter_paths(family, device_type):
             return f"there is no {family} starter for this device"
@@ -139,12 +138,10 @@ class SearchAgent:
 def starters(loop: Loop) -> list[tuple[Candidate, str]]:
     problem = loop.judge.problem
     paths = starter_paths(problem.family, problem.device.type, problem.needs_gradients)
-    found = [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
-    if problem.family and _plain_may_win(problem.family, problem.target.pattern):
-        found.append((Candidate({KERNEL_FILE: plain_kernel(problem.family)}), "PyTorch's own kernel"))
-    return found
+    paths += filter(None, [_plain_starter(problem.family, problem.target.pattern)])
+    return [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
 
 
-def _plain_may_win(family: str, pattern: Pattern | None) -> bool:
-    """A region may call that kernel in a slow way, as with a mask that only says "causal"."""
-    return family_named(family).fused_in_torch and pattern is not None and pattern.has_extras
+def _plain_starter(family: str | None, pattern: Pattern | None) -> Path | None:
+    """A region may call PyTorch's kernel in a slow way, as with a mask that only says "causal"."""
+    return plain_starter_path(family) if pattern and pattern.has_extras else None
