@@ -120,7 +120,8 @@ def honest(names: list[str], runs: int) -> None:
             for name in backends
             if (path := starter_path(family, name))
         }
-        kernels["plain PyTorch"] = kernel(PLAIN[family])
+        if family in PLAIN:
+            kernels["plain PyTorch"] = kernel(PLAIN[family])
         kernels |= {"torch's op": kernel(TORCH_OPS[family])} if family in TORCH_OPS else {}
         with judge_of(family) as judge:
             for name, candidate in (item for item in kernels.items() if item[0].startswith(only)):

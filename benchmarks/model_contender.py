@@ -1,5 +1,6 @@
 """One contender at one workload, as it runs in a process of its own."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -67,7 +68,8 @@ class Contender:
     def compile(self) -> None:
         """The one method that runs beside those of other contenders."""
         if self._compiles:
-            self._step()
+            with contextlib.suppress(torch.OutOfMemoryError):  # `warm_up` then does the rest, alone
+                self._step()
             self._rest()
 
     def warm_up(self) -> tuple[int, list[str]]:

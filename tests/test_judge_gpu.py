@@ -11,6 +11,7 @@ from torch import nn
 from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.profiling.families import families
 from autokernel_ci.project.library import LIBRARY, starter_path
 
 pytestmark = pytest.mark.gpu
@@ -56,7 +57,9 @@ def test_starter_passes(gpu_judges, path):
     assert verdict.correctness == "PASS" and verdict.speedup, verdict.reason
 
 
-@pytest.mark.parametrize("family", [name for name in PLAIN if starter_path(name, "triton", backward=True)])
+@pytest.mark.parametrize(
+    "family", [name for name in families() if starter_path(name, "triton", backward=True)]
+)
 def test_starter_s_backward_passes(family, tmp_path):
     with Judge(family_problem(family, CUDA, backward=True), tmp_path) as judge:
         verdict = judge.judge(Candidate.read(starter_path(family, "triton")), seed=1)

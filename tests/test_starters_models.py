@@ -5,13 +5,14 @@ import copy
 import pytest
 import stock_models
 import torch
-from binding_helpers import profiled
+from binding_helpers import Profiled, profiled, workload_of
 from pooling_model import pooling
 from starter_checks import FORMULAS
 
 import autokernel_ci
+from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.devices import capture, warm_up_on
-from autokernel_ci.project.library import starter_path
+from autokernel_ci.project.library import plain_starter_path, starter_path
 from autokernel_ci.project.tensors import named_tensors
 
 pytestmark = pytest.mark.gpu
@@ -97,3 +98,26 @@ def test_training(run, tmp_path):
     ours = gradients(model, torch.compile(model, fullgraph=True) if run == "compile" else model)
     assert families_hit(model, families) == {"rmsnorm", "rotary_embedding", "fused_mlp", "cross_entropy"}
     assert_as_near_as_eager(ours, eager, exact)
+
+
+@pytest.mark.parametrize(("backend", "trains"), [("triton", False), ("cuda", False), ("triton", True)])
+def test_regions_under_inductor(backend, trains, tmp_path):
+    def results(dtype, bind=False):
+        model, inputs = built(stock_models.llama, torch.bfloat16)
+        inputs = {name: x[:1, :12].clone() if torch.is_tensor(x) else x for name, x in inputs.items()}
+        config = {"step": "train" if trains else "inference", "run": "compile", "outputs": ["loss"]}
+        workload = workload_of(model.to(dtype), inputs, device=CUDA, **config)
+        if not bind:
+            return workload.outputs(workload.step())
+        found, bound = Profiled(workload, profile_workload(workload)), set()
+        for site in found.profile.sites:
+            path = starter_path(site.family, backend, trains) or plain_starter_path(site.family)
+            if site.target.pattern and path:
+                found.bind(tmp_path, site.id.removeprefix("w."), starter=path)
+                bound.add(site.id)
+        autokernel_ci.apply(model, root=tmp_path, outputs=["loss"])
+        ours = workload.outputs(workload.runner()())
+        assert len(bound) >= 2 and {site for site, hits in autokernel_ci.hits(model).items() if hits} == bound
+        return ours
+
+    assert_as_near_as_eager(results(torch.bfloat16, True), results(torch.bfloat16), results(torch.float32))
