@@ -4,6 +4,8 @@ import copy
 import json
 import pickle
 import warnings
+from collections import namedtuple
+from dataclasses import make_dataclass
 
 import pytest
 import stock_models
@@ -11,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from binding_helpers import CPU, MARK, profiled
 from torch import nn
+from torch.autograd import forward_ad
 
 import autokernel_ci
 from autokernel_ci import BindingWarning
@@ -19,6 +22,7 @@ from autokernel_ci.optimize.agents.search import SearchAgent
 from autokernel_ci.optimize.extract import plain_kernel, problem_files
 from autokernel_ci.optimize.scheduler import Scheduler
 from autokernel_ci.runtime.binding import parse_binding
+from autokernel_ci.runtime.swap import _only
 
 ATTENTION, LOSS, QKV = "Block.attention_region", "Model.loss_region", "Block.projections_region"
 
@@ -35,6 +39,8 @@ class Block(nn.Module):
         if self.twist == "writes between":
             x.mul_(2)
         q, k, v = (t.view(batch, length, -1, 4).transpose(1, 2) for t in (q, self.k(x), self.v(x)))
+        if self.twist == "writes afterwards":
+            q *= 0.5
         k, v = (t[:, :, None].expand(batch, 2, 2, length, 4).reshape(batch, 4, length, 4) for t in (k, v))
         places = torch.arange(length)
         mask = (places[:, None] >= places) & (places * 0 == 0)
@@ -208,6 +214,59 @@ def test_a_kernel_that_raises_gives_way_to_the_original(found, tmp_path, trains)
         torch.testing.assert_close(compiled(model)(*call), model(*call))
 
 
+ONE_PRODUCT = """
+import torch
+def kernel_fn(x, w1, w2, w3, b1, b2, b3):
+    parts = [torch.nn.functional.linear(x, w, b) for w, b in ((w1, b1), (w2, b2), (w3, b3))]
+    blocks = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+    return tuple(block.view(part.shape) for block, part in zip(blocks, parts))
+"""
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_results_that_share_a_buffer_may_be_written_to(found, tmp_path, trains):
+    found.bind(tmp_path, QKV, source=ONE_PRODUCT)
+    model, call = autokernel_ci.apply(Model(), root=tmp_path), inputs()
+    model.blocks[1].twist = "writes afterwards"
+    with torch.set_grad_enabled(trains), torch._functorch.config.patch(error_on_custom_op_aliasing=True):
+        torch.testing.assert_close(compiled(model)(*call), model(*call))
+    assert counts(model)[2] == (1 if trains else 2)
+
+
+@torch.no_grad()
+def test_tangents_and_sizes_that_depend_on_the_data_keep_the_original(root):
+    model = autokernel_ci.apply(Model(), root=root, outputs=["loss"])
+    block, x = model.blocks[0], torch.randn(3, 9, 16)
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x + 1)
+            return forward_ad.unpack_dual(block.q(dual).sum() + block.k(dual).sum() + block.v(dual).sum())[1]
+
+    def routed(x):
+        rows = x[(x[:, 0, 0] > -9).nonzero()[:, 0]]
+        return block.q(rows), block.k(rows), block.v(rows)
+
+    for function in (tangent, routed):
+        torch.testing.assert_close(compiled(function)(x), function(x))
+    assert counts(model) == [0, 0, 0]
+
+
+def test_outputs_are_dropped_only_from_results_that_hold_the_wanted_ones():
+    Pair, Fields = namedtuple("Pair", "loss logits"), make_dataclass("Fields", ["loss", "logits"])
+    assert [_only(kind(1, 2), ("loss",)) for kind in (Pair, Fields)] == [Pair(1, None), Fields(1, None)]
+    assert [_only(result, ("0",)) for result in ((1, 2), [1, 2])] == [(1, None), [1, None]]
+    for other in ({"logits": 2}, {"loss": None, "logits": 2}, (1, 2), 3):
+        assert _only(other, ("loss",)) is other
+
+
+def test_a_region_that_a_graph_break_puts_out_of_reach_says_so():
+    model = Model()
+    model.embedding.forward = torch.compiler.disable(model.embedding.forward)
+    sites = profiled(model, inputs(), run="compile", outputs=["loss"]).profile.sites
+    assert "graph break" in next(site.obstacle for site in sites if site.id == f"w.{LOSS}")
+
+
 @torch.no_grad()
 def test_a_pickled_model_keeps_its_regions(root):
     model = pickle.loads(pickle.dumps(autokernel_ci.apply(Model(), root=root, outputs=["loss"])))
@@ -215,12 +274,23 @@ def test_a_pickled_model_keeps_its_regions(root):
     assert all(counts(model))
 
 
+def test_an_exported_model_keeps_its_outputs_and_its_ops(root):
+    model, call = autokernel_ci.apply(Model(), root=root, outputs=["loss"]), inputs()
+    exported = torch.export.export(model, call, strict=True).module()
+    assert counts(model) == [0, 0, 0]
+    torch.testing.assert_close(exported(*call), model(*call))
+
+
 def test_a_pattern_is_stored_as_data(root):
     for path in root.glob("kernels/*/*/binding.json"):
         assert parse_binding(path.read_bytes()).dumps() == path.read_text()
     data = json.loads(path.read_text())
     step = data["target"]["pattern"]["steps"][0]
-    for change, cause in [({"op": "os.system"}, "needs a newer"), ({"kwargs": {"a=1)#": 1}}, "is no name")]:
+    for change, cause in [
+        ({"op": "os.system"}, "needs a newer"),
+        ({"kwargs": {"a=1)#": 1}}, "is no name"),
+        ({"args": [{"tensor": 99}]}, "unknown pattern value"),
+    ]:
         data["target"]["pattern"]["steps"][0] = step | change
         with pytest.raises(ValueError, match=cause):
             parse_binding(json.dumps(data).encode())

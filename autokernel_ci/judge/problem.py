@@ -144,7 +144,7 @@ def family_problem(name: str, device: torch.device, backward: bool = False) -> P
     # A CPU's cases are small, and the first op on the meta device spends seconds on imports.
     where = "meta" if device.type == "cuda" else "cpu"
     shapes = [torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in cases[0].tensors]
-    nbytes = count_bytes([*shapes, call(family.reference, cases[0], shapes)])
+    nbytes: float = count_bytes([*shapes, call(family.reference, cases[0], shapes)])
     flops = call(family.flops, cases[0], shapes)
     if backward:
         flops, nbytes = with_backward(flops, nbytes)

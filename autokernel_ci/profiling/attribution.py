@@ -19,6 +19,7 @@ from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.errors import CannotRun
 
 _PREFIX = "autokernel:"
+INSIDE = " > "
 _BACKWARD = "autograd::engine::evaluate_function"
 Stack = tuple[str, ...]  # outermost first
 
@@ -37,12 +38,12 @@ class _Ranges:
     that Triton or an extension launches would belong to nothing.
     """
 
-    def __init__(self, names: Mapping[Place, Stack]) -> None:
+    def __init__(self, names: Mapping[Place, str]) -> None:
         self.names = names
         self.open: list[_RecordFunctionFast] = []
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.open.append(_RecordFunctionFast(_PREFIX + " ".join(self.names[place])))
+        self.open.append(_RecordFunctionFast(_PREFIX + self.names[place]))
         self.open[-1].__enter__()
 
     def leave(self, place: Place, result: Any) -> None:
@@ -61,10 +62,10 @@ def step_microseconds(workload: Workload) -> float:
     return 1e6 * statistics.median_low(times)
 
 
-def attribute_time(workload: Workload, names: Mapping[Place, Stack], trace: Path | None = None) -> Times:
+def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
     """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them.
 
-    A place inside a region has two names: the region's, then its own.
+    The name of a place inside a region starts with the region's, and INSIDE.
     """
     step_us = step_microseconds(workload)
     on_gpu = workload.device.type == "cuda"
@@ -105,7 +106,7 @@ def _stacks(events: list[Any]) -> list[tuple[Any, Stack]]:
         elif event.name.startswith(_BACKWARD):
             stack = forward.get(event.sequence_nr, ())
         elif stack is not None and event.name.startswith(_PREFIX):
-            *regions, own = event.name.removeprefix(_PREFIX).split(" ")
+            *regions, own = event.name.removeprefix(_PREFIX).split(INSIDE)
             stack = (*stack, *(region for region in regions if region not in stack), own)
         elif stack is not None and event.sequence_nr >= 0 and not event.fwd_thread:
             forward[event.sequence_nr] = stack

@@ -78,7 +78,8 @@ def _attention(node: fx.Node) -> list[fx.Node]:
 
 def _repeat(last: Any) -> list[fx.Node]:
     for ops in _REPEATS:
-        chain, node = [], last
+        chain: list[fx.Node] = []
+        node = last
         for op in ops:
             if op_of(node) != op or len(node.users) != 1:
                 break
@@ -107,7 +108,7 @@ class _NotData(Exception):
 
 def _lifted(name: str, nodes: Sequence[fx.Node]) -> Proposed:
     """The inputs are in order of use, with weights last: the judge gives the first its extreme values."""
-    masks = {
+    masks: dict[tuple[fx.Node, Any], Mask] = {
         (node, source): mask
         for node in nodes
         for source in (*node.args[3:4], node.kwargs.get("attn_mask"))
@@ -122,7 +123,7 @@ def _lifted(name: str, nodes: Sequence[fx.Node]) -> Proposed:
     inputs = list(dict.fromkeys(used))
     if name == "attention":  # as Q, K, V and the mask, though K and V are repeated first
         attention: Any = nodes[-1]
-        heads = [(_repeat(arg)[-1].args[0] if _repeat(arg) else arg) for arg in attention.args[:3]]
+        heads: list[Any] = [(_repeat(arg)[-1].args[0] if _repeat(arg) else arg) for arg in attention.args[:3]]
         inputs = list(dict.fromkeys([*heads, *inputs]))
     inputs.sort(key=lambda node: (is_weight(node), not value_of(node).is_floating_point()))
     refs = {node: Ref(index) for index, node in enumerate([*inputs, *nodes])}

@@ -19,8 +19,9 @@ from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
 from autokernel_ci.profiling.watch import Place
 from autokernel_ci.project.tensors import named_tensors
 from autokernel_ci.project.workload import Workload
+from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import drop_idle_moves, value_of
+from autokernel_ci.runtime.graph import drop_idle_moves
 from autokernel_ci.runtime.pattern import Pattern
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Region:
     place: Place
     weights: list[bool]  # for each input
     drops: bool  # it works only if the model returns nothing but the workload's `outputs`
+    obstacle: str = ""
     recording: Recording = field(default_factory=Recording)
     modules: set[nn.Module] = field(default_factory=set)  # whose whole work is inside it
     functions: set[Any] = field(default_factory=set)  # likewise, by name or as themselves
@@ -68,11 +70,13 @@ class _Tracer:
         self._returned: dict[Region, list[torch.Tensor]] = defaultdict(list)  # from inside it, by a graph
 
     def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """The graph runs as it is, and each region's function runs once more beside it."""
+        """The graph runs as it is, with a probe after each region that counts its work on meta tensors."""
         graph = module.graph
         drop_idle_moves(graph)
         real = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        caller = InstructionTranslator.current_tx().f_locals.get("self")
+        frame: Any = InstructionTranslator.current_tx()
+        caller, resumes = frame.f_locals.get("self"), frame.f_code.co_name.startswith("torch_dynamo_resume")
+        is_whole = not (resumes or frame.output.compile_subgraph_reason.graph_break)
         root = type(caller) if isinstance(caller, nn.Module) else type(self._workload.model)
         probes = []
         for found in propose(graph):
@@ -83,26 +87,28 @@ class _Tracer:
             droppable = inner if self._workload.config.outputs else []
             if match.is_separable(droppable) and (region := self._region(found, real, root, bool(inner))):
                 probes.append((region, match, inner))
+                if inner and not is_whole:
+                    region.obstacle = "a graph break keeps the model from dropping its other outputs"
+                elif resumes and not any(map(_classes, match.nodes)):
+                    region.obstacle = "it follows a graph break in its own module"
         for region, match, inner in probes:
             with graph.inserting_before(max(match.nodes).next):
-                graph.call_function(self._probe(region, match.outputs), (tuple(match.inputs), tuple(inner)))
+                graph.call_function(self._probe(region), (tuple(match.inputs), tuple(inner)))
         module.recompile()
         return module
 
-    def _probe(self, region: Region, outputs: Sequence[fx.Node]) -> Callable[..., None]:
-        dtypes = [value_of(node).dtype for node in outputs]
-
+    def _probe(self, region: Region) -> Callable[..., None]:
         def probe(tensors: Sequence[torch.Tensor], returned: Sequence[torch.Tensor]) -> None:
             self._returned[region] += returned
             self._recorder.enter(region.place, tensors, {})
-            with torch.no_grad(), self._recorder.meter:
-                result = region.place.original(*tensors)
+            shapes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
+            result = shapes
+            if autocast_dtype(self._workload.device.type):
+                region.obstacle = "it runs under autocast, which a compiled graph's kernels do not see"
+            else:
+                with self._recorder.meter:
+                    result = region.place.original(*shapes)
             self._recorder.leave(region.place, result)
-            recording = self._recorder.recordings[region.place]
-            if any(case.autocast for case in recording.cases.values()) or dtypes != [
-                tensor.dtype for tensor in named_tensors(result).values()
-            ]:
-                recording.obstacle = "it runs under autocast, which a compiled graph's kernels do not see"
 
         return probe
 
@@ -139,7 +145,9 @@ class _Tracer:
             recording = self._recorder.recordings.get(region.place)
             if recording and unread.issuperset(map(id, self._returned[region])):
                 cases = {key: _with_weights(case, region.weights) for key, case in recording.cases.items()}
-                region.recording = replace(recording, cases=cases)
+                region.recording = replace(
+                    recording, cases=cases, obstacle=recording.obstacle or region.obstacle
+                )
                 found.append(region)
         return found
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autokernel_ci.profiling import recognise
-from autokernel_ci.profiling.attribution import Stack, attribute_time
+from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.functions import called_functions
@@ -86,10 +86,10 @@ def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
     around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
     groups = _group(recordings, around)
     sites = [_region_site(site_id, region, workload) for site_id, region in regions.items()]
-    names: dict[Place, Stack] = {}
+    names: dict[Place, str] = {}
     for site_id, places in zip(_ids(workload.name, groups), groups, strict=True):
         sites.append(_site(site_id, places, [recordings[place] for place in places], workload))
-        names |= {place: (*around[place], site_id) for place in places}
+        names |= {place: INSIDE.join((*around[place], site_id)) for place in places}
     # The model as a whole is a site only when it is one operation.
     whole = next(workload.model.children(), None) is None
     sites = [site for site in sites if site.original is not workload.model or site.family or whole]

@@ -120,7 +120,8 @@ class Plan:
                 forwards = (*bound.forwards, ModuleKernel.at(module, kernel))
                 self.modules[module] = replace(bound, forwards=forwards)
         if outputs:
-            self.modules[self.model] = replace(self.modules.get(self.model, swap.Attached()), outputs=outputs)
+            root = getattr(self.model, "_orig_mod", self.model)  # inside what torch.compile returns
+            self.modules[root] = replace(self.modules.get(root, swap.Attached()), outputs=outputs)
 
     def engage(self) -> None:
         """Make these kernels, and no others, the model's."""

@@ -65,11 +65,14 @@ class Binding:
     outputs: tuple[str, ...] | None = None  # it works only if the model returns no others
 
     def dumps(self) -> str:
-        target = vars(self.target) | {"references": [vars(ref) for ref in self.target.references]}
+        target: dict[str, Any] = vars(self.target) | {
+            "references": [vars(ref) for ref in self.target.references]
+        }
         data = {"version": VERSION, **vars(self), "target": target, "guard": self.guard.to_json()}
         data["adapter"] = self.adapter.to_json() if self.adapter else None
-        if pattern := target.pop("pattern"):
-            target["pattern"] = pattern.to_json()
+        del target["pattern"]
+        if self.target.pattern:
+            target["pattern"] = self.target.pattern.to_json()
         if not self.outputs:
             del data["outputs"]
         return _layout(data) + "\n"

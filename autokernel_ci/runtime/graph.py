@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autokernel_ci.runtime.pattern import FUNCTIONS, METHODS, RESHAPES, Mask
@@ -46,20 +47,38 @@ def arguments(node: fx.Node) -> tuple[Any, ...]:
     return (first, *rest[0]) if packed else node.args  # type: ignore[misc]
 
 
-def is_pure(node: fx.Node) -> bool:
-    """Whether it surely writes to no tensor, and switches no mode."""
-    if node.op in ("placeholder", "get_attr", "output"):
-        return True
+def _name(node: fx.Node) -> str:
     name = getattr(node.target, "__name__", str(node.target))
-    name = name[2:-2] if name.startswith("__") and name.endswith("__") else name
-    if node.op != "call_method" and getattr(node.target, "__module__", None) not in _KNOWN_MODULES:
-        return False
-    if name in _WRITES or name[0] == "_" or (name[-1] == "_" and name not in ("and_", "or_", "not_")):
-        return False
-    given = dict(node.kwargs)
+    return name[2:-2] if name.startswith("__") and name.endswith("__") else name
+
+
+def _writes(node: fx.Node) -> bool:
+    """Whether it is one of torch's ops that work in place."""
+    name, given = _name(node), dict(node.kwargs)
+    if name in _WRITES or (name[-1] == "_" and name not in ("and_", "or_", "not_")):
+        return True
     if inspect.isfunction(node.target):
         given |= dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
-    return not (given.get("inplace") or given.get("out") or given.get("max_norm"))
+    return bool(given.get("inplace") or given.get("out") or given.get("max_norm"))
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether it surely writes to no tensor, and switches no mode."""
+    if not node.op.startswith("call"):
+        return True
+    known = node.op == "call_method" or getattr(node.target, "__module__", None) in _KNOWN_MODULES
+    return known and _name(node)[0] != "_" and not _writes(node)
+
+
+def are_written_after(start: fx.Node, tensors: Sequence[fx.Node]) -> bool:
+    writers = (node for node in start.graph.nodes if node.op.startswith("call") and node > start)
+    targets = (target for node in writers if _writes(node) for target in node.all_input_nodes[:1])
+    return any(is_tensor(target) and _may_alias(target, tensor) for target in targets for tensor in tensors)
+
+
+def has_tangents(graph: fx.Graph) -> bool:
+    """Forward-mode derivatives ride on tensors that look plain, and a kernel would lose them."""
+    return forward_ad._current_level >= 0 or any(_name(node) == "_enter_dual_level" for node in graph.nodes)
 
 
 def drop_idle_moves(graph: fx.Graph) -> None:

@@ -101,21 +101,21 @@ class Pattern:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Pattern":
+        inputs, outputs = operator.index(data["inputs"]), tuple(map(operator.index, data["outputs"]))
         steps = tuple(
             Step(
                 step["op"],
-                _from_json(step["args"]),
-                {key: _from_json(value) for key, value in step.get("kwargs", {}).items()},
+                _from_json(step["args"], known),
+                {key: _from_json(value, known) for key, value in step.get("kwargs", {}).items()},
                 named_dtype(step["dtype"]),
             )
-            for step in data["steps"]
+            for known, step in enumerate(data["steps"], inputs)
         )
         for step in steps:
             if step.op not in (*FUNCTIONS, *METHODS):
                 raise ValueError(f"the op {step.op!r} needs a newer autokernel-ci")
             if not all(key.isidentifier() for key in step.kwargs):
                 raise TypeError(f"a keyword of {step.op} is no name")
-        inputs, outputs = operator.index(data["inputs"]), tuple(map(operator.index, data["outputs"]))
         if not (0 < inputs <= 64 and outputs and all(0 <= index - inputs < len(steps) for index in outputs)):
             raise TypeError("its pattern's inputs or outputs are out of range")
         return cls(inputs, steps, outputs)
@@ -164,18 +164,19 @@ def _to_json(value: Any) -> Any:
     return {"ellipsis": True} if value is ... else value
 
 
-def _from_json(data: Any) -> Any:
+def _from_json(data: Any, known: int) -> Any:
+    """`known` is the number of tensors so far."""
     match data:
         case list():
-            return tuple(map(_from_json, data))
-        case {"tensor": int(index)} if index >= 0:
+            return tuple(_from_json(item, known) for item in data)
+        case {"tensor": int(index)} if 0 <= index < known:
             return Ref(index)
         case {"size": int(dim)}:
             return Size(dim)
         case {"mask": "causal" | "full" as kind}:
             return Mask(kind == "causal")
         case {"slice": list(ends)}:
-            return slice(*_from_json(ends))
+            return slice(*_from_json(ends, 0))
         case {"dtype": str(name)}:
             return named_dtype(name)
         case {"ellipsis": True}:

@@ -12,12 +12,19 @@ import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import drop_idle_moves, op_of, takes_any_layout, value_of
+from autokernel_ci.runtime.graph import (
+    are_written_after,
+    drop_idle_moves,
+    has_tangents,
+    op_of,
+    takes_any_layout,
+    value_of,
+)
 from autokernel_ci.runtime.guard import start_check
-from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 from autokernel_ci.runtime.matching import Match, matches
 from autokernel_ci.runtime.pattern import ATTENTION
 from autokernel_ci.runtime.swap import DECLINED
@@ -26,8 +33,7 @@ if TYPE_CHECKING:
     from autokernel_ci.runtime.bound import BoundKernel
 
 Tensors = Sequence[torch.Tensor]
-# By content, so that Inductor's cache on disk stays right. Compiled code may outlive its model's kernels.
-_called: dict[str, "BoundKernel"] = {}
+_called: dict[str, "BoundKernel"] = {}  # for good, since compiled code may outlive `remove`
 
 
 class _Backend:
@@ -39,10 +45,13 @@ class _Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         drop_idle_moves(module.graph)
-        for kernel in self.kernels:
+        for kernel in () if has_tangents(module.graph) else self.kernels:
             assert kernel.binding.target.pattern is not None
-            for match in matches(module.graph, kernel.binding.target.pattern):
-                _replace(match, kernel)
+            try:
+                for match in matches(module.graph, kernel.binding.target.pattern):
+                    _replace(match, kernel)
+            except Exception as error:
+                kernel.retire(describe(error, 2000))
         module.recompile()
         return self.inner(module, inputs, **options)
 
@@ -58,6 +67,11 @@ def enlist(kernel: "BoundKernel") -> None:
 
 def _replace(match: Match, kernel: "BoundKernel") -> None:
     given = list(map(value_of, match.inputs))
+    if free_unbacked_symbols(given):  # no guard can hold for a size that depends on the data
+        return
+    # Autograd may save for a kernel what it did not for the original.
+    if match.needs_gradients and are_written_after(match.place, [*match.inputs, *match.outputs]):
+        return
     with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients):
         fakes = [fake.detach().requires_grad_(fake.requires_grad) for fake in given]
         guard = kernel.binding.guard.finish_check(start_check(FakeTensor))
@@ -70,10 +84,15 @@ def _replace(match: Match, kernel: "BoundKernel") -> None:
         match.replace(_traced(kernel, orders), tuple(match.inputs))
         kernel.hits += 1
     else:
-        text = kernel.binding.dumps().encode() + kernel.path.with_name(KERNEL_FILE).read_bytes()
-        key = hashlib.sha256(bytes(kernel.path) + text).hexdigest()[:16]
-        _called[key] = kernel
-        match.replace(torch.ops.autokernel_ci.region.default, (key, list(match.inputs), orders))
+        match.replace(torch.ops.autokernel_ci.region.default, (_key(kernel), list(match.inputs), orders))
+
+
+def _key(kernel: "BoundKernel") -> str:
+    """The same in each run of a program, for Inductor's cache on disk, which depends on the pattern alone."""
+    known = next((key for key, other in _called.items() if other is kernel), None)
+    pattern = hashlib.sha256(repr(kernel.binding.target.pattern).encode()).hexdigest()[:16]
+    _called[key := known or f"{pattern}-{len(_called)}"] = kernel
+    return key
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:
@@ -138,7 +157,24 @@ def _call(key: str, tensors: Tensors, orders: Sequence[int]) -> list[torch.Tenso
     result = _called[key].offer(None, tensors, {})
     if result is DECLINED:
         return _call_original(key, tensors, orders)
-    return [x.clone() if x.data_ptr() % 16 else x for x in _laid_out(result, orders)]  # as Inductor assumes
+    outputs: list[torch.Tensor] = []
+    for output in _laid_out(result, orders):
+        outputs.append(_on_its_own(output, tensors, outputs))
+    return outputs
+
+
+def _on_its_own(output: torch.Tensor, inputs: Tensors, earlier: Tensors) -> torch.Tensor:
+    """An operator's results must be aligned, and share no storage. Blocks of one buffer need no copy."""
+    storage, start = output.untyped_storage(), output.data_ptr()
+    overlaps = any(x.data_ptr() < start + output.nbytes and start < x.data_ptr() + x.nbytes for x in earlier)
+    if start % 16 or overlaps or any(x.untyped_storage() is storage for x in inputs):
+        return output.clone()
+    if not any(x.untyped_storage() is storage for x in earlier):
+        return output
+    offset = start - storage.data_ptr()
+    return output.new_empty(0).set_(
+        storage[offset : offset + output.nbytes], 0, output.shape, output.stride()
+    )
 
 
 _operators = torch.library.Library("autokernel_ci", "FRAGMENT")

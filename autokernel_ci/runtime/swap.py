@@ -72,15 +72,30 @@ def _new_instance(base: type[nn.Module]) -> nn.Module:
     return module
 
 
+def _exports() -> bool:
+    """Runs while Dynamo traces. Asked directly, torch 2.11's says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+vars(_exports)["_dynamo_marked_constant"] = True
+
+
 def _only(result: Any, names: tuple[str, ...]) -> Any:
+    """A result that lacks one of them is of another kind of call, such as one with no labels, and stays."""
+    kind: Any = type(result)
+    fields = getattr(kind, "_fields", None)
     if isinstance(result, Mapping):
-        return type(result)(**{name: value for name, value in result.items() if name in names})
-    if isinstance(result, tuple):
-        fields = getattr(result, "_fields", None)
-        keys = fields or [str(index) for index in range(len(result))]
-        kept = [value if key in names else None for key, value in zip(keys, result, strict=True)]
-        return type(result)(*kept) if fields else tuple(kept)
-    return result
+        parts = dict(result.items())
+    elif isinstance(result, (tuple, list)):
+        parts = dict(zip(fields or [str(index) for index in range(len(result))], result, strict=True))
+    else:
+        parts = {name: getattr(result, name) for name in getattr(kind, "__dataclass_fields__", ())}
+    if any(parts.get(name) is None for name in names):
+        return result
+    if isinstance(result, Mapping):
+        return kind(**{name: parts[name] for name in names})
+    kept = {name: value if name in names else None for name, value in parts.items()}
+    return kind(kept.values()) if isinstance(result, (tuple, list)) and not fields else kind(**kept)
 
 
 @per_class
@@ -93,15 +108,17 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
             result = kernel.offer(self, args, kwargs)
             if result is not DECLINED:
                 return result
-        if not kernels.functions and kernels.outputs is None:
-            return original(self, *args, **kwargs)
-        outer, scope.functions = scope.functions, kernels.functions
-        try:
+        if kernels.functions:
+            outer, scope.functions = scope.functions, kernels.functions
+            try:
+                result = original(self, *args, **kwargs)
+            finally:
+                scope.functions = outer
+        else:
             result = original(self, *args, **kwargs)
-        finally:
-            scope.functions = outer
-        drops = kernels.outputs is not None and torch.compiler.is_dynamo_compiling()
-        return _only(result, kernels.outputs) if drops else result
+        if kernels.outputs and torch.compiler.is_dynamo_compiling() and not _exports():
+            return _only(result, kernels.outputs)
+        return result
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _new_instance, (base,), self.__getstate__()
