@@ -160,7 +160,8 @@ def test_every_starter_declares_a_sound_space():
 
 def site(name, headroom, family="some", original=torch.relu):
     line = SimpleNamespace(floor_us=1 - headroom)
-    return SimpleNamespace(id=name, family=family, original=original, time_us=1.0, roofline=line)
+    facts = {"time_us": 1.0, "roofline": line, "fusible": False, "target": SimpleNamespace(pattern=None)}
+    return SimpleNamespace(id=name, family=family, original=original, **facts)
 
 
 def scheduler():
@@ -188,6 +189,21 @@ def test_a_site_inside_a_replaced_one_gets_no_turn():
     for chosen, _ in plan.turns(lambda: 600, 600):
         plan.replaced.add(chosen.id)
     assert plan.replaced == {"norm", "mlp"} and "only inside" in plan.skipped["linear"]
+
+
+def test_what_the_compiler_fuses_is_not_taken_at_its_eager_time():
+    plan = scheduler()
+    norm = plan.profile.sites[-1]
+    norm.fusible = True
+    assert plan.potential(norm) == pytest.approx(0.2 * 0.15)
+    norm.roofline.floor_us = 0.01
+    assert norm not in plan.worth_a_turn(plan.profile.sites) and "fuses it" in plan.skipped["norm"]
+
+
+def test_a_turn_too_short_for_a_sandbox_is_not_given():
+    plan = scheduler()
+    plan.least_seconds = 20
+    assert not list(plan.turns(lambda: 13, 600))
 
 
 def test_with_no_time_left_every_site_says_so():

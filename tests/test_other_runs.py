@@ -103,6 +103,16 @@ MODULE = {"target": {"kind": "module"}}
 
 
 @pytest.mark.parametrize(
+    ("first", "second", "proposed"), [(1.15, 1.15, True), (1.15, 1.0, False), (1.005, 1.15, False)]
+)
+def test_a_gain_that_stalls_have_blurred_is_measured_once_more(conclude, first, second, proposed):
+    judge = StandIn("eager", {})
+    readings = iter([speedup(first, 1).model_copy(update={"low": 0.87}), speedup(second, 1)])
+    judge.speedup = lambda *_: next(readings)
+    assert bool(conclude(judge, MODULE, compares=False).proposals) == proposed
+
+
+@pytest.mark.parametrize(
     ("run", "idle", "may_compile", "ways"),
     [
         ("eager", False, False, []),

@@ -10,7 +10,7 @@ from autokernel_ci.reporting.figures import percent
 
 MIN_SECONDS = 60.0  # a site gets this much even if its fair share is less
 LEAST_SECONDS = {"cuda": 20.0, "cpu": 0.0}  # a shorter turn would end before its sandbox has run a kernel
-COMPILED_FLOORS = 1.5  # what torch.compile is taken to need for work that it fuses
+COMPILED_FLOORS = 2.5  # what torch.compile may need for work that it fuses, as it does for rotary on an H100
 
 
 @dataclass
