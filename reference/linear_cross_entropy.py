@@ -16,6 +16,8 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
+LATE = True
+
 
 def reference(
     x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None, upcast: bool = False

@@ -224,6 +224,21 @@ def test_a_residual_norm_takes_its_starter_and_a_kernel_for_its_own_call(judges)
             assert list(judge.check(candidate, 1)) == [""]
 
 
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 8), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.first(x), self.second(x)
+
+
+def test_a_site_of_a_late_family_keeps_its_kernel_for_its_own_call():
+    problem = problem_at(nn.Sequential(Pair()), (torch.randn(3, 20, 16),), "Pair")
+    own, starter = kernel("def kernel_fn(m, x, y=None, z=None): ..."), starter_path("projections", "triton")
+    assert [problem.as_taken_by(c).family for c in (own, Candidate.read(starter))] == [None, "projections"]
+
+
 def test_a_late_variant_never_costs_a_site_one_of_its_cases():
     problem = problem_at(Twice(mixed=True), (torch.randn(3, 20, 16),), "AddNorm")
     assert (problem.family, len(problem.cases)) == (None, 2)

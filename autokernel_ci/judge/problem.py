@@ -1,5 +1,6 @@
 """A problem: the code to beat, with its cases. It is a site of the user's model, or a family."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -94,11 +95,18 @@ class Problem:
 
     def as_taken_by(self, candidate: Candidate) -> "Problem":
         """A site that needs one of its family's late variants was once of no family, and kernels were written
-        for its own call. A kernel that does not name the variant's keywords still gets that call.
+        for its own call. A kernel that does not name the variant's keywords still gets that call. At a
+        site of a late family, so does one that does not name its first parameters as the reference does.
         """
         if self.adapter and self.family:
-            late = family_named(self.family).late_keywords(self.adapter)
-            if late and not candidate.takes(len(self.adapter.calls[0].args), late):
+            family, positional = family_named(self.family), len(self.adapter.calls[0].args)
+            late, names = (
+                family.late_keywords(self.adapter),
+                list(inspect.signature(family.reference).parameters),
+            )
+            if late and not candidate.takes(positional, late):
+                return replace(self, family=None, adapter=None)
+            if family.late and not self.target.pattern and candidate.parameters()[:3] != names[:3]:
                 return replace(self, family=None, adapter=None)
         return self
 

@@ -65,7 +65,8 @@ def fill_tensors(case: Case, tensors: list[torch.Tensor], fill: Fill, seed: int)
         target.copy_(values.view(target.shape))
         if spec.dtype == torch.bool and target.dim() > 1 and count and fill != "real":
             # PyTorch's kernels disagree on a row that is all false, so only one fill has such a row.
-            target[..., seed % target.shape[-1]] |= target.shape[-1] > 1
+            is_column = target.shape[-1] == 1 < target.shape[-2]
+            target[..., seed % target.shape[-1]] |= not is_column
             target[..., :1, :] &= fill != "masked"
 
 
