@@ -18,10 +18,13 @@ from torch.autograd import forward_ad
 import autokernel_ci
 from autokernel_ci import BindingWarning
 from autokernel_ci.judge.problem import site_problem
+from autokernel_ci.judge.site_worker import _through_the_pass
 from autokernel_ci.optimize.agents.search import SearchAgent
 from autokernel_ci.optimize.extract import plain_kernel, problem_files
 from autokernel_ci.optimize.scheduler import Scheduler
+from autokernel_ci.profiling.inputs import make_tensors
 from autokernel_ci.runtime.binding import parse_binding
+from autokernel_ci.runtime.bound import BoundKernel, RegionKernel
 from autokernel_ci.runtime.swap import _only
 
 ATTENTION, LOSS, QKV = "Block.attention_region", "Model.loss_region", "Block.projections_region"
@@ -305,6 +308,16 @@ def test_agents_get_the_region_as_code_and_search_tries_pytorch_s_own_attention(
     exec(problem_files(type(problem)(**vars(problem) | {"family": None}), "cpu")["kernel.py"], made)
     x, weight, bias = torch.randn(2, 4), torch.randn(3, 4), torch.randn(3)
     torch.testing.assert_close(made["kernel_fn"](x, *[weight, bias] * 3), (F.linear(x, weight, bias),) * 3)
+
+
+@torch.no_grad()
+def test_the_judge_times_a_region_through_the_same_pass(found, root):
+    site = found.site(ATTENTION)
+    kernel = BoundKernel(next(root.glob(f"kernels/*/{site.id}/binding.json")), site.owner)
+    tensors = make_tensors(site.cases[0], CPU, "normal", 0)
+    side = compiled(_through_the_pass(RegionKernel(kernel), site.original), dynamic=False)
+    torch.testing.assert_close(side(*tensors), site.original(*tensors))
+    assert kernel.hits == 1
 
 
 def test_a_stock_llama_trains_through_its_regions(tmp_path):

@@ -67,7 +67,7 @@ def remove(model: Model) -> Model:
 def hits(model: nn.Module) -> dict[str, int]:
     """For each bound site, the calls that its kernel has taken since `apply`.
 
-    A call in a compiled graph or a CUDA graph counts when it is recorded, and not when it is replayed.
+    A call in a compiled graph or a CUDA graph counts when it is recorded, and may not when it is replayed.
     """
     return {kernel.binding.site: kernel.hits for kernel in _kernels(model.modules())}
 
