@@ -17,15 +17,17 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from autokernel_ci.runtime.architectures import arch_name
 from autokernel_ci.runtime.includes import standalone
 
 Number = bool | int | float
+Defines = Mapping[str, Number | str]
 _PTXAS_REPORT = re.compile(r"^(ptxas info|\s+\d+ bytes stack frame).*\n", re.MULTILINE)
 
 
@@ -54,7 +56,8 @@ def load_native(launcher_file: str, **defines: Number | str) -> Library:
         raise BuildError(
             f"{launcher} needs exactly one of {launcher.stem}.cpp and {launcher.stem}.cu beside it"
         )
-    return Library(build(sources[0], defines))
+    prebuilt = _prebuilt(sources[0], defines)
+    return Library(prebuilt if prebuilt.exists() else build(sources[0], defines))
 
 
 def compiler_output(library: Library, suffix: Literal[".ptx", ".ptxas"]) -> str:
@@ -63,18 +66,39 @@ def compiler_output(library: Library, suffix: Literal[".ptx", ".ptxas"]) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def build(source: Path, defines: dict[str, Number | str], cuda_arch: str | None = None) -> Path:
-    """The shared library for `source`, compiled unless it is cached. `cuda_arch` is such as "90a"."""
+def prebuild(source: Path, defines: Defines, cuda_arch: str | None = None) -> Path:
+    """Build `source`, and keep it where `load_native` finds it on a machine with no compiler."""
+    built, library = build(source, defines, cuda_arch), _prebuilt(source, defines, cuda_arch)
+    library.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        Path(shutil.copy(built, scratch)).replace(library)
+    return library
+
+
+def _prebuilt(source: Path, defines: Defines, cuda_arch: str | None = None) -> Path:
+    """Its name leaves out the compiler and the C library. Only C++ is tied to the model of CPU."""
+    if source.suffix == ".cu":
+        target: object = _cuda_flags(cuda_arch or _cuda_arch())
+    else:
+        target = _cxx_flags("native"), _cpu_model()
+    return _cached("prebuilt", standalone(source), target, _flags(defines), platform.machine())
+
+
+def _cached(folder: str, text: bytes, compiler: object, flags: list[str], host: object) -> Path:
     import tvm_ffi
+
+    key = hashlib.sha256(repr((text, compiler, flags, tvm_ffi.__version__, host)).encode()).hexdigest()
+    cache = Path(os.environ.get("AUTOKERNEL_CACHE") or "~/.cache/autokernel-ci").expanduser().absolute()
+    return cache / folder / f"{key[:32]}.so"
+
+
+def build(source: Path, defines: Defines, cuda_arch: str | None = None, march: str = "native") -> Path:
+    """The shared library for `source`, compiled unless it is cached. `cuda_arch` is such as "90a"."""
     from tvm_ffi import libinfo
 
-    compiler = _nvcc(cuda_arch or _cuda_arch()) if source.suffix == ".cu" else _cxx()
-    flags = ["-std=c++20", "-O3", "-shared"]
-    flags += [f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(defines.items())]
-    text = standalone(source)
-    key = hashlib.sha256(repr((text, compiler, flags, tvm_ffi.__version__, _host())).encode()).hexdigest()
-    cache = Path(os.environ.get("AUTOKERNEL_CACHE") or "~/.cache/autokernel-ci").expanduser().absolute()
-    library = cache / "native" / f"{key[:32]}.so"
+    compiler = _nvcc(cuda_arch or _cuda_arch()) if source.suffix == ".cu" else _cxx(march)
+    flags, text = _flags(defines), standalone(source)
+    library = _cached("native", text, compiler, flags, _host())
     if library.exists():
         return library
 
@@ -99,39 +123,59 @@ def build(source: Path, defines: dict[str, Number | str], cuda_arch: str | None 
     return library
 
 
-def _cxx() -> list[str]:
+def _flags(defines: Defines) -> list[str]:
+    macros = [f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(defines.items())]
+    return ["-std=c++20", "-O3", "-shared", *macros]
+
+
+def _cxx(march: str = "native") -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
         raise BuildError(f"no C++ compiler named {compiler[0]}: install g++, or set CXX")
+    return compiler + _cxx_flags(march)
+
+
+def _cxx_flags(march: str) -> list[str]:
     # The two -fno flags let loops with selects and square roots vectorise. They change no value.
-    flags = ["-fPIC", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
+    flags = ["-fPIC", f"-march={march}", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
     if platform.machine() == "x86_64":
         flags.append("-mprefer-vector-width=512")
-    return compiler + flags
+    return flags
 
 
-def _nvcc(arch: str) -> list[str]:
+def find_nvcc() -> str:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
     if not nvcc:
         raise BuildError("no nvcc: install the CUDA toolkit, or set CUDA_HOME")
-    return [nvcc, "-Xcompiler=-fPIC", f"-gencode=arch=compute_{arch},code=sm_{arch}", "-Xptxas=-v", "--keep"]
+    return nvcc
+
+
+def _nvcc(arch: str) -> list[str]:
+    return [find_nvcc(), *_cuda_flags(arch)]
+
+
+def _cuda_flags(arch: str) -> list[str]:
+    return ["-Xcompiler=-fPIC", f"-gencode=arch=compute_{arch},code=sm_{arch}", "-Xptxas=-v", "--keep"]
 
 
 def _cuda_arch() -> str:
     if not torch.cuda.is_available():
         raise BuildError("a .cu kernel is built for the current CUDA device, and there is none")
-    major, minor = torch.cuda.get_device_capability()
-    return f"{major}{minor}a" if major >= 9 else f"{major}{minor}"
+    return arch_name(*torch.cuda.get_device_capability())
+
+
+def _host() -> tuple[object, ...]:
+    """What -march=native and the C library depend on, so that machines can share a cache."""
+    return platform.machine(), platform.libc_ver(), _cpu_model()
 
 
 @functools.cache
-def _host() -> tuple[object, ...]:
-    """What -march=native and the C library depend on, so that machines can share a cache."""
+def _cpu_model() -> list[str]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.node()]
     features = {line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))}
-    return platform.machine(), platform.libc_ver(), sorted(features or lines)
+    return sorted(features or lines)
 
 
 @functools.cache
