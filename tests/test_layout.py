@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "autokernel_ci"
-LAYERS = ["cli", "publish gate setup", "optimize", "reporting", "judge", "profiling", "project", "runtime"]
+LAYERS = [
+    "cli",
+    "interop",
+    "publish gate setup",
+    "optimize",
+    "reporting",
+    "judge",
+    "profiling",
+    "project",
+    "runtime",
+]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 WATCH = """
 import os, sys, traceback

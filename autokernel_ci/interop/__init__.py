@@ -1,0 +1,1 @@
+"""Other tools' formats: KernelBench, and the Hugging Face kernel hub."""
