@@ -6,11 +6,14 @@ from autokernel_ci.cli import (
     baseline,
     bench,
     doctor,
+    export,
     fleet,
     gate,
     init,
+    kernelbench,
     nightly,
     optimize,
+    prebuild,
     profile_command,
     report,
     verify,
@@ -35,9 +38,12 @@ for command in (
     gate.gate,
     baseline.baseline,
     report.report,
+    export.export,
+    prebuild.prebuild,
 ):
     app.command()(command)
 app.add_typer(fleet.app, name="fleet")
+app.add_typer(kernelbench.app, name="kernelbench")
 
 
 def main() -> None:

@@ -111,6 +111,11 @@ class Judge:
         """All that it stages for its workers."""
         return self._folder
 
+    @property
+    def server(self) -> Server:
+        """Its sandbox, for another kind of worker that needs the same builds."""
+        return self._server
+
     def wait_until_ready(self, deadline: float) -> None:
         """Afterwards the sandbox has imported its code, and touches no file until the next request."""
         with self._session(0, deadline, self._graphs):

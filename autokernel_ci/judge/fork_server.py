@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import json
 import os
+import pkgutil
 import resource
 import signal
 import socket
@@ -75,14 +76,14 @@ def _end(pid: int) -> int:
 
 
 def serve(channel: socket.socket) -> NoReturn:
-    """The first request builds the worker, and each later one calls a method of it."""
+    """The first request builds the worker, by its kind or as "module:Class". Each later one calls a method."""
     status, worker = 0, None
     try:
         while True:
             name, args = wire.receive_request(channel)
             try:
                 if worker is None:
-                    worker, reply = _WORKERS[name](*args), None
+                    worker, reply = (_WORKERS.get(name) or pkgutil.resolve_name(name))(*args), None
                     inspect = worker.inspect  # bound before a candidate can replace it
                 else:
                     reply = getattr(worker, name)(*args)

@@ -1,0 +1,1 @@
+"""KernelBench problems through our judge, loop and agents."""

@@ -1,0 +1,101 @@
+"""Judges one `ModelNew` twice: by KernelBench's protocol and, if it passes that, by our judge."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from autokernel_ci.interop.kernelbench.models import batch_size, imported
+from autokernel_ci.interop.kernelbench.outline import Outline
+from autokernel_ci.interop.kernelbench.protocol import Protocol
+from autokernel_ci.interop.kernelbench.results import Finding
+from autokernel_ci.interop.kernelbench.site import as_site
+from autokernel_ci.interop.kernelbench.stand_in import SOLUTION_FILE, Solution
+from autokernel_ci.interop.kernelbench.tasks import Task
+from autokernel_ci.judge.bench import Judge, Verdict
+from autokernel_ci.judge.candidate import write_folder
+from autokernel_ci.judge.workers import Server
+from autokernel_ci.profiling.cases import NotReplayable
+from autokernel_ci.project.work_folder import work_folder
+from autokernel_ci.runtime.errors import CannotRun, describe
+
+PATIENCE = 600.0  # seconds for one build or call: `load_inline` can take minutes
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Opened:
+    outline: Outline
+    folder: Path  # holds the problem's module, and what is staged for workers
+    visible: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    kernelbench: Finding
+    strict: Finding | None  # None: our judge cannot take this problem, and the note says why
+    own_kernel: bool | None
+    note: str = ""
+
+
+@contextmanager
+def opened(task: Task, scratch: Path, visible: Sequence[Path]) -> Iterator[Opened]:
+    try:
+        with work_folder(scratch) as folder, imported(task, folder) as module:
+            yield Opened(Outline.of(task, module), folder, [folder, *visible])
+    except torch.OutOfMemoryError as error:
+        raise CannotRun(f"{task.label} is too large for the device: {describe(error, 200)}") from None
+
+
+def evaluate(
+    problem: Opened, source: str, device: torch.device, against_compile: bool, patience: float = PATIENCE
+) -> Evaluation:
+    """Both share one sandbox, so the solution is built once."""
+    outline, name = problem.outline, problem.outline.module.__name__
+    rows, judge, obstacle = outline.rows_that_fit(device), None, ""
+    files = {SOLUTION_FILE: source.encode()}
+    timed = device.type == "cuda" or Solution(files).backend != "triton"
+    with ExitStack() as stack:
+        try:
+            judge = Judge(as_site(outline, device, rows), problem.folder, problem.visible, patience)
+            server = stack.enter_context(judge).server
+        except NotReplayable as error:
+            obstacle = str(error)
+            server = stack.enter_context(
+                closing(Server(problem.folder, device, problem.visible, (), patience))
+            )
+        torch.cuda.empty_cache()
+        log.info("  KernelBench's protocol")
+        staged = write_folder(problem.folder / "solution", files) / SOLUTION_FILE
+        first = Protocol(server, name, device, rows).judge(staged, timed, against_compile)
+        if first.finding.correctness != "PASS":
+            return Evaluation(first.finding, first.finding, None)
+        if judge is not None and rows and not first.takes_cut_batch:
+            obstacle = f"it is too large for {device}, and the solution does not take a smaller batch"
+        if judge is None or obstacle:
+            return Evaluation(first.finding, None, first.own_kernel, f"our judge cannot take it: {obstacle}")
+        log.info("  our judge")
+        verdict = judge.judge(Solution.of(source, name, judge.problem))
+    if "OutOfMemoryError" in verdict.reason:
+        return Evaluation(first.finding, None, first.own_kernel, f"our judge ran out of memory on {device}")
+    notes = [f"our judge had room for a batch of {rows}, of {batch_size(outline.inputs)}"] if rows else []
+    if judge.problem.module is not None and not judge.problem.module.training:
+        notes.append("our judge ran it in eval mode, to turn dropout off")
+    return Evaluation(first.finding, _finding(verdict, first.finding), first.own_kernel, "; ".join(notes))
+
+
+def _finding(verdict: Verdict, protocol: Finding) -> Finding:
+    """The judge times against eager alone. What `torch.compile` gains over eager is the protocol's figure."""
+    speedup, over_compile = verdict.speedup, None
+    if speedup and protocol.speedup and protocol.speedup_vs_compile:
+        over_compile = speedup.ratio * protocol.speedup_vs_compile / protocol.speedup
+    return Finding(
+        correctness=verdict.correctness,
+        reason=verdict.reason,
+        latency_us=speedup.after_us if speedup else None,
+        speedup=speedup.ratio if speedup else None,
+        speedup_vs_compile=over_compile,
+    )
