@@ -46,7 +46,7 @@ def evaluate_solution(
         from autokernel_ci.project.config import Config, project_if_configured
 
         project = project_if_configured(Path.cwd())
-        check_may_run(project.config if project else Config())
+        check_may_run(project.config if project else Config.model_validate({}))
         with (
             held_device(device) as chosen,
             tempfile.TemporaryDirectory(prefix="autokernel-") as scratch,
@@ -103,7 +103,7 @@ def run(
         from autokernel_ci.project.config import Config, Project, project_if_configured
 
         configured = project_if_configured(Path.cwd())
-        project = configured or Project(Path.cwd().resolve(), Config())
+        project = configured or Project(Path.cwd().resolve(), Config.model_validate({}))
         minutes = project.config.site_minutes if minutes is None else minutes
         deadline_after(minutes)
         chosen_agent, visible = briefed_agent(project, agent), configured.visible() if configured else []

@@ -76,7 +76,7 @@ def _end(pid: int) -> int:
 
 
 def serve(channel: socket.socket) -> NoReturn:
-    """The first request builds the worker, by its kind or as "module:Class". Each later one calls a method."""
+    """The first request builds the worker, by its kind or as "module:Class". Later ones call its methods."""
     status, worker = 0, None
     try:
         while True:

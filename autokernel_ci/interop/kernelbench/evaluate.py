@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Opened:
     outline: Outline
-    folder: Path  # holds the problem's module, and what is staged for workers
+    folder: Path  # holds the problem's module, and what is staged for workers. Unlocked, for a judge to lock
     visible: Sequence[Path]
 
 
@@ -44,7 +44,7 @@ class Evaluation:
 @contextmanager
 def opened(task: Task, scratch: Path, visible: Sequence[Path]) -> Iterator[Opened]:
     try:
-        with work_folder(scratch) as folder, imported(task, folder) as module:
+        with work_folder(scratch) as held, imported(task, folder := held / "problem") as module:
             yield Opened(Outline.of(task, module), folder, [folder, *visible])
     except torch.OutOfMemoryError as error:
         raise CannotRun(f"{task.label} is too large for the device: {describe(error, 200)}") from None

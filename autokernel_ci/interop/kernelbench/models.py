@@ -23,6 +23,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 @contextmanager
 def imported(task: Task, folder: Path) -> Iterator[ModuleType]:
     """The problem as a module in `folder`, from which a worker can import it too."""
+    folder.mkdir()
     path = folder / f"kernelbench_problem_{task.digest}.py"
     path.write_text(task.code, encoding="utf-8")
     spec = spec_from_file_location(path.stem, path)

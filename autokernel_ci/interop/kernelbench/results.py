@@ -33,7 +33,7 @@ class Result(Record):
     digest: str  # of the problem's source
     device: Slug
     agent: Slug
-    software: dict[str, str] = {}
+    software: dict[str, str]
     finished: AwareDatetime
     status: Literal["judged", "unsolved", "skipped", "error"]
     note: str = ""
