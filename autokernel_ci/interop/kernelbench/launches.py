@@ -36,8 +36,10 @@ def launches_own_kernel(call: Callable[[], object]) -> bool:
 
 
 def _built_libraries() -> set[str]:
-    """The loaded libraries that lie in the sandbox's writable folder, which holds its home."""
+    """The loaded libraries that lie in the sandbox's writable folder, less what `torch.compile` built."""
     maps = Path("/proc/self/maps")
     lines = maps.read_text().splitlines() if maps.exists() else []
     paths = {Path(line[line.index("/") :]) for line in lines if line.endswith(".so") and "/" in line}
-    return {path.stem for path in paths if path.is_relative_to(Path.home().resolve().parent)}
+    scratch = Path.home().resolve().parent
+    inside = [path.relative_to(scratch) for path in paths if path.is_relative_to(scratch)]
+    return {path.stem for path in inside if {"inductor", "triton"}.isdisjoint(path.parts[:-1])}

@@ -20,7 +20,7 @@ from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.runtime.device import device_slug
-from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.errors import CannotRun, describe
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,8 @@ class Runner:
                 None,
                 found | {"status": "skipped", "note": f"our judge cannot take it: {error}"},
             )
+        except Exception as error:  # one odd problem must not hold up the rest of its level
+            solution, found = None, found | {"status": "error", "note": describe(error)}
         result = Result(
             level=task.level,
             level_size=task.level_size,
