@@ -70,7 +70,7 @@ def write_result(path: Path, result: Result, solution: str | None) -> None:
 
 def read_results(folders: Sequence[Path]) -> list[Result]:
     """Of several for one problem, the latest that is no error."""
-    found = []
+    found: list[Result] = []
     for folder in folders:
         paths = sorted(folder.rglob(f"*{SUFFIX}"))
         if not paths:
