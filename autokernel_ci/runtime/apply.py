@@ -41,7 +41,7 @@ def apply(
         outputs = [outputs]
     if root is None:
         caller = Path(sys._getframe(1).f_code.co_filename).absolute().parent
-        kernels = _find_kernels(Path.cwd()) or _find_kernels(caller) or Path.cwd() / "kernels"
+        kernels = find_kernels(Path.cwd()) or find_kernels(caller) or Path.cwd() / "kernels"
     else:
         kernels = kernels_folder(Path(root).expanduser())
     files = binding_files(kernels.absolute())
@@ -83,7 +83,7 @@ def kernels_folder(root: Path) -> Path:
     return root / "kernels" if binding_files(root / "kernels") else root
 
 
-def _find_kernels(start: Path) -> Path | None:
+def find_kernels(start: Path) -> Path | None:
     for folder in [start, *start.parents]:
         try:
             config = parse_pyproject((folder / "pyproject.toml").read_bytes())

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from autokernel_ci.runtime import native
-from autokernel_ci.runtime.apply import _find_kernels, kernels_folder
+from autokernel_ci.runtime.apply import find_kernels, kernels_folder
 from autokernel_ci.runtime.architectures import card_arch
 from autokernel_ci.runtime.binding import binding_files, read_binding
 from autokernel_ci.runtime.defines import native_defines
@@ -27,7 +27,7 @@ class Prebuilt:
 
 def merged_kernels(root: Path | None) -> Path:
     """The folder that `apply` would use."""
-    return kernels_folder(root.expanduser()) if root else _find_kernels(Path.cwd()) or Path.cwd() / "kernels"
+    return kernels_folder(root.expanduser()) if root else find_kernels(Path.cwd()) or Path.cwd() / "kernels"
 
 
 def prebuild_kernels(kernels: Path, archs: Sequence[str]) -> Iterator[Prebuilt]:
