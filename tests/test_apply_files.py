@@ -179,7 +179,7 @@ def setting(*keys, value):
     ("change", "cause"),
     [
         (setting("version", value=2), "format 2; upgrade autokernel-ci"),
-        (setting("target", "kind", value="region"), "need a newer autokernel-ci"),
+        (setting("target", "kind", value="loop"), "need a newer autokernel-ci"),
         (lambda text: "", "not valid JSON"),
         (lambda text: "<<<<<<< HEAD\n" + text, "not valid JSON.*line 1"),
         (lambda text: "[" * 100_000, "not valid JSON"),
