@@ -7,7 +7,7 @@ MODELS := auto|bert|gemma|gpt2|llama|qwen2|resnet|t5|vit
 UNUSED := /(tests|mypyc?|pip|setuptools|lexers|opinfo)/|/_internal/common_|/transformers/models/(?!($(MODELS))/)\w+/
 OR_WARN = || { echo "warning: a tool did not install, so the tests that need it will skip" >&2; test "$$CI" != true; }
 
-.PHONY: demo test lint bytecode tools starters
+.PHONY: demo test test-slow lint bytecode tools starters
 
 .venv/.installed: pyproject.toml
 	sh scripts/install.sh '$(PYTHON)' '$(TORCH)'
@@ -35,8 +35,13 @@ demo: bytecode
 
 # One thread each: OpenMP threads that wait for a busy core slow everything a hundredfold.
 # Files start in the order that tests/conftest.py gives them.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: bytecode tools starters
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: bytecode tools starters
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -25,7 +25,14 @@ def pytest_configure():
         os.environ["CUDA_HOME"] = str(TOOLKIT)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m is applied
 def pytest_collection_modifyitems(config, items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = tuple(line for line in lines if line and not line.startswith("#"))
+    for item in items:
+        if f"{item.path.name}::{item.name}".startswith(slow) and not item.get_closest_marker("gpu"):
+            item.add_marker("slow")
+
     def rank(item):
         return next(i for i, name in enumerate(LONGEST_FIRST) if fnmatch(item.path.stem, f"test_{name}"))
 

@@ -31,3 +31,5 @@ jobs:
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - name: Lint and test
         run: exec .ci/run
+      - name: Run the slow tests
+        run: exec make test-slow
