@@ -23,7 +23,7 @@ from autokernel_ci.judge.model_oracle import expected_outputs
 from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
-from autokernel_ci.project.runs import replays, without_graph
+from autokernel_ci.project.runs import replays
 from autokernel_ci.project.tensors import named_tensors
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.binding import binding_files
@@ -59,7 +59,7 @@ class GateWorker:
         outputs = [workload.config.outputs] if files else []  # an older copy of `match` may take none
         plan = importlib.import_module("autokernel_ci.runtime.apply").match(workload.model, files, *outputs)
         plan.engage()
-        step = workload.runner(without_graph(workload.config.run))
+        step = workload.runner()
         self._kernels = plan.kernels
         self._run = workload.recorded(step) if replays(workload.config.run) else step
         self.turn(0, 2)

@@ -13,7 +13,7 @@ from autokernel_ci.judge.tamper import Seal
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings, choose_device, synchronize
-from autokernel_ci.project.runs import compiles, replays, without_graph
+from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.errors import BindingWarning
@@ -50,7 +50,7 @@ class ModelWorker:
         plan = match(self._workload.model, files, self._workload.config.outputs)
         plan.engage()
         # A replay allocates nothing, so a graph's memory is that of the step that it records.
-        step = self._workload.runner(without_graph(run))
+        step = self._workload.runner(run)
         seed_everything(0)
         step()
         self._memory[side] = max(self._between_steps() - before, 0), step

@@ -99,13 +99,11 @@ class Problem:
         site of a late family, so does one that does not name its first parameters as the reference does.
         """
         if self.adapter and self.family:
-            family, positional = family_named(self.family), len(self.adapter.calls[0].args)
-            late, names = (
-                family.late_keywords(self.adapter),
-                list(inspect.signature(family.reference).parameters),
-            )
-            if late and not candidate.takes(positional, late):
+            family = family_named(self.family)
+            late = family.late_keywords(self.adapter)
+            if late and not candidate.takes(len(self.adapter.calls[0].args), late):
                 return replace(self, family=None, adapter=None)
+            names = list(inspect.signature(family.reference).parameters)
             if family.late and not self.target.pattern and candidate.parameters()[:3] != names[:3]:
                 return replace(self, family=None, adapter=None)
         return self

@@ -46,8 +46,11 @@ def problem_files(problem: Problem, backend: str) -> dict[str, bytes]:
 
 def plain_kernel(family: str) -> bytes:
     """The family's reference, as a kernel in plain PyTorch."""
-    source = _needed_for("reference", family_named(family).path.read_text())
-    return source.replace("def reference(", "def kernel_fn(").encode()
+    return _family_source(family).replace("def reference(", "def kernel_fn(").encode()
+
+
+def _family_source(family: str) -> str:
+    return _needed_for("reference", family_named(family).path.read_text())
 
 
 def kernel_calls(problem: Problem, case: Case) -> list[Case]:
@@ -65,7 +68,7 @@ def kernel_calls(problem: Problem, case: Case) -> list[Case]:
 
 def reference_source(problem: Problem) -> str:
     if problem.family:
-        return _needed_for("reference", family_named(problem.family).path.read_text())
+        return _family_source(problem.family)
     if problem.target.pattern:
         return _calls_original(problem, "reference")
     quoted = textwrap.indent(original_source(problem), "# ", lambda line: True).replace("# \n", "#\n")

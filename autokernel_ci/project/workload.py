@@ -64,11 +64,11 @@ class Workload:
         )
         return [*results, gradients]
 
-    def runner(self, run: str | None = None, pool: Any = None) -> Callable[[], list[Any]]:
-        """The step as the user runs it, with the kernels that are engaged now."""
-        run = run or self.config.run
-        step = functools.partial(self.step, torch.compile(self.model)) if compiles(run) else self.step
-        return self.recorded(step, pool) if replays(run) else step
+    def runner(self, run: str | None = None) -> Callable[[], list[Any]]:
+        """The step, compiled if `run` says so, with the kernels engaged now. `recorded` adds a graph."""
+        if compiles(run or self.config.run):
+            return functools.partial(self.step, torch.compile(self.model))
+        return self.step
 
     def recorded(self, step: Callable[[], list[Any]], pool: Any = None) -> Callable[[], list[Any]]:
         """The step as a replay of a CUDA graph."""
