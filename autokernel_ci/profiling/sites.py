@@ -139,8 +139,7 @@ def _own_time(times: Mapping[Stack, float], recognised: set[str]) -> dict[str, f
 def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -> Bound:
     if host_us > device_us or (device.type == "cpu" and device_us < LAUNCH_BOUND_CPU_US * site.calls):
         return "launch"
-    line = site.roofline
-    return "compute" if line.flops / line.peak_flops > line.bytes / line.peak_bytes else "memory"
+    return site.roofline.limit
 
 
 def _regions(workload: Workload) -> "dict[str, Region]":

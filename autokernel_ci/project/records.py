@@ -62,6 +62,11 @@ class Roofline(Record):
     def floor_us(self) -> float:
         return 1e6 * max(self.flops / self.peak_flops, self.bytes / self.peak_bytes)
 
+    @property
+    def limit(self) -> Bound:
+        """The ceiling that sets the floor."""
+        return "compute" if self.flops / self.peak_flops > self.bytes / self.peak_bytes else "memory"
+
 
 class Cost(Record):
     """What the agent's turn at one site took."""

@@ -1,6 +1,5 @@
 """`results.tsv`: one physical line for each experiment, safe to open in a spreadsheet."""
 
-import codecs
 import csv
 import io
 import math
@@ -14,6 +13,7 @@ from pydantic import ValidationError
 
 from autokernel_ci.project.records import Experiment
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.text import decode
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
@@ -100,14 +100,8 @@ def _unescape(text: str) -> str:
 
 
 def _decode(data: bytes, source: str) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise CannotRun(f"{source}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from error

@@ -1,11 +1,11 @@
 """Records as JSON files."""
 
-import json
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.text import decode
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -17,7 +17,7 @@ def dump_record(record: BaseModel) -> bytes:
 def parse_record(kind: type[Model], content: bytes, source: str) -> Model:
     """However an editor has encoded it. The error names `source` and the key."""
     try:
-        return kind.model_validate_json(content.decode(json.detect_encoding(content)))
+        return kind.model_validate_json(decode(content))
     except UnicodeDecodeError as error:
         raise CannotRun(f"{source} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except ValidationError as error:

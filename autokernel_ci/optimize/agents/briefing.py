@@ -14,6 +14,7 @@ from autokernel_ci.project.records import Experiment
 from autokernel_ci.reporting.figures import duration, quantity, times
 from autokernel_ci.runtime.device import device_name
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.text import decode
 
 PROGRAM = "program.md"
 MAX_PROGRAM_BYTES = 1 << 17
@@ -26,11 +27,8 @@ def program_text(project: Project) -> str:
     path = next(path for path in (project.root / PROGRAM, LIBRARY / PROGRAM) if path.is_file())
     if path.stat().st_size > MAX_PROGRAM_BYTES:
         raise CannotRun(f"{path} is larger than {MAX_PROGRAM_BYTES >> 10} KiB")
-    data = path.read_bytes()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
-            "\r\n", "\n"
-        )
+        return decode(path.read_bytes()).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise CannotRun(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
 
@@ -90,11 +88,10 @@ def _calls(problem: Problem) -> str:
 
 def _roofline(problem: Problem, journal: Journal) -> str:
     line, original = problem.roofline, journal.rows[0]
-    limit = "compute" if line.flops / line.peak_flops > line.bytes / line.peak_bytes else "memory"
     return (
         f"A mean call needs {quantity(line.flops, 'FLOP')} and {quantity(line.bytes, 'B')}. The measured "
         f"ceilings are {quantity(line.peak_flops, 'FLOP/s')} and {quantity(line.peak_bytes, 'B/s')}, so the "
-        f"floor is {duration(line.floor_us)}, set by {limit}. "
+        f"floor is {duration(line.floor_us)}, set by {line.limit}. "
         f"The original takes {duration(original.latency_us)}."
     )
 
