@@ -68,11 +68,11 @@ def few_rounds(monkeypatch):
 def needs_nvcc():
     from workflow_tools import missing
 
-    from autokernel_ci.runtime import native
+    from autokernel_ci.runtime.compilers import BuildError, find_nvcc
 
     try:
-        native._nvcc("90a")
-    except native.BuildError:
+        find_nvcc()
+    except BuildError:
         missing("needs nvcc, which `make test` installs")
 
 

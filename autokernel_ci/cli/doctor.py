@@ -1,6 +1,5 @@
 """`doctor`."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 from autokernel_ci.cli.running import DeviceOption, JsonOption, command
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.runs import replays
+from autokernel_ci.runtime.compilers import BuildError, find_cxx, find_nvcc
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.setup.installed import Advice, check_workflows, find_workflows, runner_labels
 
@@ -107,17 +107,17 @@ def _device(name: str | None) -> str:
 
 
 def _cxx() -> str:
-    if path := shutil.which((os.environ.get("CXX") or "c++").split()[0]):
-        return path
-    raise CannotRun("none found. Triton and the CPU kernels need one: install g++, or set CXX")
+    try:
+        return str(shutil.which(find_cxx()[0]))
+    except BuildError as error:
+        raise CannotRun(f"{error}. Triton and the CPU kernels need one") from None
 
 
 def _nvcc() -> str:
-    if path := shutil.which("nvcc") or shutil.which(
-        Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc")
-    ):
-        return str(path)
-    raise Advice("no nvcc, so CUDA C++ kernels cannot be built. Install the CUDA toolkit, or set CUDA_HOME")
+    try:
+        return find_nvcc()
+    except BuildError as error:
+        raise Advice(f"{error}. Until then, CUDA C++ kernels cannot be built") from None
 
 
 def _isolation() -> str:

@@ -13,7 +13,6 @@ import hashlib
 import os
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -24,15 +23,12 @@ from typing import Any, Literal
 import torch
 
 from autokernel_ci.runtime.architectures import arch_name
+from autokernel_ci.runtime.compilers import BuildError, find_cxx, find_nvcc
 from autokernel_ci.runtime.includes import standalone
 
 Number = bool | int | float
 Defines = Mapping[str, Number | str]
 _PTXAS_REPORT = re.compile(r"^(ptxas info|\s+\d+ bytes stack frame).*\n", re.MULTILINE)
-
-
-class BuildError(RuntimeError):
-    """The source did not compile. The message is the compiler's."""
 
 
 class Library:
@@ -96,7 +92,11 @@ def build(source: Path, defines: Defines, cuda_arch: str | None = None, march: s
     """The shared library for `source`, compiled unless it is cached. `cuda_arch` is such as "90a"."""
     from tvm_ffi import libinfo
 
-    compiler = _nvcc(cuda_arch or _cuda_arch()) if source.suffix == ".cu" else _cxx(march)
+    if source.suffix == ".cu":
+        target = _cuda_flags(cuda_arch or _cuda_arch())
+        compiler = [find_nvcc(), *target]
+    else:
+        compiler = [*find_cxx(), *_cxx_flags(march)]
     flags, text = _flags(defines), standalone(source)
     library = _cached("native", text, compiler, flags, _host())
     if library.exists():
@@ -128,31 +128,12 @@ def _flags(defines: Defines) -> list[str]:
     return ["-std=c++20", "-O3", "-shared", *macros]
 
 
-def _cxx(march: str = "native") -> list[str]:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise BuildError(f"no C++ compiler named {compiler[0]}: install g++, or set CXX")
-    return compiler + _cxx_flags(march)
-
-
 def _cxx_flags(march: str) -> list[str]:
     # The two -fno flags let loops with selects and square roots vectorise. They change no value.
     flags = ["-fPIC", f"-march={march}", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
     if platform.machine() == "x86_64":
         flags.append("-mprefer-vector-width=512")
     return flags
-
-
-def find_nvcc() -> str:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if not nvcc:
-        raise BuildError("no nvcc: install the CUDA toolkit, or set CUDA_HOME")
-    return nvcc
-
-
-def _nvcc(arch: str) -> list[str]:
-    return [find_nvcc(), *_cuda_flags(arch)]
 
 
 def _cuda_flags(arch: str) -> list[str]:
