@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from importlib import metadata
@@ -70,10 +69,9 @@ def _make_room(path: Path, mirror: Path) -> bool:
 def _write_files(repository: Repository, commit: str, folder: Path) -> list[str]:
     """Returns the submodules whose commits it could not find."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="autokernel-index-") as index:
-        whole = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
-        for command in ("read-tree", commit), ("checkout-index", "--all", f"--prefix={folder}/"):
-            repository.git(*whole, *command, env={"GIT_INDEX_FILE": f"{index}/index"})
+    with repository.own_index() as stage:
+        stage("read-tree", commit)
+        stage("checkout-index", "--all", f"--prefix={folder}/")
     lacking = []
     for path, entry in repository.entries(commit).items():
         if entry.mode == _SUBMODULE and (repository.top / path / ".git").exists():

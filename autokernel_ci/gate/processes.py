@@ -4,14 +4,12 @@ import contextlib
 import math
 import os
 import secrets
-import signal
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +18,8 @@ from pydantic import TypeAdapter, ValidationError
 from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.judge import wire
 from autokernel_ci.judge.sandbox import Sandbox
-from autokernel_ci.judge.workers import OutOfTime, _download_caches
+from autokernel_ci.judge.sandbox_plan import download_folders
+from autokernel_ci.judge.workers import OutOfTime, how_it_ended, worker_environment
 from autokernel_ci.runtime.errors import CannotRun
 
 BUILD_SECONDS = 1800  # torch.compile of a large model
@@ -79,14 +78,8 @@ class _Server:
         self._control, theirs = socket.socketpair()
         self.has_preloaded = False
         self._lock = threading.Lock()
-        search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = {
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU must not start CUDA before the fork
-            "PYTHONDONTWRITEBYTECODE": "1",
+        env = worker_environment(device) | {
             "PYTHONHASHSEED": str(hash_seed),
-            "PYTHONPATH": os.pathsep.join(search),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
-            "TRITON_INTERPRET": "1" if device.type == "cpu" else "0",
             "KINETO_LOG_LEVEL": "6",
             # By default glibc tunes these from a process's past, and a side can stay on the slow path.
             "MALLOC_MMAP_THRESHOLD_": os.environ.get("MALLOC_MMAP_THRESHOLD_", str(32 << 20)),
@@ -105,7 +98,7 @@ class _Server:
                 ],
                 cwd=checkout.project.folder,
                 scratch=checkout.scratch,
-                read_only=[path for path in (*checkout.visible, *_download_caches()) if path.exists()],
+                read_only=[path for path in (*checkout.visible, *download_folders()) if path.exists()],
                 env=env,
                 pass_fds=[theirs.fileno()],
             )
@@ -176,9 +169,7 @@ class Process:
                 raise OutOfTime from None
             raise Failed(self.side.name, f"it gave no answer within {seconds:.0f} s") from None
         except (EOFError, OSError):
-            status, box = self.end(), self._server.box
-            how = "died" if status is None else f"exited with status {status}"
-            how = f"was killed by {signal.Signals(-status).name}" if status and status < 0 else how
+            how, box = how_it_ended(self.end()), self._server.box
             words = self.side.tidy(box.output()[-600:].strip())
             raise Failed(self.side.name, box.violation() or f"its process {how}. {words}".strip()) from None
         except (ValueError, TypeError, LookupError, RuntimeError):

@@ -110,6 +110,12 @@ def _download_caches() -> dict[str, Path]:
     return {name: Path(os.environ.get(name) or default) for name, default in defaults.items()}
 
 
+def download_folders() -> list[Path]:
+    """Where a factory that ran outside the box left its weights. Tokens are kept elsewhere."""
+    caches = _download_caches()
+    return [caches["HF_HUB_CACHE"], caches["TORCH_HOME"] / "hub"]
+
+
 def mount_plan(
     program: str,
     cwd: Path,

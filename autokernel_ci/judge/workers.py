@@ -18,6 +18,7 @@ import torch
 
 from autokernel_ci.judge import wire
 from autokernel_ci.judge.sandbox import Sandbox
+from autokernel_ci.judge.sandbox_plan import download_folders
 from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.project.records import Correctness
 from autokernel_ci.runtime.errors import CannotRun
@@ -85,7 +86,7 @@ class Server:
         self.patience = patience
         self._folder, self._device, self._launcher, self._env = folder, device, launcher, env
         self._read_only = [
-            path for path in (folder, LIBRARY, *read_only, *_download_caches()) if path.exists()
+            path for path in (folder, LIBRARY, *read_only, *download_folders()) if path.exists()
         ]
         self._preload = ["triton", "triton.language", "torch._dynamo", "tvm_ffi", *preload]
         self._scratch = Path(tempfile.mkdtemp(prefix="box-", dir=folder))
@@ -95,15 +96,6 @@ class Server:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         setup = json.dumps({"path": [os.path.abspath(entry) for entry in sys.path], "preload": self._preload})
-        search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = {
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU must not start CUDA before the fork
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONPATH": os.pathsep.join(search),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
-            "TRITON_INTERPRET": "1" if self._device.type == "cpu" else "0",
-            **self._env,
-        }
         argv = [sys.executable, "-P", "-m", "autokernel_ci.judge.fork_server", str(theirs.fileno()), setup]
         in_project = any(Path.cwd().is_relative_to(path) for path in self._read_only)
         with theirs:
@@ -112,7 +104,7 @@ class Server:
                 cwd=Path.cwd() if in_project else self._scratch,
                 scratch=self._scratch,
                 read_only=self._read_only,
-                env=env,
+                env=worker_environment(self._device) | dict(self._env),
                 pass_fds=[theirs.fileno()],
             )
 
@@ -169,10 +161,7 @@ class Server:
             self._channel.close()
 
     def cause_of_death(self) -> str:
-        status = self._end_worker()
-        how = "died" if status is None else f"exited with status {status}"
-        if status is not None and status < 0:
-            how = f"was killed by {signal.Signals(-status).name}"
+        how = how_it_ended(self._end_worker())
         lines = [line for line in self.output().splitlines() if not line.startswith("frame #")]
         last_words = "\n".join(lines)[-600:].strip()
         return self._box.violation() or f"the worker {how}" + (f": {last_words}" if last_words else "")
@@ -188,8 +177,19 @@ class Server:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _download_caches() -> list[Path]:
-    """Where the judge's own run of the factory left downloaded weights. Tokens are kept elsewhere."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME") or cache / "huggingface", "hub")
-    return [Path(hub), Path(os.environ.get("TORCH_HOME") or cache / "torch", "hub")]
+def worker_environment(device: torch.device) -> dict[str, str]:
+    """For a server that forks its workers."""
+    search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU must not start CUDA before the fork
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONPATH": os.pathsep.join(search),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TRITON_INTERPRET": "1" if device.type == "cpu" else "0",
+    }
+
+
+def how_it_ended(status: int | None) -> str:
+    if status is None:
+        return "died"
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

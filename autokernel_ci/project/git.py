@@ -150,7 +150,7 @@ class Repository:
     def commit_entries(self, entries: Mapping[str, Entry], parents: Sequence[str], message: str) -> str:
         """A new commit of exactly these files. No ref moves."""
         lines = "".join(f"{entry.mode} {entry.blob}\t{path}\0" for path, entry in entries.items())
-        with self._own_index() as stage:
+        with self.own_index() as stage:
             stage("update-index", "-z", "--index-info", stdin=os.fsencode(lines))
             return self._commit_tree(stage("write-tree"), parents, message)
 
@@ -208,7 +208,7 @@ class Repository:
         return self.git("commit-tree", "--no-gpg-sign", *options, tree, stdin=message.encode(), env=_IDENTITY)
 
     @contextmanager
-    def _own_index(self) -> Iterator[Callable[..., str]]:
+    def own_index(self) -> Iterator[Callable[..., str]]:
         """Runs git commands on an index that starts empty and is not the user's."""
         with tempfile.TemporaryDirectory(prefix="autokernel-index-") as folder:
 
@@ -219,7 +219,7 @@ class Repository:
             yield stage
 
     def _write_tree(self, parent: str, files: Mapping[str, bytes], replace: Sequence[str]) -> str:
-        with self._own_index() as stage:
+        with self.own_index() as stage:
             stage("read-tree", parent)
             if replace:
                 stale = stage("ls-files", "-z", "--", *replace)

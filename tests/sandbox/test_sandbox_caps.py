@@ -7,7 +7,7 @@ import socket
 import pytest
 from boxes import MIB, eventually
 
-from autokernel_ci.judge import sandbox
+from autokernel_ci.judge import sandbox, sandbox_caps
 
 
 def grow_until_killed(start, method, setup, step, **options):
@@ -49,13 +49,13 @@ more = []
 
 
 def test_the_cap_on_processes(start, method, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_PROCESSES", 7)
+    monkeypatch.setattr(sandbox_caps, "MAX_PROCESSES", 7)
     step = "[os.posix_spawnp('sleep', ['sleep', '30'], os.environ) for _ in range(2)]"
     assert "7 processes" in grow_until_killed(start, method, "", step)
 
 
 def test_the_cap_on_scratch(start, method, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SCRATCH_BYTES", 2 * MIB)
+    monkeypatch.setattr(sandbox_caps, "MAX_SCRATCH_BYTES", 2 * MIB)
     step = f"file.write(os.urandom({MIB})); file.flush(); os.fsync(file)"
     assert "scratch folder" in grow_until_killed(start, method, "file = open('scratch/file', 'wb')", step)
 
@@ -84,7 +84,7 @@ def test_the_cap_on_output_starts_again_at_each_read(start, method, monkeypatch)
 
 def test_the_default_memory_cap_follows_the_tightest_cgroup(monkeypatch):
     files = {"/proc/self/cgroup": "0::/jobs/one\n", "/sys/fs/cgroup/jobs/one/memory.max": "max\n"}
-    monkeypatch.setattr(sandbox, "_read", lambda path: files.get(os.path.normpath(path), ""))
-    assert sandbox.default_memory_bytes() > 300 * MIB
+    monkeypatch.setattr(sandbox_caps, "read_proc", lambda path: files.get(os.path.normpath(path), ""))
+    assert sandbox_caps.default_memory_bytes() > 300 * MIB
     files["/sys/fs/cgroup/jobs/memory.max"] = f"{300 * MIB}\n"
-    assert sandbox.default_memory_bytes() == pytest.approx(200 * MIB)
+    assert sandbox_caps.default_memory_bytes() == pytest.approx(200 * MIB)

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from autokernel_ci.judge import sandbox_boot
+from autokernel_ci.judge.sandbox import start_keeper
 from autokernel_ci.judge.sandbox_plan import SECRET_NAME
 
 GITHUB_TOKENS = (
@@ -57,19 +58,7 @@ class Program:
         self._output, self._saved, self._save_at = b"", b"", 0.0
         self._started, ready = os.pipe()
         os.set_blocking(self._started, False)
-        try:
-            self._keeper = subprocess.Popen(
-                sandbox_boot.helper_command(),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-                env=environment(folder, project),
-                pass_fds=[ready],
-                start_new_session=True,
-            )
-        finally:
-            os.close(ready)
+        self._keeper = start_keeper(environment(folder, project), ready)
         assert self._keeper.stdin and self._keeper.stdout
         self._lifeline, self._pipe = self._keeper.stdin, self._keeper.stdout
         self._family = sandbox_boot.Family(self._keeper.pid)
