@@ -52,10 +52,6 @@ class GitHub:
         """The branch's pull requests: an open one first, then from the newest to the oldest."""
         return self._request(lambda: self._pulls_of(branch))
 
-    def latest_pull(self, branch: str) -> PullRequest | None:
-        """The branch's open pull request or, failing that, its newest."""
-        return next(iter(self.pulls_of(branch)), None)
-
     def pull(self, number: int) -> PullRequest:
         def read() -> PullRequest:
             try:

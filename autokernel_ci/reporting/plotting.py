@@ -43,8 +43,8 @@ _STYLE = {
 }
 
 
-def picture(draw: Callable[["Figure"], None], height: float, image_format: str = "svg") -> bytes:
-    """The background is opaque, so it is legible even where a browser takes the wrong theme."""
+def picture(draw: Callable[["Figure"], None], height: float) -> bytes:
+    """An SVG. The background is opaque, so it is legible even where a browser takes the wrong theme."""
     import matplotlib.style  # slow, and most commands draw nothing
     from matplotlib.figure import Figure
 
@@ -52,8 +52,8 @@ def picture(draw: Callable[["Figure"], None], height: float, image_format: str =
         figure = Figure(figsize=(9, height), layout="constrained")
         draw(figure)
         image = io.BytesIO()
-        figure.savefig(image, format=image_format, dpi=130, metadata={"Date": None, "Creator": None})
-    return _for_browsers(image.getvalue().decode()).encode() if image_format == "svg" else image.getvalue()
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return _for_browsers(image.getvalue().decode()).encode()
 
 
 def _for_browsers(svg: str) -> str:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def roofline_image(improvement: Improvement, image_format: str = "svg") -> bytes:
+def roofline_image(improvement: Improvement) -> bytes:
     """The same improvement always gives the same bytes."""
 
     def draw(figure: "Figure") -> None:
@@ -24,7 +24,7 @@ def roofline_image(improvement: Improvement, image_format: str = "svg") -> bytes
             right = figure.subplots()
         _draw_times(right, improvement)
 
-    return picture(draw, 2.6, image_format)
+    return picture(draw, 2.6)
 
 
 def _draw_roofline(axes: "Axes", improvement: Improvement) -> None:
@@ -76,7 +76,7 @@ def _draw_times(axes: "Axes", improvement: Improvement) -> None:
     ]
     title = "One call"
     if floor > 0:
-        by_memory = roofline.bytes / roofline.peak_bytes >= roofline.flops / roofline.peak_flops
+        by_memory = roofline.limit == "memory"
         limit = quantity(roofline.peak_bytes, "B/s") if by_memory else quantity(roofline.peak_flops, "FLOP/s")
         bars.append(("Floor", floor, CEILING, f" at {limit}"))
         title += f" (kernel at {percent(floor / speedup.after_us)} of peak)"
