@@ -55,6 +55,7 @@ def test_encodings_and_line_ends(encoding, newline, tmp_path):
         (CHAT + 'factory = "workloads.chat"', 'not like "file.py:name"'),
         (FACTORY.replace(".chat]", '."../up"]'), "the name '../up' must be"),
         (TOP + "root = ", "not valid TOML"),
+        (TOP + 'root =\N{NO-BREAK SPACE}"."\r\n', r"""column 7): 'root =\xa0"."'"""),
         (FACTORY + FACTORY, "line 3"),
     ],
 )

@@ -115,7 +115,7 @@ def test_the_contract_columns_are_enough():
         ("\t1\n", "\t2\n", "line 2, column format.*upgrade autokernel-ci"),
         ("\tlatency_us", "", "line 1.*lacks latency_us"),
         ("\tseed", "\ttag", "repeats tag"),
-        ("\t", ",", "tab-separated"),
+        ("\t", ",", "separated by commas; save it as tab-separated"),
         ("\t00e12", "", "line 4: 16 cells under a header of 17"),
         ("8 warps", '"8 warps', "line 3.*badly quoted"),
         (CLEAN, "", "expected a tab-separated header"),

@@ -21,6 +21,7 @@ from pydantic import (
 from autokernel_ci.project.runs import Run
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
+from autokernel_ci.runtime.text import decode
 
 MAX_BYTES = 1 << 20
 SCRATCH = ".autokernel"
@@ -202,7 +203,9 @@ def parse_config(pyproject: bytes) -> Config:
     except UnicodeDecodeError as error:
         raise CannotRun(f"pyproject.toml is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise CannotRun(f"pyproject.toml is not valid TOML: {error}") from error
+        raise CannotRun(
+            f"pyproject.toml is not valid TOML: {error}{_quoted_line(pyproject, error)}"
+        ) from error
     if not isinstance(tools, dict) or "autokernel" not in tools:
         for name in tools if isinstance(tools, dict) else ():
             if re.fullmatch(r"auto.?kernels?(.?ci)?", name, re.IGNORECASE):
@@ -212,6 +215,15 @@ def parse_config(pyproject: bytes) -> Config:
         return Config.model_validate(tools["autokernel"])
     except ValidationError as error:
         raise CannotRun("pyproject.toml: " + "; ".join(map(_explain, error.errors()[:5]))) from error
+
+
+def _quoted_line(pyproject: bytes, error: tomllib.TOMLDecodeError) -> str:
+    """With escapes, since the fault may be a no-break space or a curly quote from a web page."""
+    place = re.search(r"at line (\d+)", str(error))
+    if place is None:
+        return ""
+    line = decode(pyproject).split("\n")[int(place[1]) - 1].removesuffix("\r")
+    return f": {line!a:.120}"
 
 
 def _advice(key: str, table: str) -> str:

@@ -74,6 +74,9 @@ def parse_results(data: bytes, source: str) -> list[Experiment]:
     place, names = next(lines, (source, []))
     header = [name.strip().lower() for name in names]
     if missing := [name for name in CONTRACT_COLUMNS if name not in header]:
+        for mark, word in (",", "commas"), (";", "semicolons"):
+            if len(header) == 1 and header[0].count(mark) >= len(CONTRACT_COLUMNS) - 1:
+                raise CannotRun(f"{place}: its cells are separated by {word}; save it as tab-separated text")
         raise CannotRun(f"{place}: expected a tab-separated header, but it lacks {', '.join(missing)}")
     if repeated := [name for name in COLUMNS if header.count(name) > 1]:
         raise CannotRun(f"{place}: the header repeats {', '.join(repeated)}")
