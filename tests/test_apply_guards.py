@@ -301,8 +301,8 @@ def test_sizes_that_were_varied_together_must_be_equal():
     slot = TensorSlot(torch.float32, (None, 16))
     guard = Guard("cpu", (Form((slot,), {"k": slot}, equal=(((0, 0), (1, 0)),)),), {})
     assert Guard.from_json(json.loads(json.dumps(guard.to_json()))) == guard
-    assert guard.accepts((X[0],), {"k": X[1]}, [])
-    assert not guard.accepts((X[0, :1],), {"k": X[1]}, [])
+    assert guard.accepts((X[0],), {"k": X[1]})
+    assert not guard.accepts((X[0, :1],), {"k": X[1]})
 
 
 def test_a_constant_of_the_class_is_a_setting(tmp_path):
@@ -340,9 +340,9 @@ def test_a_replica_whose_weights_are_plain_attributes_runs_the_kernel(pair):
 @pytest.mark.parametrize("text", ["'] or True or ['", '"\nraise SystemExit\n', "\\", "{0}\0\ud800"])
 def test_names_and_constants_stay_text(text):
     guard = Guard("cpu", (Form((TensorSlot(torch.float32, (3, None, 16)),), {text: (text, 0.5)}),), {})
-    assert guard.accepts((X,), {text: [text, 0.5]}, [])
-    assert not guard.accepts((X,), {text: ["other", 0.5]}, [])
-    assert not guard.accepts((X,), {"other": [text, 0.5]}, [])
+    assert guard.accepts((X,), {text: [text, 0.5]})
+    assert not guard.accepts((X,), {text: ["other", 0.5]})
+    assert not guard.accepts((X,), {"other": [text, 0.5]})
     adapter = Adapter((Call((const(text),), {text: Value("arg", text)}),))
     call = adapter.caller(lambda *args, **kwargs: (args, kwargs), None, None)
     assert call(None, (), {text: 1}) == ((text,), {text: 1})

@@ -44,5 +44,5 @@ def engages(binding: Binding, problem: Problem) -> bool:
     with torch.no_grad():
         case = problem.cases[0]
         return call(
-            lambda *args, **kwargs: guard.accepts(args, kwargs, []), case, empty_tensors(case, problem.device)
+            lambda *args, **kwargs: guard.accepts(args, kwargs), case, empty_tensors(case, problem.device)
         )

@@ -107,10 +107,8 @@ class Guard:
     min_elements: int = 0  # of the first tensor; outside this range the original was faster
     max_elements: int | None = None
 
-    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any], weights: list[torch.Tensor]) -> bool:
-        code = start_check()
-        check = self.finish_check(code, [code.value(weight) for weight in weights])
-        return check(None, args, kwargs, False)
+    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return self.finish_check(start_check())(None, args, kwargs, False)
 
     def finish_check(self, code: Unrolled, weights: Sequence[str] = ()) -> Callable[..., bool]:
         if not self.compiles:
