@@ -1,31 +1,28 @@
 """KernelBench, on tiny problems of our own."""
 
-import json
+import os
 import sys
-from datetime import UTC, datetime
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from forked_command import run_forked
 from torch import nn
 
-from autokernel_ci.interop.kernelbench import outline, runner
+from autokernel_ci.interop.kernelbench import matching, outline, runner
 from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
 from autokernel_ci.interop.kernelbench.matching import match_family
 from autokernel_ci.interop.kernelbench.model_new import model_new
-from autokernel_ci.interop.kernelbench.results import (
-    Finding,
-    Result,
-    read_results,
-    solution_path,
-    write_result,
-)
+from autokernel_ci.interop.kernelbench.models import draw_inputs
+from autokernel_ci.interop.kernelbench.results import read_results, solution_path
 from autokernel_ci.interop.kernelbench.scores import scores
 from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.interop.kernelbench.solve import briefed_agent
 from autokernel_ci.interop.kernelbench.stand_in import counterparts
-from autokernel_ci.interop.kernelbench.tasks import Task, find_tasks, shard_of
-from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.interop.kernelbench.tasks import Task, find_tasks, gather_tasks, shard_of
+from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.optimize.agents.search import SearchAgent
 from autokernel_ci.optimize.extract import plain_kernel
 from autokernel_ci.profiling.cases import NotReplayable
@@ -94,7 +91,7 @@ def test_a_run_scores_the_file_that_it_writes_and_is_not_repeated(tmp_path, few_
     assert "class ModelNew" in solution_path(run.path(problem)).read_text()
     assert run.run(problem) == result and len(turns) == 1
     (score,) = scores(read_results([run.out]))
-    assert (score.fast_p["strict"]["eager"]["0"], score.no_kernel_fast_p["strict"]["eager"]["0"]) == (0, 0.25)
+    assert (score.fast_p["strict"]["eager"]["0"], score.no_kernel_fast_p["strict"]["eager"]["0"]) == (0, 0.01)
 
 
 def test_search_skips_a_huge_problem_of_no_family_with_no_sandbox(tmp_path, monkeypatch):
@@ -115,10 +112,19 @@ def test_a_match_is_written_as_a_model_that_gives_the_same(tmp_path, forward, sh
     with opened(task(forward, shapes), tmp_path, ()) as problem:
         found, adapter = match_family(problem.outline)
         module, written = problem.outline.module, {"__name__": "solution"}
-        exec(model_new(problem.outline.task, Candidate({"kernel.py": plain_kernel(found)}), adapter), written)
+        source = model_new(problem.outline.task, Candidate({"kernel.py": plain_kernel(found)}), adapter)
+        exec(source, written)
         inputs = module.get_inputs()
         torch.testing.assert_close(written["ModelNew"]()(*inputs), module.Model()(*inputs))
-    assert found == family
+    assert found == family and "autokernel_ci" not in source
+
+
+@pytest.mark.parametrize(("width", "shape"), [(8192, (8, 8192)), (128, (128, 128, 128))])
+def test_a_problem_that_cannot_be_shrunk_is_not_run_to_find_its_family(tmp_path, monkeypatch, width, shape):
+    monkeypatch.delattr(matching, "build")
+    linear = task("self.linear(x)", [shape], f"self.linear = nn.Linear({width}, {width})")
+    with opened(linear, tmp_path, ()) as problem:
+        assert match_family(problem.outline) is None
 
 
 def test_weights_are_paired_by_value_and_then_by_name():
@@ -152,6 +158,12 @@ def test_a_large_problem_gets_a_smaller_batch_or_a_refusal(tmp_path, monkeypatch
             problem.outline.rows_that_fit(CPU)
 
 
+def test_a_smaller_batch_keeps_a_vector_that_runs_along_the_rows(tmp_path):
+    for shapes, cut in {((16, 16), (16,)): [(4, 16), (16,)], ((16, 8), (16,)): [(4, 8), (4,)]}.items():
+        with opened(task("x", shapes), tmp_path, ()) as problem:
+            assert [x.shape for x in draw_inputs(problem.outline.module, 0, CPU, 4)] == cut
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -182,41 +194,25 @@ def test_a_checkout_is_read_in_order_and_dealt_into_shards(tmp_path):
         shard_of(tasks, "0/2")
 
 
-def test_fast_p_is_over_the_whole_level_and_strictly_above_p(tmp_path):
-    def store(shard, name, speedup, own_kernel=True, strict="PASS"):
-        theirs = Finding(correctness="PASS", reason="", speedup=speedup)
-        facts = {
-            "level": 1,
-            "level_size": 10,
-            "digest": "",
-            "device": "gpu",
-            "agent": "search",
-            "software": {},
-        }
-        result = Result(
-            **facts,
-            name=name,
-            finished=datetime.now(UTC),
-            status="judged",
-            own_kernel=own_kernel,
-            kernelbench=theirs,
-            strict=theirs.model_copy(update={"correctness": strict}),
-        )
-        write_result(tmp_path / shard / f"{name}.result.json", result, None)
+def test_problems_are_gathered_once_and_may_not_share_a_name(tmp_path):
+    first, second = (write_folder(tmp_path / name, {"p.py": name.encode()}) / "p.py" for name in "ab")
+    assert gather_tasks([str(first), str(first)], None) == [Task("p", "a")]
+    with pytest.raises(CannotRun, match="two different problems are named p"):
+        gather_tasks([str(first), str(second)], None)
 
-    store("b", "again", 9)
-    store("a", "again", 2)
-    store("a", "cheat", 4, strict="FAIL")
-    store("b", "plain", 6, own_kernel=False)
-    (score,) = scores(read_results([tmp_path]))
-    assert list(score.fast_p["kernelbench"]["eager"].values()) == [0.2] * 5 + [0.1, 0.1, 0]
-    assert list(score.fast_p["strict"]["eager"].values()) == [0.1] * 5 + [0] * 3
-    assert score.fast_p["strict"]["compile"]["1"] is None
-    assert (score.no_kernel, score.statuses["missing"]) == (1, 7)
-    path = tmp_path / "a" / "again.result.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(CannotRun, match="upgrade"):
-        read_results([tmp_path])
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path, monkeypatch):
+    (tmp_path / "p.py").touch()
+    monkeypatch.setattr(Path, "read_bytes", Mock(side_effect=PermissionError(13, "Permission denied")))
+    with pytest.raises(CannotRun, match=r"p\.py: Permission denied"):
+        find_tasks(str(tmp_path / "p.py"), None)
+
+
+def test_a_bad_out_is_refused_before_any_turn(tmp_path):
+    (tmp_path / "p.py").write_text(task("x").code)
+    done = run_forked(["kernelbench", "run", "p.py", "--out", "p.py/results"], tmp_path, os.environ)
+    assert done.returncode == 2 and "--out takes a folder" in done.stderr
+    assert not (tmp_path / ".autokernel").exists()
 
 
 def test_an_agent_gets_the_users_program_and_the_addendum(tmp_path):

@@ -89,12 +89,16 @@ def run(
 ) -> None:
     """Optimise problems, and store a result for each. Those that are done are not run again."""
     with command(as_json) as report:
-        from autokernel_ci.interop.kernelbench.tasks import find_tasks, shard_of
+        from autokernel_ci.interop.kernelbench.tasks import gather_tasks, shard_of
 
-        found = {task.label: task for target in problems for task in find_tasks(target, source)}
-        tasks = shard_of(list(found.values()), shard)
-        if out.exists() and not out.is_dir():
-            raise CannotRun(f"--out takes a folder, and {out} is a file")
+        tasks = shard_of(gather_tasks(problems, source), shard)
+        try:  # now, and not after the first turn has been paid for
+            out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=out).close()
+        except OSError as error:
+            raise CannotRun(
+                f"--out takes a folder that can be written to, and {out} is none: {error}"
+            ) from error
 
         from autokernel_ci.cli.context import held_device
         from autokernel_ci.interop.kernelbench.runner import Runner
@@ -152,6 +156,7 @@ def score(
                 for baseline, shares in baselines.items()
             ]
             report.table(header, rows, tuple(range(3, len(header))))
+            report.lines += one.notes
 
 
 def _short(finding: "Finding | None") -> str:

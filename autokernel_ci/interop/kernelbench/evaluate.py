@@ -62,8 +62,8 @@ def evaluate(
         try:
             judge = Judge(as_site(outline, device, rows), problem.folder, problem.visible, patience)
             server = stack.enter_context(judge).server
-        except NotReplayable as error:
-            obstacle = str(error)
+        except (NotReplayable, torch.OutOfMemoryError) as error:
+            obstacle = str(error) if isinstance(error, NotReplayable) else f"it is too large for {device}"
             server = stack.enter_context(
                 closing(Server(problem.folder, device, problem.visible, (), patience))
             )
@@ -78,8 +78,11 @@ def evaluate(
         if judge is None or obstacle:
             return Evaluation(first.finding, None, first.own_kernel, f"our judge cannot take it: {obstacle}")
         log.info("  our judge")
-        verdict = judge.judge(Solution.of(source, name, judge.problem))
-    if "OutOfMemoryError" in verdict.reason:
+        try:
+            verdict = judge.judge(Solution.of(source, name, judge.problem))
+        except torch.OutOfMemoryError:  # here, and not in its worker
+            verdict = None
+    if verdict is None or "OutOfMemoryError" in verdict.reason:
         return Evaluation(first.finding, None, first.own_kernel, f"our judge ran out of memory on {device}")
     notes = [f"our judge had room for a batch of {rows}, of {batch_size(outline.inputs)}"] if rows else []
     if judge.problem.module is not None and not judge.problem.module.training:

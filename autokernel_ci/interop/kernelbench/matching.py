@@ -11,9 +11,12 @@ from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.profiling.cases import Case, NotReplayable, describe_call
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.profiling.recognise import could_be_family, fits, recognise
+from autokernel_ci.project.tensors import count_bytes
 from autokernel_ci.runtime.adapter import Adapter, Call, Value, const
 
 Match = tuple[str, Adapter]
+# Recognition runs the model many times, and cannot shrink weights, or sizes that inputs share with them.
+_MAX_WEIGHT_BYTES, _MAX_INPUT_ELEMENTS = 1 << 26, 1 << 18
 
 
 def match_family(outline: Outline) -> Match | None:
@@ -23,6 +26,8 @@ def match_family(outline: Outline) -> Match | None:
     try:
         case = _shrunken(describe_call(outline.inputs, {}, None), {n for w in weights for n in w.shape})
     except NotReplayable:
+        return None
+    if count_bytes(weights) > _MAX_WEIGHT_BYTES or sum(x.numel for x in case.tensors) > _MAX_INPUT_ELEMENTS:
         return None
     with blamed(outline.task, outline.module):
         model = build(outline.module, outline.module.Model, CPU)

@@ -8,7 +8,12 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.runtime.adapter import Adapter, Call, Value
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
-_OPS = {"transpose": "{}.t()", "unsqueeze": "{}.unsqueeze({})", "flatten": "{}.flatten()"}
+_OPS = {  # spelt out, so that the file runs without autokernel_ci
+    "transpose": "{}.t()",
+    "unsqueeze": "{}.unsqueeze({})",
+    "flatten": "{}.flatten()",
+    "rows": "torch.atleast_2d({}).flatten(0, -2)",
+}
 _NATIVE = """
 import pathlib as _pathlib
 import tempfile as _tempfile

@@ -79,16 +79,25 @@ def draw_inputs(problem: ModuleType, seed: int, device: torch.device, rows: int 
     )
     if rows is None:
         return inputs
-    batch = batch_size(inputs)
-    return map_leaves(torch.Tensor, lambda x: x[:rows].clone() if x.shape[:1] == (batch,) else x, inputs)
+    batch, *others = _first_shape(inputs)
+
+    def cut(x: torch.Tensor) -> torch.Tensor:
+        is_broadcast = x.is_floating_point() and list(x.shape) == others[-1:]  # along the rows of a square
+        return x[:rows].clone() if x.shape[:1] == (batch,) and not is_broadcast else x
+
+    return map_leaves(torch.Tensor, cut, inputs)
 
 
 def batch_size(inputs: list[Any]) -> int:
-    return next((len(x) for x in inputs if isinstance(x, torch.Tensor) and x.dim()), 1)
+    return _first_shape(inputs)[0]
+
+
+def _first_shape(inputs: list[Any]) -> list[int]:
+    return next((list(x.shape) for x in inputs if isinstance(x, torch.Tensor) and x.dim()), [1])
 
 
 def load_solution(problem_name: str, path: Path) -> Any:
-    """Only a worker may call this. As in KernelBench, a solution sees the problem's globals."""
+    """Only a worker may call this. A solution sees the problem's globals, as KernelBench's CUDA ones do."""
     problem = importlib.import_module(problem_name)
     solution = sys.modules["kernelbench_solution"] = ModuleType("kernelbench_solution")
     inherited = {name: value for name, value in vars(problem).items() if not name.startswith("__")}

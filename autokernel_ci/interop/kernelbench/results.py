@@ -43,6 +43,16 @@ class Result(Record):
     kernelbench: Finding | None = None
     strict: Finding | None = None
 
+    @property
+    def is_done(self) -> bool:
+        return self.status in ("judged", "unsolved")
+
+    @property
+    def problem(self) -> str:
+        """In a level it is the number, since KernelBench has renamed problems between its versions."""
+        number = self.name.partition("_")[0]
+        return number if self.level and number.isdecimal() else self.name
+
 
 def result_path(out: Path, device: str, agent: str, level: int, name: str) -> Path:
     return out / device / agent / f"level{level}" / f"{name}{SUFFIX}"
@@ -57,24 +67,28 @@ def read_result(path: Path) -> Result:
 
 
 def write_result(path: Path, result: Result, solution: str | None) -> None:
-    """The result comes last and whole, so a run that is killed leaves none."""
+    """The result comes last, so a run that is killed leaves none without its solution."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if solution is None:
         solution_path(path).unlink(missing_ok=True)
     else:
-        solution_path(path).write_text(solution, encoding="utf-8")
+        _write_whole(solution_path(path), solution.encode())
+    _write_whole(path, dump_record(result))
+
+
+def _write_whole(path: Path, content: bytes) -> None:
     draft = path.with_suffix(".new")
-    draft.write_bytes(dump_record(result))
+    draft.write_bytes(content)
     os.replace(draft, path)
 
 
 def read_results(folders: Sequence[Path]) -> list[Result]:
-    """Of several for one problem, the latest that is no error."""
+    """Of several for one problem, the latest that is done, or else the latest."""
     found: list[Result] = []
     for folder in folders:
         paths = sorted(folder.rglob(f"*{SUFFIX}"))
         if not paths:
             raise CannotRun(f"there are no results under {folder}; `kernelbench run` writes them")
         found += map(read_result, paths)
-    found.sort(key=lambda result: (result.status != "error", result.finished))
-    return list({(r.device, r.agent, r.level, r.name): r for r in found}.values())
+    found.sort(key=lambda result: (result.is_done, result.finished))
+    return list({(r.device, r.agent, r.level, r.problem): r for r in found}.values())

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,16 @@ import torch
 
 from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
 from autokernel_ci.interop.kernelbench.matching import match_family
-from autokernel_ci.interop.kernelbench.results import Result, read_result, result_path, write_result
+from autokernel_ci.interop.kernelbench.results import (
+    Result,
+    read_result,
+    result_path,
+    solution_path,
+    write_result,
+)
 from autokernel_ci.interop.kernelbench.solve import AgentCannotGoOn, obstacle, solve
-from autokernel_ci.interop.kernelbench.tasks import Task
+from autokernel_ci.interop.kernelbench.tasks import Task, read_source
+from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.judge.workers import NoWorker
 from autokernel_ci.optimize.agents import Agent
 from autokernel_ci.profiling.cases import NotReplayable
@@ -23,6 +30,14 @@ from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun, describe
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Attempt:
+    """What is known of a problem so far. An error keeps it."""
+
+    facts: dict[str, Any] = field(default_factory=dict)  # fields of its result
+    solution: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,26 +54,54 @@ class Runner:
 
     def run(self, task: Task) -> Result:
         """A turn that was finished at the same source is not taken again."""
-        path = self.path(task)
-        if path.exists():
-            stored = read_result(path)
-            if stored.digest == task.digest and stored.status in ("judged", "unsolved"):
+        path, attempt = self.path(task), _Attempt()
+        if path.exists() and (stored := read_result(path)).digest == task.digest:
+            if stored.is_done:
                 log.info("%s: done before", task.label)
                 return stored
-        found: dict[str, Any] = {}
+            if solution_path(path).exists():
+                attempt = _Attempt({"cost": stored.cost}, read_source(solution_path(path), "solution"))
         try:
-            solution = self._attempt(task, found)
+            self._try(task, attempt)
         except (AgentCannotGoOn, NoWorker):
             raise
         except CannotRun as error:
-            solution, found = None, found | {"status": "error", "note": str(error)}
+            attempt.facts.update(status="error", note=str(error))
         except NotReplayable as error:
-            solution, found = (
-                None,
-                found | {"status": "skipped", "note": f"our judge cannot take it: {error}"},
-            )
+            attempt.facts.update(status="skipped", note=f"our judge cannot take it: {error}")
         except Exception as error:  # one odd problem must not hold up the rest of its level
-            solution, found = None, found | {"status": "error", "note": describe(error)}
+            attempt.facts.update(status="error", note=describe(error))
+        result = self._store(task, attempt)
+        log.info("%s: %s", task.label, ": ".join(filter(None, [result.status, result.note])))
+        return result
+
+    def _try(self, task: Task, attempt: _Attempt) -> None:
+        with opened(task, self.project.scratch("kernelbench", "work"), self.visible) as problem:
+            match, facts = match_family(problem.outline), attempt.facts
+            facts["family"] = match[0] if match else None
+            if reason := obstacle(self.agent, problem.outline, match, self.device):
+                facts.update(status="skipped", note=reason)
+                return
+            card = CardWatch(self.device)
+            if attempt.solution is None:
+                log.info("%s: optimising", task.label)
+                self._free_memory()
+                turn = solve(self.project, problem, match, self.agent, self.device, self.minutes, card)
+                facts.update(status="unsolved", note=turn.note, cost=turn.cost)
+                if turn.solution is None:
+                    return
+                attempt.solution = turn.solution
+                facts.update(status="error", note="the run ended before its solution was judged")
+                self._store(task, attempt)
+            log.info("%s: judging its solution", task.label)
+            self._free_memory()
+            found = evaluate(problem, attempt.solution, self.device, self.project.config.compare_compile)
+            card.sample()
+            facts.update(
+                vars(found), status="judged", note="; ".join(filter(None, [found.note, *card.notes()]))
+            )
+
+    def _store(self, task: Task, attempt: _Attempt) -> Result:
         result = Result(
             level=task.level,
             level_size=task.level_size,
@@ -68,31 +111,10 @@ class Runner:
             agent=self.agent.name,
             software=software_versions(self.device),
             finished=datetime.now(UTC),
-            **found,
+            **attempt.facts,
         )
-        write_result(path, result, solution)
-        log.info("%s: %s", task.label, ": ".join(filter(None, [result.status, result.note])))
+        write_result(self.path(task), result, attempt.solution)
         return result
-
-    def _attempt(self, task: Task, found: dict[str, Any]) -> str | None:
-        """Fills `found` with the result's fields as it learns them, and returns the solution."""
-        with opened(task, self.project.scratch("kernelbench", "work"), self.visible) as problem:
-            match = match_family(problem.outline)
-            found["family"] = match[0] if match else None
-            if reason := obstacle(self.agent, problem.outline, match, self.device):
-                found.update(status="skipped", note=reason)
-                return None
-            log.info("%s: optimising", task.label)
-            self._free_memory()
-            turn = solve(self.project, problem, match, self.agent, self.device, self.minutes)
-            found.update(status="unsolved", note=turn.note, cost=turn.cost)
-            if turn.solution is not None:
-                self._free_memory()
-                evaluation = evaluate(
-                    problem, turn.solution, self.device, self.project.config.compare_compile
-                )
-                found.update(vars(evaluation), status="judged")
-            return turn.solution
 
     @staticmethod
     def _free_memory() -> None:

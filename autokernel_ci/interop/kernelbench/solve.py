@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +14,8 @@ from autokernel_ci.interop.kernelbench.matching import Match
 from autokernel_ci.interop.kernelbench.model_new import model_new
 from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.interop.kernelbench.site import as_site
-from autokernel_ci.judge.bench import Judge
-from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.bench import Judge, Verdict
+from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.optimize.agents import Agent, make_agent
 from autokernel_ci.optimize.agents.briefing import PROGRAM, program_text
@@ -24,6 +25,7 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Experiment
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
 _WIDEST_HEAD = 256
 log = logging.getLogger(__name__)
@@ -40,29 +42,47 @@ class Turn:
     note: str
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Loop(Loop):
     """The journal keeps only what beats the original, and fast_0 counts a right kernel at any speed."""
 
-    fastest: tuple[float, Candidate] | None = None
+    right: Path  # a folder for each right candidate, so that a run that is killed loses none
 
-    def experiment(
-        self, candidate: Candidate, tag: str, description: str, owed: bool = False
-    ) -> Experiment | None:
-        row = super().experiment(candidate, tag, description, owed)
-        if row and row.correctness == "PASS":
-            speedup = row.speedup_vs_pytorch or 0.0
-            if self.fastest is None or speedup > self.fastest[0]:
-                self.fastest = speedup, candidate
-        return row
+    def record(
+        self, candidate: Candidate, tag: str, description: str, verdict: Verdict, rival: str
+    ) -> Experiment:
+        if verdict.correctness == "PASS":
+            write_folder(self.right / candidate.digest, candidate.inlined().files)
+        return super().record(candidate, tag, description, verdict, rival)
+
+    def check_limits(self, tag: str) -> None:
+        """An original that is near the ceiling is no reason to stop before there is a kernel to score."""
+        try:
+            super().check_limits(tag)
+        except Stop as stop:
+            if stop.reason != "ceiling" or ((best := self.best()) and best.backend != "pytorch"):
+                raise
+
+    def best(self) -> Candidate | None:
+        """Plain PyTorch is not scored, so any kernel comes before it."""
+        ranks, kept = [], self.journal.best_row
+        for row in self.journal.rows[1:]:
+            if row.correctness == "PASS" and (candidate := self._stored(row.candidate)):
+                rank = candidate.backend != "pytorch", row == kept, row.speedup_vs_pytorch or 0.0
+                ranks.append((rank, candidate))
+        return max(ranks, key=lambda pair: pair[0])[1] if ranks else None
+
+    def _stored(self, digest: str) -> Candidate | None:
+        files = {path.name: path.read_bytes() for path in (self.right / digest).glob("kernel.*")}
+        return Candidate(files) if KERNEL_FILE in files and Candidate(files).digest == digest else None
 
 
 def briefed_agent(project: Project, name: str | None) -> Agent:
-    """An agent reads `program.md` from its project's root, so it gets a root that has the longer one."""
-    root, addendum = project.scratch("kernelbench", "root"), Path(__file__).with_name("addendum.md")
-    text = f"{program_text(project).rstrip()}\n\n{addendum.read_text(encoding='utf-8')}"
-    (root / PROGRAM).write_text(text, encoding="utf-8")
-    return make_agent(replace(project, config=project.config.model_copy(update={"root": str(root)})), name)
+    """A new agent reads `program.md` from its project's root, so it gets a root with the longer one."""
+    addendum = Path(__file__).with_name("addendum.md").read_text(encoding="utf-8")
+    with tempfile.TemporaryDirectory(prefix="autokernel-") as root:
+        Path(root, PROGRAM).write_text(f"{program_text(project).rstrip()}\n\n{addendum}", encoding="utf-8")
+        return make_agent(replace(project, config=project.config.model_copy(update={"root": root})), name)
 
 
 def obstacle(agent: Agent, outline: Outline, match: Match | None, device: torch.device) -> str:
@@ -79,17 +99,24 @@ def obstacle(agent: Agent, outline: Outline, match: Match | None, device: torch.
 
 
 def solve(
-    project: Project, problem: Opened, match: Match | None, agent: Agent, device: torch.device, minutes: float
+    project: Project,
+    problem: Opened,
+    match: Match | None,
+    agent: Agent,
+    device: torch.device,
+    minutes: float,
+    card: CardWatch,
 ) -> Turn:
     """A turn that was killed is carried on. Its best is not confirmed here, as its file is judged afresh."""
     outline, started = problem.outline, time.monotonic()
     site = as_site(outline, device, outline.rows_that_fit(device), match)
     torch.cuda.empty_cache()
-    journal = Journal(project.scratch("kernelbench", "sites", device_slug(device), agent.name, site.id), site)
+    home = "kernelbench", "sites", device_slug(device), agent.name, f"{site.id}.{outline.task.digest}"
+    journal, right = Journal(project.scratch(*home, "journal"), site), project.scratch(*home, "right")
     with Judge(site, problem.folder, problem.visible) as judge:
         judge.wait_until_ready(math.inf)
         loop = _Loop(
-            judge, journal, CardWatch(device), time.monotonic() + 60 * minutes, Cost(agent=agent.name)
+            judge, journal, card, time.monotonic() + 60 * minutes, Cost(agent=agent.name), right=right
         )
         loop.owed_by, stop = loop.deadline, Stop("exhausted")
         try:
@@ -98,14 +125,15 @@ def solve(
         except Stop as raised:
             stop = raised.with_traceback(None)
     log.info("  stopped: %s", stop)
-    best = journal.best or (loop.fastest[1] if loop.fastest else None)
-    if stop.reason == "agent error" or (stop.reason in ("tokens", "money") and not journal.rows[1:]):
+    # The whole run's budget may have cut this turn short, and leaves nothing for the next.
+    is_spent = stop.reason in ("tokens", "money") and ("night-" in str(stop) or not loop.cost.input_tokens)
+    if stop.reason == "agent error" or is_spent:
         raise AgentCannotGoOn(str(stop))
     if stop.reason == "time" and not journal.rows[1:]:
         raise CannotRun(f"no experiment was finished in {minutes:g} minutes")
     journal.end_run(stalled=None)
     cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
-    if best is None:
-        last = f"no candidate was right: {journal.rows[-1].reason[:300]}" if journal.rows[1:] else ""
-        return Turn(None, cost, last or f"the agent stopped with no candidate: {stop}")
+    if (best := loop.best()) is None:
+        last = f". The last: {journal.rows[-1].reason[:300]}" if journal.rows[1:] else ""
+        return Turn(None, cost, f"no candidate was right when the agent stopped ({stop}){last}")
     return Turn(model_new(outline.task, best, site.as_taken_by(best).adapter), cost, "")

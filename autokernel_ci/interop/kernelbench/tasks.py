@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
@@ -46,6 +47,8 @@ def read_source(path: Path, what: str) -> str:
         return decode_source(path.read_bytes())
     except (SyntaxError, UnicodeDecodeError) as error:
         raise CannotRun(f"{path} is not UTF-8; save it as UTF-8") from error
+    except OSError as error:
+        raise CannotRun(f"cannot read {path}: {error.strerror}") from error
 
 
 def find_tasks(target: str, source: Path | None) -> list[Task]:
@@ -63,6 +66,15 @@ def find_tasks(target: str, source: Path | None) -> list[Task]:
     if not chosen:
         raise CannotRun(f"level {level} has no problem {named[2]}; it holds {len(tasks)}")
     return sorted(chosen, key=lambda task: (task.number, task.name))
+
+
+def gather_tasks(targets: Sequence[str], source: Path | None) -> list[Task]:
+    """Each problem once. Results are stored by label, so two problems may not share one."""
+    found: dict[str, Task] = {}
+    for task in (task for target in targets for task in find_tasks(target, source)):
+        if found.setdefault(task.label, task).code != task.code:
+            raise CannotRun(f"two different problems are named {task.label}; rename one")
+    return list(found.values())
 
 
 def shard_of(tasks: list[Task], shard: str) -> list[Task]:
