@@ -96,19 +96,25 @@ def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path |
 
 
 def _stacks(events: list[Any]) -> list[tuple[Any, Stack]]:
-    """The events of the steps. A backward op belongs where its forward op ran."""
+    """The events of the steps. A backward op, or a checkpoint's replay, belongs where the forward ran."""
     stacks: dict[int, Stack | None] = {}
-    forward: dict[int, Stack] = {}
+    forward: dict[tuple[int, int], Stack] = {}  # by thread and sequence number
+    callers: dict[str, Stack] = {}  # of each range, when it first ran
+    backward: set[int] = set()  # the events with no range between them and a backward op
     for event in sorted(events, key=lambda event: (event.time_range.start, -event.time_range.end)):
-        stack = stacks.get(id(event.cpu_parent))
+        stack, in_backward = stacks.get(id(event.cpu_parent)), id(event.cpu_parent) in backward
         if event.name == _PREFIX:
             stack = ()
         elif event.name.startswith(_BACKWARD):
-            stack = forward.get(event.sequence_nr, ())
+            stack, in_backward = forward.get((event.fwd_thread, event.sequence_nr), ()), True
         elif stack is not None and event.name.startswith(_PREFIX):
+            first = callers.setdefault(event.name, stack)
+            stack, in_backward = first if in_backward else stack, False
             *regions, own = event.name.removeprefix(_PREFIX).split(INSIDE)
             stack = (*stack, *(region for region in regions if region not in stack), own)
         elif stack is not None and event.sequence_nr >= 0 and not event.fwd_thread:
-            forward[event.sequence_nr] = stack
+            forward[event.thread, event.sequence_nr] = stack
         stacks[id(event)] = stack
+        if in_backward:
+            backward.add(id(event))
     return [(event, stack) for event in events if (stack := stacks[id(event)]) is not None]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import set_checkpoint_early_stop
 from torch.utils.flop_counter import flop_registry
 
 from autokernel_ci.profiling.cases import MAX_CASES, Case, NotReplayable, describe_call, with_samples
@@ -21,6 +22,7 @@ from autokernel_ci.runtime.fingerprint import settings
 @dataclass
 class Recording:
     calls: int = 0
+    replays: int = 0  # those of the calls that a checkpoint's backward made
     flops: float = 0  # of all calls
     bytes: float = 0  # inputs, weights and outputs, once each a call
     dtype: torch.dtype | None = None  # the precision that it works in
@@ -97,6 +99,7 @@ class Recorder:
         tensors = leaves(torch.Tensor, (args, kwargs))
         autocast = autocast_dtype(self.device.type)
         recording.calls += 1
+        recording.replays += torch._C._current_graph_task_id() >= 0
         recording.trains |= torch.is_grad_enabled() and any(x.requires_grad for x in [*tensors, *weights])
         recording.bytes += count_bytes([*tensors, *weights])
         floats = [tensor.dtype for tensor in [*tensors, *weights] if tensor.is_floating_point()]
@@ -127,7 +130,8 @@ def record(workload: Workload, places: Sequence[Place]) -> dict[Place, Recording
     recorder = Recorder(workload.device)
     workload.reset()
     before = {module: settings(module) for module in workload.model.modules()}
-    with watching(places, recorder), recorder.meter:
+    # A checkpoint's replay would end with an exception, in the middle of the block's last call.
+    with watching(places, recorder), recorder.meter, set_checkpoint_early_stop(False):
         workload.step()
     changed = {module for module, values in before.items() if values != settings(module)}
     for place, recording in recorder.recordings.items():

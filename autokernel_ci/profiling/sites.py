@@ -39,7 +39,7 @@ class Site:
     original: Callable[..., Any]  # one of its modules, or its function
     owner: type[nn.Module]
     cases: list[Case]  # the costliest first
-    calls: int
+    calls: int  # a checkpoint's replay is part of the call that it repeats
     family: str | None
     adapter: Adapter | None
     obstacle: str  # why no kernel can be judged here; empty if one can
@@ -243,6 +243,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     line = roofline(flops, nbytes, recordings[0].dtype, device)
     fusible = compiles(workload.config.run) and not any(recording.products for recording in recordings)
     name, mapping = (found[0].name, found[1]) if found else (None, None)
+    calls = max(calls - sum(recording.replays for recording in recordings), 1)
     site = Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
     return replace(site, fusible=fusible)
 

@@ -26,7 +26,7 @@ from autokernel_ci.runtime.fingerprint import (
 )
 from autokernel_ci.runtime.guard import Guard, plain, start_check
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
-from autokernel_ci.runtime.swap import DECLINED, original_class, scope
+from autokernel_ci.runtime.swap import DECLINED, original_class, scope, set_scope
 from autokernel_ci.runtime.unrolled import Unrolled
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -136,13 +136,14 @@ class BoundKernel:
         if scope.inside is site:
             return DECLINED
         positional = args if module is None else (module, *args)
-        outer, scope.inside = scope.inside, site
+        outer = scope.inside
+        set_scope("inside", site)
         try:
             if self.supports is not None and not self.supports(*positional, **kwargs):
                 return DECLINED
             return self.kernel_fn(*positional, **kwargs)
         finally:
-            scope.inside = outer
+            set_scope("inside", outer)
 
     def __deepcopy__(self, memo: Any) -> "BoundKernel":
         return self

@@ -28,6 +28,18 @@ class _Scope(threading.local):
 scope = _Scope()
 
 
+def set_scope(name: str, value: Any) -> None:
+    """For a change that the caller undoes. In a checkpointed block, Dynamo would break its graph even so."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_set, name, value)
+    else:
+        setattr(scope, name, value)
+
+
+def _set(name: str, value: Any) -> None:
+    setattr(scope, name, value)
+
+
 @dataclass(frozen=True)
 class Attached:
     """What is bound to one module."""
@@ -109,11 +121,12 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
             if result is not DECLINED:
                 return result
         if kernels.functions:
-            outer, scope.functions = scope.functions, kernels.functions
+            outer = scope.functions
+            set_scope("functions", kernels.functions)
             try:
                 result = original(self, *args, **kwargs)
             finally:
-                scope.functions = outer
+                set_scope("functions", outer)
         else:
             result = original(self, *args, **kwargs)
         if kernels.outputs and torch.compiler.is_dynamo_compiling() and not _exports():
