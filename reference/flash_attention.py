@@ -18,6 +18,7 @@ from autokernel_ci.runtime.adapter import Adapter, Call, const
 CONSTANTS = (3,)  # the mask gets no gradient
 LATE_VARIANTS = ("mask",)
 SKIPS_MASKED = True
+AUTOCASTS = True
 
 
 def reference(

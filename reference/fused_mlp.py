@@ -16,6 +16,7 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, Value, const
 
+AUTOCASTS = True
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,

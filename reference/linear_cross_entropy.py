@@ -17,6 +17,7 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 LATE = True
+AUTOCASTS = True
 
 
 def reference(

@@ -11,6 +11,8 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call
 
+AUTOCASTS = True
+
 
 def reference(A: Tensor, B: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     product = A @ B if bias is None else torch.addmm(bias, A, B)

@@ -14,6 +14,7 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call
 
 LATE = True
+AUTOCASTS = True
 
 
 def reference(

@@ -19,19 +19,21 @@ def expected_outputs(workload: Workload, seed: int) -> Expected:
     weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
     original = _outcome(workload, seed)
     dtypes = [tensor.dtype for tensor in [*weights, *original.values.values()] if tensor.is_floating_point()]
+    dtypes += [workload.autocast] if workload.autocast else []
     length = max((size for weight in weights for size in weight.shape), default=1)
     expected = Expected(
         original, original.values, {}, length, max((torch.finfo(d).eps for d in dtypes), default=0)
     )
     try:
         with _widened(workload, wider(dtypes)), full_precision():
-            exact = _outcome(workload, seed)
+            plain = replace(workload, config=workload.config.model_copy(update={"autocast": None}))
+            exact = _outcome(plain, seed)
         # Dropout draws other masks in another precision, and that would pass for the model's own error.
         if exact.shapes == original.shapes and not _draws(workload):
             return replace(expected, exact=exact.values)
     except Exception:  # hard-coded dtypes, or too little memory: see how far rounding moves it instead
         pass
-    nudge(weights)
+    nudge(weights, torch.finfo(workload.autocast).eps if workload.autocast else None)
     return replace(expected, nudged=_outcome(workload, seed).values)
 
 

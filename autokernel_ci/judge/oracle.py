@@ -94,14 +94,17 @@ class Oracle:
         if dtype not in self._wide:
             module = None if self.subject.module is None else _widened(self.subject.module, dtype)
             self._wide[dtype] = Subject(self.subject.problem, module)
-        subject = self._wide[dtype]
+        subject, adapter = self._wide[dtype], self.subject.problem.adapter
+        # A kernel gets what the cast has rounded. That error is not its own, and would decide a lone loss.
+        cast = trial.case.autocast if adapter and adapter.casts else None
         specs = [replace(s, dtype=dtype) if s.dtype.is_floating_point else s for s in trial.case.tensors]
         trial = replace(trial, case=replace(trial.case.with_tensors(specs), autocast=None))
         wide = empty_tensors(trial.case, subject.problem.device)
         for target, source in zip(
             [*wide, *subject.state.values()], [*tensors, *self.subject.state.values()], strict=True
         ):
-            writable(target).copy_(writable(source))
+            values = writable(source)
+            writable(target).copy_(values.to(cast) if cast and values.is_floating_point() else values)
         if eps:
             nudge(wide, eps)
         with full_precision():

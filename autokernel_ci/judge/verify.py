@@ -158,6 +158,7 @@ class ModelJudge:
             workload = load_workload(project, self.name, self._device)
             tensors = named_tensors(workload.inputs).values()
             self.inputs = ", ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in tensors)
+            self.inputs += f"; autocast to {workload.config.autocast}" * bool(workload.config.autocast)
             preload = sorted({type(module).__module__ for module in workload.model.modules()})
             self._server = Server(folder, self._device, self._read_only, preload)
             cleanup.callback(self._server.close)

@@ -63,7 +63,8 @@ def kernel_calls(problem: Problem, case: Case) -> list[Case]:
     filled = case.with_tensors(shapes)
     with torch.no_grad():
         calls = problem.adapter.arguments(problem.module, filled.args, filled.kwargs)
-        return [describe_call(args, kwargs, case.autocast) for args, kwargs in calls]
+        autocast = None if problem.adapter.casts else case.autocast
+        return [describe_call(args, kwargs, autocast) for args, kwargs in calls]
 
 
 def reference_source(problem: Problem) -> str:

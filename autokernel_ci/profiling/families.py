@@ -63,6 +63,7 @@ class Family:
     late_variants: tuple[str, ...] = ()  # keywords that came after the family was released
     skips_masked: bool = False  # its kernels may leave out work that a mask would discard
     late: bool = False  # it came after a release, so its sites may have kernels for their own calls
+    autocasts: bool = False  # under autocast, it is the same work on inputs in autocast's dtype
 
     def late_keywords(self, adapter: Adapter) -> set[str]:
         return adapter.calls[0].kwargs.keys() & set(self.late_variants)
@@ -79,7 +80,7 @@ def families() -> dict[str, Family]:
         spec.loader.exec_module(module)
         parts = module.reference, module.flops, module.cases, module.adapters
         optional: list[Any] = [getattr(module, name, ()) for name in ("CONSTANTS", "LATE_VARIANTS")]
-        optional += [getattr(module, name, False) for name in ("SKIPS_MASKED", "LATE")]
+        optional += [getattr(module, name, False) for name in ("SKIPS_MASKED", "LATE", "AUTOCASTS")]
         found[path.stem] = Family(path.stem, path, *parts, *optional)
     return found
 

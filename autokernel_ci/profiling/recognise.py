@@ -1,6 +1,7 @@
 """Recognises a site's family by what it computes. Names play no part."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from autokernel_ci.profiling.cases import Axis, Case, TensorSpec
 from autokernel_ci.profiling.families import Family, Probe, families
-from autokernel_ci.profiling.inputs import Fill, call, make_tensors, randomise_weights
+from autokernel_ci.profiling.inputs import Fill, call, make_tensors, randomise_weights, writable
 from autokernel_ci.project.devices import full_precision
 from autokernel_ci.project.tensors import leaves
 from autokernel_ci.runtime.adapter import Adapter, Value
@@ -79,9 +80,11 @@ def recognise(
     witness = _Witness.of(original, case, device)
     for family in families().values() if witness else ():
         assert witness is not None
-        for adapter in family.adapters(witness.probe()):
-            if witness.confirms(family, adapter):
-                return family, adapter
+        # Autocast may leave a site's last op in fp32, so a cast is only a guess.
+        for dtype in dict.fromkeys([case.autocast if family.autocasts else None, None]):
+            for adapter in family.adapters(witness.probe()):
+                if witness.confirms(family, adapter := adapter.cast_to(dtype)):
+                    return family, adapter
     return None
 
 
@@ -167,6 +170,18 @@ class _Witness:
                 return False
         return True
 
+    @functools.cached_property
+    def _rounds_its_inputs(self) -> bool:
+        """Whether it reads no bit that a cast to autocast's dtype drops. It may turn autocast off."""
+        case = replace(self.wide_case, autocast=self.case.autocast)
+        site = copy.deepcopy(self.wide) if isinstance(self.wide, nn.Module) else self.wide
+        tensors = make_tensors(case, self.device, "normal", 1)
+        before = _result_or_none(site, case, tensors)
+        for tensor in [*tensors, *(site.parameters() if isinstance(site, nn.Module) else ())]:
+            if tensor.is_floating_point():
+                writable(tensor).copy_(writable(tensor).to(case.autocast))
+        return before is not None and _agree(_result_or_none(site, case, tensors), before, 0)
+
     def probe(self) -> Probe:
         filled = self.wide_case.with_tensors(make_tensors(self.wide_case, self.device, "normal", 1))
         arguments = [*enumerate(filled.args), *filled.kwargs.items()]
@@ -181,8 +196,10 @@ class _Witness:
         )
 
     def confirms(self, family: Family, adapter: Adapter) -> bool:
+        if adapter.casts and not (adapter == adapter.cast_to(self.case.autocast) and self._rounds_its_inputs):
+            return False
         try:
-            adapted = through(adapter, family.reference, self.wide)
+            adapted = through(adapter.cast_to(None), family.reference, self.wide)
             for fill, expected in zip(_FILLS, self.results, strict=True):
                 if not _agree(self._run(adapted, self.wide_case, fill), expected, _TOLERANCE):
                     return False

@@ -102,12 +102,10 @@ class _Tracer:
             self._returned[region] += returned
             self._recorder.enter(region.place, tensors, {})
             shapes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
-            result = shapes
-            if autocast_dtype(self._workload.device.type):
-                region.obstacle = "it runs under autocast, which a compiled graph's kernels do not see"
-            else:
-                with self._recorder.meter:
-                    result = region.place.original(*shapes)
+            if dtype := autocast_dtype(self._workload.device.type):  # which passes over meta tensors
+                shapes = [shape.to(dtype) if shape.is_floating_point() else shape for shape in shapes]
+            with self._recorder.meter:
+                result = region.place.original(*shapes)
             self._recorder.leave(region.place, result)
 
         return probe

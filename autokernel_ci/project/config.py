@@ -52,6 +52,7 @@ class WorkloadConfig(_Table):
     step: Literal["inference", "train"] = "inference"
     run: Run = "eager"
     outputs: list[str] | None = Field(None, min_length=1)
+    autocast: Literal["bfloat16", "float16"] | None = None
     # A Hugging Face model, in place of a factory:
     model: str | None = Field(None, min_length=1)
     batch: int = Field(4, ge=1)

@@ -19,7 +19,8 @@ def build_hub_model(entry: WorkloadConfig, folder: Path, device: torch.device) -
             "`model` needs transformers: install autokernel-ci with its `models` extra"
         ) from error
     source = _source(entry, folder)
-    dtype = named_dtype(entry.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    is_narrow = device.type == "cuda" and not entry.autocast
+    dtype = named_dtype(entry.dtype or ("bfloat16" if is_narrow else "float32"))
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     kind = kind or transformers.MODEL_MAPPING[type(config)]

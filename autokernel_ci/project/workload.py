@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from autokernel_ci.project.hub_model import build_hub_model
 from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.tensors import leaves, named_tensors
 from autokernel_ci.runtime.apply import remove
+from autokernel_ci.runtime.device import named_dtype
 from autokernel_ci.runtime.errors import BindingWarning, CannotRun, describe
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -40,6 +41,10 @@ class Workload:
     def trains(self) -> bool:
         return self.config.step == "train"
 
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return named_dtype(self.config.autocast) if self.config.autocast else None
+
     def reset(self) -> None:
         """Goes before each step, off the clock."""
         if self.trains:
@@ -56,7 +61,8 @@ class Workload:
         results = []
         with torch.set_grad_enabled(self.trains):
             for args, kwargs in self.inputs:
-                results.append(forward(*args, **kwargs))
+                with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+                    results.append(forward(*args, **kwargs))
                 if self.trains:
                     self._loss(results[-1]).backward()
         gradients = (

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from autokernel_ci.runtime.device import dtype_name, named_dtype
 from autokernel_ci.runtime.unrolled import Unrolled
 
-# Each takes a tensor first. All but `shift` give views of ordinary inputs.
+# Each takes a tensor first. All but `shift` and `cast` give views of ordinary inputs.
 OPS: dict[str, Callable[..., torch.Tensor]] = {
     "transpose": lambda x: x.t(),
     "unsqueeze": lambda x, dim: x.unsqueeze(dim),
@@ -17,6 +18,7 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
     "rows": lambda x: x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0),
     "flatten": lambda x: x.flatten(),
     "shift": lambda x: F.pad(x[..., 1:], (0, 1), value=-100),  # token n is scored against label n + 1
+    "cast": lambda x, dtype: x.to(named_dtype(dtype)) if x.is_floating_point() else x,  # as autocast does
 }
 
 
@@ -37,6 +39,10 @@ class Value:
 
     def then(self, *op: Any) -> "Value":
         return replace(self, ops=(*self.ops, op))
+
+    def cast_to(self, dtype: torch.dtype | None) -> "Value":
+        plain = replace(self, ops=tuple(op for op in self.ops if op[0] != "cast"))
+        return plain if dtype is None or self.source == "const" else plain.then("cast", dtype_name(dtype))
 
     def unrolled(self, code: Unrolled) -> str:
         """An expression for it, in a function of `(module, args, kwargs)`."""
@@ -82,11 +88,27 @@ class Adapter:
     calls: tuple[Call, ...]  # several calls, as for the rotation of Q and K, give a tuple
     rows_like: Value | None = None  # the result gets this tensor's leading dimensions
 
+    @property
+    def casts(self) -> bool:
+        """Whether it does autocast's work. The kernel then runs with autocast off."""
+        return any(op[0] == "cast" for call in self.calls for value in call.args for op in value.ops)
+
+    def cast_to(self, dtype: torch.dtype | None) -> "Adapter":
+        """The same, with each floating-point tensor given in this dtype, or with None as it comes."""
+        calls = tuple(
+            Call(
+                tuple(value.cast_to(dtype) for value in call.args),
+                {name: value.cast_to(dtype) for name, value in call.kwargs.items()},
+            )
+            for call in self.calls
+        )
+        return replace(self, calls=calls)
+
     def arguments(
         self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[tuple[list[Any], dict[str, Any]]]:
         """What each call of `kernel_fn` would get."""
-        record = Adapter(self.calls).caller(lambda *positional, **keywords: (list(positional), keywords))
+        record = Adapter(self.calls)._unrolled(lambda *positional, **keywords: (list(positional), keywords))
         found = record(module, args, kwargs)
         return list(found) if len(self.calls) > 1 else [found]
 
@@ -94,6 +116,13 @@ class Adapter:
         self, kernel_fn: Callable[..., Any], supports: Callable[..., Any] | None = None, declined: Any = None
     ) -> Callable[..., Any]:
         """A function of `(module, args, kwargs)` that gives the kernel's result, or `declined`."""
+        if self.casts:
+            kernel_fn, supports = _outside_autocast(kernel_fn), supports and _outside_autocast(supports)
+        return self._unrolled(kernel_fn, supports, declined)
+
+    def _unrolled(
+        self, kernel_fn: Callable[..., Any], supports: Callable[..., Any] | None = None, declined: Any = None
+    ) -> Callable[..., Any]:
         code = Unrolled("module, args, kwargs", kernel_fn=kernel_fn, supports=supports, declined=declined)
         calls = []
         for call in self.calls:
@@ -131,3 +160,11 @@ class Adapter:
         if not calls:
             raise ValueError("its adapter has no calls")
         return cls(calls, Value.from_json(data["rows_like"]) if data["rows_like"] else None)
+
+
+def _outside_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(first.device.type, enabled=False):
+            return function(first, *args, **kwargs)
+
+    return call

@@ -6,6 +6,7 @@ Elsewhere the backend traces it, since autograd must see what it saves.
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from autokernel_ci.runtime.adapter import Adapter
+from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.graph import (
     are_written_after,
@@ -65,6 +67,17 @@ def enlist(kernel: "BoundKernel") -> None:
         output.compiler_fn.kernels[kernel] = None
 
 
+def _as_judged(kernel: "BoundKernel") -> AbstractContextManager[Any]:
+    """Autocast as it was when the kernel was judged.
+
+    A graph may switch it midway, and a backend turns it off. A match's dtypes show that the work is the same.
+    """
+    device, dtype = kernel.binding.guard.device_type, kernel.binding.guard.forms[0].autocast
+    if autocast_dtype(device) == dtype:
+        return nullcontext()
+    return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
 def _replace(match: Match, kernel: "BoundKernel") -> None:
     given = list(map(value_of, match.inputs))
     if free_unbacked_symbols(given):  # no guard can hold for a size that depends on the data
@@ -72,7 +85,7 @@ def _replace(match: Match, kernel: "BoundKernel") -> None:
     # Autograd may save for a kernel what it did not for the original.
     if match.needs_gradients and are_written_after(match.place, [*match.inputs, *match.outputs]):
         return
-    with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients):
+    with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients), _as_judged(kernel):
         fakes = [fake.detach().requires_grad_(fake.requires_grad) for fake in given]
         guard = kernel.binding.guard.finish_check(start_check(FakeTensor))
         if kernel.error is not None or not guard(None, fakes, {}, True):
@@ -103,9 +116,11 @@ def _order(node: fx.Node) -> tuple[int, ...]:
 def _may_support(kernel: "BoundKernel", fakes: Tensors) -> bool:
     """A `supports` that needs real tensors is asked on each call alone."""
     supports, adapter = kernel.supports, kernel.binding.adapter
+    if supports is None:
+        return True
     try:
-        calls = Adapter(adapter.calls).arguments(None, fakes, {}) if adapter else [(list(fakes), {})]
-        return supports is None or all(supports(*args, **kwargs) for args, kwargs in calls)
+        answers = Adapter(adapter.calls).caller(supports)(None, fakes, {}) if adapter else supports(*fakes)
+        return all(_listed(answers))
     except Exception:
         return True
 
@@ -127,7 +142,8 @@ def _trains(kernel: "BoundKernel", fakes: Tensors) -> bool:
 
 def _traced(kernel: "BoundKernel", orders: Sequence[int]) -> Callable[..., list[torch.Tensor]]:
     def region_kernel(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        return _laid_out(kernel.run(None, tensors, {}), orders)
+        with _as_judged(kernel):
+            return _laid_out(kernel.run(None, tensors, {}), orders)
 
     return region_kernel
 
@@ -148,13 +164,15 @@ def _laid_out(result: Any, orders: Sequence[int]) -> list[torch.Tensor]:
 
 
 def _call_original(key: str, tensors: Tensors, orders: Sequence[int]) -> list[torch.Tensor]:
-    original = _called[key].original
-    assert original is not None
-    return _laid_out(original(*tensors), orders)
+    kernel = _called[key]
+    assert kernel.original is not None
+    with _as_judged(kernel):
+        return _laid_out(kernel.original(*tensors), orders)
 
 
 def _call(key: str, tensors: Tensors, orders: Sequence[int]) -> list[torch.Tensor]:
-    result = _called[key].offer(None, tensors, {})
+    with _as_judged(_called[key]):
+        result = _called[key].offer(None, tensors, {})
     if result is DECLINED:
         return _call_original(key, tensors, orders)
     outputs: list[torch.Tensor] = []

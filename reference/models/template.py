@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 def workload(device: torch.device) -> tuple[nn.Module, tuple[Tensor]]:
     # Use the dtype that you run in production: kernels are tuned and checked for it.
+    # For mixed precision, keep float32 here, and add autocast = "bfloat16" to the table above.
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
 
     # Build your model here, on `device`. Random weights will do unless its speed depends on them.
