@@ -81,9 +81,6 @@ class _Server:
         env = worker_environment(device) | {
             "PYTHONHASHSEED": str(hash_seed),
             "KINETO_LOG_LEVEL": "6",
-            # By default glibc tunes these from a process's past, and a side can stay on the slow path.
-            "MALLOC_MMAP_THRESHOLD_": os.environ.get("MALLOC_MMAP_THRESHOLD_", str(32 << 20)),
-            "MALLOC_TRIM_THRESHOLD_": os.environ.get("MALLOC_TRIM_THRESHOLD_", str(1 << 30)),
         }
         places = [checkout.user_top, checkout.top, checkout.project.folder, *map(os.path.abspath, sys.path)]
         with theirs:

@@ -186,6 +186,10 @@ def worker_environment(device: torch.device) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(search),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TRITON_INTERPRET": "1" if device.type == "cpu" else "0",
+        # glibc tunes these from a process's past. One side could then pay for page faults that the other is
+        # spared, which has made a CPU's 1.03× read as 1.15×.
+        "MALLOC_MMAP_THRESHOLD_": os.environ.get("MALLOC_MMAP_THRESHOLD_", str(32 << 20)),
+        "MALLOC_TRIM_THRESHOLD_": os.environ.get("MALLOC_TRIM_THRESHOLD_", str(1 << 30)),
     }
 
 
