@@ -111,6 +111,7 @@ def test_the_search_tries_each_variant_first_and_climbs_to_the_best_that_fits(se
         (lambda: SimulatedJudge(lambda **_: 95, noise=0.1), 60, "plateau", PLATEAU, False),  # or too unsure
         (lambda: SimulatedJudge(lambda **_: 300), 60, "plateau", 3, False),
         (lambda: SimulatedJudge(lambda **_: 50, floor_us=47), 60, "ceiling", 1, True),
+        (lambda: SimulatedJudge(lambda **_: 99.5, floor_us=500), 60, "plateau", PLATEAU, False),  # misread
         (lambda: SimulatedJudge(lambda **_: 50), 0, "time", 0, False),
     ],
 )

@@ -17,6 +17,7 @@ from autokernel_ci.reporting.figures import duration, interval
 
 MIN_GAIN = 1.01  # over the best so far, with an interval that excludes 1
 NEAR_CEILING = 90.0  # percent
+PAST_CEILING = 125.0  # an original this fast shows that the ceiling was measured on a busy machine
 PLATEAU = 8  # tunings in a row that keep nothing
 HOPELESS = 3  # the same, when the best of them is far behind the original
 FAR_BEHIND = 0.85
@@ -140,8 +141,10 @@ class Loop:
         rows = self.journal.this_run
         if time.monotonic() >= min(self.deadline, self.last_start):
             raise Stop("time")
-        if rows and ((self.journal.best_row or self.journal.rows[0]).pct_peak or 0) >= NEAR_CEILING:
-            raise Stop("ceiling")
+        if rows:
+            original, best = self.journal.rows[0], self.journal.best_row or self.journal.rows[0]
+            if (best.pct_peak or 0) >= NEAR_CEILING and (original.pct_peak or 0) < PAST_CEILING:
+                raise Stop("ceiling")
         idle = list(itertools.takewhile(lambda row: not row.kept, reversed(rows)))
         if tag == IDEA:
             stalled = sum(row.tag == IDEA for row in idle) >= IDEAS_PLATEAU
