@@ -81,6 +81,14 @@ def test_no_config_is_not_the_same_as_a_broken_one(tmp_path):
             project_if_configured(tmp_path)
 
 
+def test_a_subfolder_is_told_where_the_project_is(tmp_path):
+    load(tmp_path, FACTORY)
+    (tmp_path / "src").mkdir()
+    with pytest.raises(NotConfigured) as caught:
+        load_project(tmp_path / "src")
+    assert str(caught.value).endswith(f"Run from {tmp_path}")
+
+
 def test_choosing_workloads(tmp_path):
     project = load(tmp_path, FACTORY + FACTORY.replace(".chat]", ".embed]"))
     assert (project.workload_names(), project.workload_names("embed")) == (["chat", "embed"], ["embed"])

@@ -41,6 +41,16 @@ def test_the_base_is_the_merge_base(history):
     assert (revisions.base, revisions.changed) == (fork, ["workloads.py"])
 
 
+def test_a_config_that_head_lacks_is_told_from_one_that_is_elsewhere(history):
+    history.commit({"src/model.py": ""})
+    with pytest.raises(CannotRun, match=f"Run from {history.top}"):
+        Revisions.find(history.top / "src", "main").head_config()
+    history.commit({"pyproject.toml": "[project]"})
+    (history.top / "pyproject.toml").write_text(CONFIG)
+    with pytest.raises(CannotRun, match=r"so commit pyproject\.toml"):
+        Revisions.find(history.top, "main").head_config()
+
+
 @pytest.mark.parametrize("ref", ["main", "origin/main"])
 def test_a_shallow_clone_fetches_what_it_lacks(history, ref):
     fork = diverge(history)

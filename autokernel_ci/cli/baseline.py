@@ -33,7 +33,9 @@ def baseline(
         found = [read_baseline(path) for path in sorted((project.root / FOLDER).glob("*.json"))]
         _show(list(filter(None, found)), report)
         if not found:
-            report.lines = ["No figures are accepted yet. `autokernel-ci baseline --accept` proposes some."]
+            report.lines = [
+                "No figures are accepted yet. Run `autokernel-ci baseline --accept`, and merge its branch."
+            ]
 
 
 def _accept(project: "Project", device: str | None, report: Report) -> None:

@@ -1,5 +1,6 @@
 """`nightly` and `publish`."""
 
+import logging
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 BRANCH_SECONDS = 6  # kept back for drawing reports and committing
 NO_CHORES = "With uncommitted changes, a night closes nothing and proposes no unbinding or baseline."
 DIRTY = "Measured with uncommitted changes, which this branch does not hold."
+log = logging.getLogger(__name__)
 
 
 def nightly(
@@ -50,6 +52,8 @@ def nightly(
         project = load_project(Path.cwd())
         names = project.workload_names(workload)
         repository = open_repository(project)
+        if repository.has_uncommitted_changes():
+            log.warning("There are uncommitted changes. They are measured, but no branch will hold them.")
         chosen_agent, delivery = make_agent(project, agent), Delivery(repository, project)
         report.data = {"improvements": [], "sites": [], "workloads": [], "memory": delivery.remembered}
         nights = []

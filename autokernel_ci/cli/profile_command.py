@@ -75,7 +75,7 @@ def _site_json(site: "Site", workload: str) -> dict[str, Any]:
 
 
 def _describe(found: "Profile", report: Report) -> None:
-    from autokernel_ci.reporting.figures import duration
+    from autokernel_ci.reporting.figures import count, duration
 
     shown = [site for site in found.sites if site.total_share >= SHOWN_SHARE]
     report.lines.append(f"{found.workload}: {duration(found.step_us)} an eager step\n")
@@ -95,9 +95,8 @@ def _describe(found: "Profile", report: Report) -> None:
     report.table(
         ["site", "family", "share", "with nested", "calls", "a call", "floor", "bound"], rows, (2, 3, 4, 5, 6)
     )
-    more = f" --json lists {len(found.sites) - len(shown)} smaller sites too." * (
-        len(shown) < len(found.sites)
-    )
+    hidden = len(found.sites) - len(shown)
+    more = f" --json lists {count(hidden, 'smaller site')} too." if hidden else ""
     report.lines.append(f"\nNo site covers {found.uncovered:.1%} of the time.{more}")
     if found.launch_bound:
         report.lines.append(

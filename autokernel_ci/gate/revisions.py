@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from autokernel_ci.project.config import Config, NotConfigured, parse_config
+from autokernel_ci.project.config import Config, NotConfigured, load_project, parse_config
 from autokernel_ci.project.git import GitError, Repository
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -39,7 +39,13 @@ class Revisions:
         return cls(repository, project, base, head, list(filter(None, names.split("\0"))), config, problem)
 
     def head_config(self) -> Config:
-        return _config_at(self.repository, self.head, self.project)
+        try:
+            return _config_at(self.repository, self.head, self.project)
+        except NotConfigured:
+            load_project(self.repository.top / self.project)  # says what is wrong if the tree has none either
+            raise NotConfigured(
+                f"commit {self.head[:12]} has no config. The gate reads commits, so commit pyproject.toml"
+            ) from None
 
     def following_renames(self) -> tuple["Revisions", dict[str, str]]:
         """Gives the base's workloads the names that they have at HEAD. Also returns each one's old name."""
@@ -69,9 +75,7 @@ class Revisions:
 def _config_at(repository: Repository, commit: str, project: PurePosixPath) -> Config:
     content = repository.read_file(commit, str(project / "pyproject.toml"))
     if content is None:
-        raise NotConfigured(
-            f"commit {commit[:12]} has no {project / 'pyproject.toml'}. The gate reads commits, so commit it"
-        )
+        raise NotConfigured
     return parse_config(content)
 
 

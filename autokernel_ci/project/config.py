@@ -1,5 +1,6 @@
 """Reads `[tool.autokernel]` from the `pyproject.toml` of the working directory."""
 
+import contextlib
 import difflib
 import re
 import tomllib
@@ -186,9 +187,20 @@ def project_if_configured(folder: Path) -> Project | None:
         return None
 
 
+def _configured_above(folder: Path) -> Path | None:
+    """The nearest folder around this one that holds a project, for a message."""
+    for parent in folder.resolve().parents:
+        with contextlib.suppress(OSError, CannotRun), (parent / "pyproject.toml").open("rb") as file:
+            parse_config(file.read(MAX_BYTES + 1))
+            return parent
+    return None
+
+
 def load_project(folder: Path) -> Project:
     path = folder / "pyproject.toml"
     if not path.is_file():
+        if above := _configured_above(folder):
+            raise NotConfigured(f"{folder} has no pyproject.toml. Run from {above}")
         raise NotConfigured(
             f"{folder} has no pyproject.toml. Run from your repository's root, with:\n{EXAMPLE}"
         )

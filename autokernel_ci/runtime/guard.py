@@ -137,10 +137,11 @@ class Guard:
 
     def describe(self) -> list[str]:
         words = [f"called as ({_describe_form(form)})" for form in self.forms]
-        if self.min_elements > 1:
-            words.append(f"the first tensor has at least {self.min_elements:,} elements")
         if self.max_elements is not None:
-            words.append(f"the first tensor has at most {self.max_elements:,} elements")
+            sizes = dict.fromkeys(f"{size:,}" for size in (self.min_elements, self.max_elements))
+            words.append(f"the first tensor has {' to '.join(sizes)} elements")
+        elif self.min_elements > 1:
+            words.append(f"the first tensor has at least {self.min_elements:,} elements")
         if not self.backward:
             words.append("no gradient is needed")
         if not self.compiles:
