@@ -76,7 +76,8 @@ def test_a_cuda_build_keeps_the_compiler_s_output(tmp_path, monkeypatch):
 def print_ptx_for_hopper():
     import triton
     import triton.language as tl
-    from test_starters_triton import compile_instead_of_launching, starter
+    from test_starters_triton import starter
+    from triton_modes import compile_instead_of_launching
 
     @triton.jit
     def matmul_kernel(a, b, out):

@@ -1,18 +1,13 @@
-"""The fused projection and loss: its starters under the judge's rule, in graphs, and the sites that it fits.
-
-Triton picks its mode when it is imported, so its checks with no GPU run this file in a process of their own.
-"""
+"""The fused projection and loss: its starters under the judge's rule, in graphs, and its sites."""
 
 import math
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from triton_modes import SHARED_MEMORY, compile_instead_of_launching, run_check
 
 from autokernel_ci.judge.compare import Expected, compare
 from autokernel_ci.judge.outcome import Outcome
@@ -141,24 +136,19 @@ def interpret():
     check_graphs(kernel, torch.bfloat16, "cpu")
 
 
-def compile_for_hopper():
-    from test_starters_triton import SHARED_MEMORY, compile_instead_of_launching
-
-    compiled, kernel = compile_instead_of_launching(), starter("kernels")
+def compile_for(arch):
+    arch, kernel = int(arch), starter("kernels")
+    compiled, kernel._card = compile_instead_of_launching(arch), lambda x: (2, SHARED_MEMORY[arch])
     kernel.kernel_fn(*with_gradients(inputs(torch.bfloat16, 130, 128, 601), (0, 1)))
-    assert kernel.fits(SHARED_MEMORY[90], 2)
-    assert all(binary.metadata.shared <= SHARED_MEMORY[90] for binary in compiled)
+    assert kernel.fits(SHARED_MEMORY[arch], 2)
+    assert all(binary.metadata.shared <= SHARED_MEMORY[arch] for binary in compiled)
     (ptx,) = (binary.asm["ptx"] for binary in compiled if binary.name == "tiles_kernel")
-    assert "wgmma" in ptx and "cp.async.bulk.tensor" in ptx
+    assert "wgmma" in ptx and "cp.async.bulk.tensor" in ptx if arch >= 90 else "mma.sync" in ptx
 
 
-@pytest.mark.parametrize("name", ["interpret", "compile_for_hopper"])
+@pytest.mark.parametrize("name", ["interpret", "compile_for 90", "compile_for 80", "compile_for 89"])
 def test_the_triton_starter_with_no_gpu(name):
-    pytest.importorskip("triton")
-    env = os.environ | {"TRITON_INTERPRET": str(int(name == "interpret"))}
-    command = [sys.executable, "-Wignore::RuntimeWarning", __file__, name]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_check(__file__, name)
 
 
 def test_the_cpu_starter():
@@ -226,8 +216,3 @@ def test_graphs_on_a_gpu():
         replayed = kernel._operator(*args)
     graph.replay()
     torch.testing.assert_close(replayed, expected, rtol=0, atol=0)
-
-
-if __name__ == "__main__":
-    torch.manual_seed(1)
-    globals()[sys.argv[1]]()

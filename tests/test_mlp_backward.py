@@ -1,16 +1,11 @@
-"""The Triton MLP's backward: its routes, its frozen weights, and what it keeps.
+"""The Triton MLP's backward: its routes, its frozen weights, and what it keeps."""
 
-Triton picks its mode when it is imported, so the interpreter runs this file in a process of its own.
-"""
-
-import os
-import subprocess
-import sys
 from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 from starter_checks import ROOT, assert_gradients_right
+from triton_modes import run_check
 
 from autokernel_ci.runtime.kernel_file import load_kernel
 
@@ -72,11 +67,14 @@ def test_only_gate_and_up_are_kept(compiles):
     assert count_kept(function, arguments((128, 8, 24), torch.float16, "cpu")) == 2
 
 
+def interpret():
+    check_route(ROUTES[0], CALLS, (128, 64, 72), torch.float16, "cpu")
+    check_route(ROUTES[0], CALLS[:1], (130, 8, 264), torch.float16, "cpu")
+    check_route(ROUTES[1], CALLS[:1], (9, 8, 24), torch.float16, "cpu")
+
+
 def test_in_the_interpreter():
-    pytest.importorskip("triton")
-    command = [sys.executable, "-Wignore::RuntimeWarning", __file__]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_check(__file__, "interpret")
 
 
 @pytest.mark.gpu
@@ -92,10 +90,3 @@ def test_inductor_keeps_only_gate_and_up():
     args = arguments((300, 72, 264), torch.bfloat16, "cuda")
     assert count_kept(function, args) == 2
     assert_gradients_right("fused_mlp", function, args, passes=1)
-
-
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    check_route(ROUTES[0], CALLS, (128, 64, 72), torch.float16, "cpu")
-    check_route(ROUTES[0], CALLS[:1], (130, 8, 264), torch.float16, "cpu")
-    check_route(ROUTES[1], CALLS[:1], (9, 8, 24), torch.float16, "cpu")

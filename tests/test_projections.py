@@ -1,17 +1,11 @@
-"""The projections family: what it recognises, and its starters.
-
-Triton picks its mode when it is imported, so its interpreter runs this file in a process of its own.
-"""
-
-import os
-import subprocess
-import sys
+"""The projections family: what it recognises, and its starters."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from starter_checks import ROOT, assert_near, widened
 from torch import nn
+from triton_modes import SHARED_MEMORY, compile_instead_of_launching, run_check
 
 from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import family_named
@@ -104,11 +98,20 @@ def interpret():
         assert not kernel.supports(x, w, w)
 
 
-def test_triton_in_the_interpreter():
-    pytest.importorskip("triton")
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def compile_for(arch):
+    arch, kernel = int(arch), starter("kernels")
+    compiled, kernel._card = (
+        compile_instead_of_launching(arch),
+        lambda x: (1, SHARED_MEMORY[arch], arch >= 90),
+    )
+    kernel.kernel_fn(*call((512, 512), (512, 256, 256), (0,), torch.bfloat16))
+    assert kernel.fits(SHARED_MEMORY[arch], 2) and compiled[0].metadata.shared <= SHARED_MEMORY[arch]
+    assert ("cp.async.bulk.tensor" if arch >= 90 else "mma.sync") in compiled[0].asm["ptx"]
+
+
+@pytest.mark.parametrize("name", ["interpret", "compile_for 90", "compile_for 80", "compile_for 89"])
+def test_the_triton_starter_with_no_gpu(name):
+    run_check(__file__, name)
 
 
 @pytest.mark.usefixtures("needs_nvcc")
@@ -163,7 +166,3 @@ def test_compiles_and_replays_in_a_cuda_graph(folder, rows):
     graph.replay()
     assert_right(first, args)
     assert_right(second, [first[0], *args[1:]])
-
-
-if __name__ == "__main__":
-    interpret()

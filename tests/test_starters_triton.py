@@ -1,12 +1,4 @@
-"""The Triton starters with no GPU: run in the interpreter, and compiled for Hopper and the cards before it.
-
-Triton picks its mode when it is imported, so each check runs this file in a process of its own.
-"""
-
-import os
-import subprocess
-import sys
-from types import SimpleNamespace
+"""The Triton starters with no GPU: run in the interpreter, and compiled for Hopper and older cards."""
 
 import pytest
 import torch
@@ -21,10 +13,9 @@ from starter_checks import (
     check_starter,
     trained,
 )
+from triton_modes import SHARED_MEMORY, compile_instead_of_launching, run_check
 
 from autokernel_ci.runtime.kernel_file import load_kernel
-
-SHARED_MEMORY = {90: 232448, 89: 101376, 80: 166912}
 
 
 def starter(family, **values):
@@ -47,23 +38,6 @@ def interpret_backward():
             check_starter(
                 kernel, family, torch.float16 if family == "fused_mlp" else torch.float32, "cpu", True
             )
-
-
-def compile_instead_of_launching(arch=90):
-    """Make every launch compile for `arch` and run nothing. Returns the list of what was compiled."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        )
-    )
-    compiled, run = [], triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
-    return compiled
 
 
 def compile_for_hopper():
@@ -99,12 +73,4 @@ def compile_for_older(arch):
     ["interpret", "interpret_backward", "compile_for_hopper", "compile_for_older 80", "compile_for_older 89"],
 )
 def test_starters(check):
-    pytest.importorskip("triton")
-    env = os.environ | {"TRITON_INTERPRET": str(int(check.startswith("interpret")))}
-    command = [sys.executable, "-Wignore::RuntimeWarning", __file__, *check.split()]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    run_check(__file__, check)
