@@ -293,7 +293,9 @@ def test_kernels_loads_an_export_and_it_matches_the_reference(tmp_path, folder, 
     arguments = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
     reference = runpy.run_path(str(ROOT / "reference" / f"{family}.py"))["reference"]
     torch.save((arguments, reference(*(x.float() for x in arguments))), tmp_path / "call.pt")
-    export_kernel(ROOT / folder / f"{family}.py", "exported", tmp_path / "out")
+    is_slow_to_build = (folder, family) == ("cuda", "flash_attention")
+    archs = ["{}.{}".format(*torch.cuda.get_device_capability())] * is_slow_to_build
+    export_kernel(ROOT / folder / f"{family}.py", "exported", tmp_path / "out", archs)
     (tmp_path / "use.py").write_text(THROUGH_KERNELS)
     done = subprocess.run(
         [sys.executable, "use.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300

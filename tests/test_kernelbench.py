@@ -15,7 +15,7 @@ from autokernel_ci.interop.kernelbench import matching, outline, runner
 from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
 from autokernel_ci.interop.kernelbench.matching import match_family
 from autokernel_ci.interop.kernelbench.model_new import model_new
-from autokernel_ci.interop.kernelbench.models import draw_inputs
+from autokernel_ci.interop.kernelbench.models import build, draw_inputs
 from autokernel_ci.interop.kernelbench.results import read_results, solution_path
 from autokernel_ci.interop.kernelbench.scores import scores
 from autokernel_ci.interop.kernelbench.site import as_site
@@ -106,16 +106,19 @@ def test_search_skips_a_huge_problem_of_no_family_with_no_sandbox(tmp_path, monk
         ("x.T @ y.T", [(30, 20), (40, 30)], "matmul"),
         ("x @ y", [(6, 20, 30), (30, 40)], "matmul"),
         ("x.sum(1, keepdim=True)", [(6, 20, 30)], "reduce"),
+        ("self.linear(x)", [(6, 20, 30)], "matmul"),
     ],
 )
 def test_a_match_is_written_as_a_model_that_gives_the_same(tmp_path, forward, shapes, family):
-    with opened(task(forward, shapes), tmp_path, ()) as problem:
+    init = "self.linear = nn.Linear(30, 40)" if "linear" in forward else "pass"
+    with opened(task(forward, shapes, init), tmp_path, ()) as problem:
         found, adapter = match_family(problem.outline)
         module, written = problem.outline.module, {"__name__": "solution"}
         source = model_new(problem.outline.task, Candidate({"kernel.py": plain_kernel(found)}), adapter)
         exec(source, written)
         inputs = module.get_inputs()
-        torch.testing.assert_close(written["ModelNew"]()(*inputs), module.Model()(*inputs))
+        new, old = (build(module, kind, CPU) for kind in (written["ModelNew"], module.Model))
+        torch.testing.assert_close(new(*inputs), old(*inputs))
     assert found == family and "autokernel_ci" not in source
 
 
@@ -226,4 +229,5 @@ def test_an_agent_gets_the_users_program_and_the_addendum(tmp_path):
 def test_search_solves_a_softmax_with_a_kernel_of_its_own(tmp_path):
     run = runner_in(tmp_path, SearchAgent(), torch.device("cuda", 0))
     result = run.run(task("x.softmax(1)", [(1024, 4096)]))
-    assert result.own_kernel and result.strict.correctness == "PASS" and result.kernelbench.speedup
+    assert result.own_kernel and result.strict and result.strict.correctness == "PASS", result
+    assert result.kernelbench.speedup and result.strict.speedup
