@@ -58,8 +58,7 @@ class StandIn:
         if isinstance(result, Exception):
             self.alive = False
             raise result
-        self.times[name] = result
-        fault = result if isinstance(result, str) else ""
+        self.times[name], fault = (1, result) if isinstance(result, str) else (result, "")
         return Side(name, Comparison(fault), {path.parent.name: 1 for path in files})
 
     def speedup(self, before, after, seconds):
@@ -169,6 +168,11 @@ def test_a_way_that_fails_costs_nothing_else(conclude, ways, events, advised):
     assert judge.events == ["worker", *events]
     assert (done.outcome.run_advice and done.outcome.run_advice.run) == advised
     assert len(done.proposals) == 1 and done.outcome.figures and not done.failures and not done.notes
+
+
+def test_compile_is_shown_but_not_advised_if_its_outputs_are_not_eager_s(conclude):
+    done = conclude(StandIn("eager", {"cuda-graph": 100, "compile": "other masks"}), MODULE)
+    assert done.proposals[0].improvement.compile_speedup == speedup(100, 1) and not done.outcome.run_advice
 
 
 @pytest.mark.parametrize("last", [OutOfTime(), DEAD])

@@ -12,7 +12,9 @@ from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, Side, one_process
 from autokernel_ci.judge.compare import Expected, compare
 from autokernel_ci.judge.correctness import read_outcome
+from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.judge.workers import Rejected
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.gate_report import Subject
 from autokernel_ci.runtime.binding import binding_files
 
@@ -93,13 +95,20 @@ def _examine(subject: Subject, head: Side, edited: dict[str, str]) -> None:
 
 def _model_fault(side: Side, name: str, bound: bool) -> str:
     seed = secrets.randbits(32)
+
+    def outcome(bound: bool) -> Outcome:
+        with one_process(side) as process:
+            process.call("build", name, bound)
+            return read_outcome(process.call("outcome", seed))
+
     with one_process(side) as process:
         reference: Any = process.call("expected", name, seed)
-    with one_process(side) as process:
-        process.call("build", name, bound)
-        got = process.call("outcome", seed)
     try:
-        expected = Expected(**reference["rest"] | {"original": read_outcome(reference)})
-        return compare(read_outcome(got), expected).fault
+        expected, got = Expected(**reference["rest"] | {"original": read_outcome(reference)}), outcome(bound)
+        fault = compare(got, expected).fault
+        if fault and compiles(side.checkout.project.config.workloads[name].run):
+            plain = outcome(bound=False)  # compiled, even this may differ from eager
+            return compare(got, expected.around(plain)).fault
+        return fault
     except (Rejected, TypeError, KeyError, AttributeError):
         raise Failed(side.name, "its process sent something that is no result") from None

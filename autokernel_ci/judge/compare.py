@@ -6,7 +6,7 @@ closer than the rounding of its dtype and of an fp32 sum allows.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,20 @@ class Expected:
     length: int  # the longest sum that the call could hold
     eps: float = 0.0  # of the working precision, where it is coarser than an output's own
 
+    def around(self, outcome: Outcome) -> "Expected":
+        """The same allowance, around another result of the user's own code."""
+        if _form_fault(outcome, self.original):
+            return self
+        values = {name: outcome.values[name].to(own.device) for name, own in self.original.values.items()}
+        exact, nudged = {}, {}
+        for name, own in self.original.values.items():
+            old = self.exact.get(name, own)
+            exact[name] = values[name].to(old.dtype)
+            if own.is_floating_point() or own.is_complex():
+                errors = ((x.to(old.dtype) - old).abs() for x in (own, self.nudged.get(name, own)))
+                nudged[name] = exact[name] + torch.maximum(*errors)
+        return replace(self, original=replace(self.original, values=values), exact=exact, nudged=nudged)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -42,10 +56,12 @@ def compare(got: Outcome, expected: Expected) -> Comparison:
         for name, own in expected.original.values.items()
         if own.numel()
     ]
+    # An output that is 0 but for rounding, as the gradient of a key's bias is, has no relative error to show.
+    telling = [result for result in results if result.original_error < 1] or results
     return Comparison(
         next((result.fault for result in results if result.fault), ""),
-        max((result.error for result in results), default=0.0),
-        max((result.original_error for result in results), default=0.0),
+        max((result.error for result in telling), default=0.0),
+        max((result.original_error for result in telling), default=0.0),
     )
 
 
@@ -76,7 +92,7 @@ def _form_fault(got: Outcome, original: Outcome) -> str:
 
 def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Comparison:
     own = expected.original.values[name]
-    exact = expected.exact.get(name, own)
+    exact, nudged = expected.exact.get(name, own), expected.nudged.get(name, own)
     shape = expected.original.shapes[name]
 
     def at(index: torch.Tensor) -> str:
@@ -87,7 +103,7 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
         return f"{where} is {got[index].item():.6g}, expected {exact[index].item():.6g}"
 
     if own.is_complex():
-        got, own, exact = (torch.view_as_real(x).flatten() for x in (got, own, exact))
+        got, own, exact, nudged = (torch.view_as_real(x).flatten() for x in (got, own, exact, nudged))
     if not own.is_floating_point():
         wrong = got != exact
         allowed = NORM_MULTIPLE * int((own != exact).sum())
@@ -107,7 +123,7 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
 
     size, error, own_error = exact.to(wide).abs().nan_to_num_(0, 0).mul_(finite), distance(got), distance(own)
     if name in expected.nudged:
-        own_error = torch.maximum(own_error, distance(expected.nudged[name]))
+        own_error = torch.maximum(own_error, distance(nudged))
     info, count = torch.finfo(own.dtype), own.numel()
     # One rounding is eps / 4.5 by norm. Few elements give the original little chance to show its own error.
     rounding = max(info.eps, expected.eps) * (0.6 + 2 / math.sqrt(count))

@@ -1,6 +1,7 @@
 """The whole model, with and without bindings, side by side in a fresh process."""
 
 import gc
+import logging
 import math
 import random
 import secrets
@@ -18,10 +19,12 @@ from autokernel_ci.judge import stats
 from autokernel_ci.judge.compare import Comparison, Expected, compare
 from autokernel_ci.judge.correctness import read_outcome
 from autokernel_ci.judge.model_oracle import expected_outputs
+from autokernel_ci.judge.outcome import Outcome
 from autokernel_ci.judge.workers import Rejected, Server, Worker
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.runs import compiles
 from autokernel_ci.project.tensors import named_tensors
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.project.workload import load_workload
@@ -33,6 +36,7 @@ MIN_PAIRS = 20  # unless time runs out first
 PRECISION = 0.003
 WRONG = "wrong outputs"  # the kind of a rejection that no noise or busy card explains
 _WARM_UP_SECONDS = 1800  # torch.compile of a large model
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,34 @@ class Side:
     unused: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass
+class Expectations:
+    """Compiled code draws other dropout masks, and may round otherwise where a model magnifies that."""
+
+    eager: Expected
+    compiled: Expected | None = None  # around the compiled model's outputs, if those are not eager's
+
+    def of(self, run: str) -> Expected:
+        return self.compiled if self.compiled and compiles(run) else self.eager
+
+
 class Verifier:
-    def __init__(self, worker: Worker, expected: Expected, seed: int, run: str) -> None:
+    def __init__(self, worker: Worker, expected: Expectations, seed: int, run: str) -> None:
         self._worker, self._expected, self._seed, self._run = worker, expected, seed, run
+        self._runs: dict[str, str] = {}  # of each side
+        self._has_kernels = False
         self._rng = random.Random(seed)
         self._step_seconds = 0.0
         self._times: dict[str, list[float]] = defaultdict(list)  # of each side's settled steps
 
     def add(self, name: str, files: Sequence[Path], run: str | None = None) -> Side:
         """Raises Rejected if the bindings take the worker down, after which it is of no use."""
-        reply = self._worker.call("add", name, list(files), run or self._run, seconds=_WARM_UP_SECONDS)
-        comparison = self._check()
+        self._runs[name], self._has_kernels = run or self._run, self._has_kernels or bool(files)
+        reply = self._worker.call("add", name, list(files), self._runs[name], seconds=_WARM_UP_SECONDS)
+        comparison = self._check(name)
+        # Only a worker that no kernel has touched may say what is expected.
+        if comparison.fault and run is None and compiles(self._run) and not self._has_kernels:
+            comparison = self._follow_compiled(name, comparison)
         for site, error in reply["broken"].items():
             comparison = Comparison(f"the kernel for {site}: {error}")
         if comparison.fault and not files and run is None:
@@ -66,6 +87,15 @@ class Verifier:
             )
         self._step_seconds = max(self._step_seconds, self._step(name)[0] / 1e6)
         return Side(name, comparison, dict(reply["hits"]), dict(reply["unused"]))
+
+    def _follow_compiled(self, name: str, difference: Comparison) -> Comparison:
+        outcome = self._outcome()
+        if self._expected.compiled or self.add(f"{name} in eager", [], "eager").comparison.fault:
+            return difference
+        log.info("  compiled, the model differs from eager, so kernels are held to its own outputs")
+        self._expected.compiled = self._expected.eager.around(outcome)
+        self._step(name)
+        return self._check(name)
 
     def speedup(self, before: Side, after: Side, seconds: float) -> Speedup:
         """Steps in pairs, in random order, until the interval is narrow or `seconds` have passed."""
@@ -81,7 +111,7 @@ class Verifier:
                     pair == audited + 1
                     and name == after.name
                     and not after.comparison.fault
-                    and (fault := self._check().fault)
+                    and (fault := self._check(name).fault)
                 ):
                     raise Rejected("FAIL", f"a timed step is wrong: {fault}", WRONG)
             if pair >= stats.MIN_PAIRS:
@@ -104,7 +134,7 @@ class Verifier:
             self._step(side.name)
             if time.monotonic() > end:
                 break
-        return self._check().fault
+        return self._check(side.name).fault
 
     def time(self, side: Side, seconds: float) -> tuple[float, float]:
         """The middle of the side's timed steps so far, and its interval's half-width as a fraction."""
@@ -134,8 +164,12 @@ class Verifier:
             self._times[name].append(reported)
         return reported, seen
 
-    def _check(self) -> Comparison:
-        return compare(read_outcome(self._worker.call("outcome", self._seed)), self._expected)
+    def _check(self, name: str) -> Comparison:
+        """Of the last step, which was this side's."""
+        return compare(self._outcome(), self._expected.of(self._runs[name]))
+
+    def _outcome(self) -> Outcome:
+        return read_outcome(self._worker.call("outcome", self._seed))
 
 
 class ModelJudge:
@@ -162,7 +196,7 @@ class ModelJudge:
             preload = sorted({type(module).__module__ for module in workload.model.modules()})
             self._server = Server(folder, self._device, self._read_only, preload)
             cleanup.callback(self._server.close)
-            self._expected = expected_outputs(workload, self._seed)
+            self._expected = Expectations(expected_outputs(workload, self._seed))
             del workload  # the worker builds its own, and two may not fit
             gc.collect()
             torch.cuda.empty_cache()
@@ -171,6 +205,14 @@ class ModelJudge:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def follows_compiled(self, deadline: float) -> bool:
+        """Tries the model with no kernels. True if that has changed what is expected of them."""
+        if self._expected.compiled or not compiles(self.run):
+            return False
+        with self.verifier(deadline) as verifier:
+            verifier.add("original", [])
+        return self._expected.compiled is not None
 
     @contextmanager
     def verifier(self, deadline: float = math.inf) -> Iterator[Verifier]:

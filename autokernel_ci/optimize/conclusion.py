@@ -157,7 +157,8 @@ class Concluder:
         others.finish(whole.merged)
         found.other_runs = others.speedups
         if found.figures:
-            found.advice = advise(others.speedups, found.figures, found.together, config.min_speedup)
+            alike = {way: gain for way, gain in others.speedups.items() if way not in others.differing}
+            found.advice = advise(alike, found.figures, found.together, config.min_speedup)
         return found
 
     def _unpack(self, folder: Path, site: str, files: Mapping[str, bytes]) -> Path:

@@ -58,7 +58,10 @@ class WholeModel:
     def measure(self, afterwards: Afterwards) -> Findings:
         found = Findings()
         try:
-            if not self._try(found, afterwards):
+            is_right = self._try(found, afterwards)
+            if not is_right and self.judge.follows_compiled(self.deadline):
+                is_right = self._try(found, afterwards)
+            if not is_right:
                 found.failure = "it is wrong with its merged kernels"
                 self.merged, found.wrong = audit.without_wrong_kernels(self.judge, self.merged, self.deadline)
                 found.failure = ""

@@ -1,0 +1,74 @@
+"""What a whole model is held to, where its compiled form does not give eager's outputs."""
+
+import pytest
+import torch
+from binding_helpers import CPU, import_file, profiled
+from scratch_repository import ScratchRepository
+
+from autokernel_ci.judge.compare import Expected, compare
+from autokernel_ci.judge.outcome import Outcome
+
+
+def outcome(**tensors):
+    return Outcome.of(tensors, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_an_allowance_moves_without_growing(dtype):
+    exact, other, noise, more = torch.randn(4, 4096, dtype=dtype)
+    expected = Expected(outcome(y=exact + 1e-3 * noise), {"y": exact}, {}, 1)
+    moved = expected.around(outcome(y=other))
+    for centre, allowed in ((exact, expected), (other, moved)):
+        assert not compare(outcome(y=centre + 2e-3 * more), allowed).fault
+        assert "off by" in compare(outcome(y=centre + 3e-3 * more), allowed).fault
+    assert expected.around(outcome(y=other[1:])) is expected
+
+
+def test_an_output_that_is_only_rounding_does_not_set_the_reported_error():
+    y, noise = torch.randn(2, 4096)
+    original = outcome(y=y + 1e-3 * noise, zero=1e-5 * noise)
+    found = compare(original, Expected(original, {"y": y, "zero": 1e-9 * y}, {}, 1))
+    assert found.error == found.original_error == pytest.approx(1e-3, rel=0.1)
+
+
+MODEL = """
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(64, 1e-6)
+
+    def forward(self, x):
+        return (self.norm(x) * torch.rand_like(x)).square().mean()
+
+
+def w(device):
+    return Net(), (torch.randn(32, 64),)
+"""
+CONFIG = """
+[tool.autokernel]
+compare-compile = false
+
+[tool.autokernel.workloads.w]
+factory = "workloads.py:w"
+step = "train"
+run = "compile"
+"""
+KERNEL = "def kernel_fn(x, w, eps):\n    return {} * w * x / (x.square().mean(-1, True) + eps).sqrt()\n"
+
+
+def test_kernels_in_a_compiled_model_that_draws_random_numbers(tmp_path):
+    repository = ScratchRepository(tmp_path / "repository", MODEL, CONFIG)
+    found = profiled(*import_file(repository.folder / "workloads.py", "noisy").w(CPU), step="train")
+    found.bind(repository.folder, "RMSNorm", source=KERNEL.format(1.001))
+    assert "off by" in repository.run("verify", status=1)[0]
+    found.bind(repository.folder, "RMSNorm", source=KERNEL.format(1))
+    repository.git("add", "kernels")
+    repository.git("commit", "-m", "Merge a kernel")
+    printed, logged = repository.run("baseline", "--accept")
+    assert "held to its own outputs" in logged and "unbind" not in printed
+    (subject,) = repository.json("gate", "--base", "HEAD", "--accept-slowdown")["workloads"]
+    assert not subject["wrong_kernels"] and not any("differs" in doubt for doubt in subject["doubts"])
