@@ -1,5 +1,6 @@
 """`verify`."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from autokernel_ci.project.config import Project
 
 TIMING_SECONDS = 30
+log = logging.getLogger(__name__)
 
 
 def verify(
@@ -61,6 +63,7 @@ def _verify(
     from autokernel_ci.runtime.binding import binding_files
 
     result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
+    log.info("%s: checking and timing the whole model", name)
     with ModelJudge(project, name, device, [kernels]) as judge, judge.verifier() as verifier:
         base = verifier.add("original", [])
         try:

@@ -70,6 +70,9 @@ class Loop:
             row = self._row("baseline", "the original", Verdict("PASS", "", 0), latency, 1.0)
             self.journal.add(row.model_copy(update={"seed": None}))
             log.info("  the original takes %s, %.0f%% of the ceiling", duration(latency), row.pct_peak)
+            if (row.pct_peak or 0) >= PAST_CEILING:
+                advice = " Try OMP_NUM_THREADS=1." * (self.judge.problem.device.type == "cpu")
+                log.warning("  The machine was busy during the profile, so its ranking may be off.%s", advice)
 
     def experiment(
         self, candidate: Candidate, tag: str, description: str, owed: bool = False

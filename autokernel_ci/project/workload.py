@@ -112,7 +112,10 @@ class Workload:
     def _loss(self, result: Any) -> torch.Tensor:
         loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise CannotRun(f"workload {self.name}: a train step needs a scalar result, or one with `.loss`")
+            found = "; its loss is None, so the inputs may lack labels" * (loss is None)
+            raise CannotRun(
+                f"workload {self.name}: a train step needs a scalar result, or one with `.loss`{found}"
+            )
         if not loss.requires_grad:
             raise CannotRun(f"workload {self.name}: the loss depends on no weight that requires a gradient")
         return loss

@@ -11,6 +11,7 @@ HEADER = ["workload", "measure", "base", "head", "change", "95% interval", "limi
 NUMERIC = (2, 3, 4, 5, 6, 7)
 MAX_TEXT = 50_000  # a comment holds 65,536 characters
 MAX_ROWS = 40
+_AGAIN = " Once this is merged, a night can propose a kernel for the code as it is then."
 Level = Literal["error", "warning", "notice"]
 _STATUS: dict[str, tuple[Level, str]] = {
     "new": ("notice", "is new, so there is nothing to compare it with"),
@@ -62,7 +63,8 @@ def findings(report: GateReport) -> list[Finding]:
 def notes(report: GateReport) -> list[str]:
     lines = [f"{subject.name}: {note}" for subject in report.workloads for note in subject.notes]
     if not report.accepted and any(row[-1] == "regression" for row in table(report)):
-        lines.append(f"If the slowdown is deliberate, label the pull request {LABEL} and run the gate again.")
+        again = "run the gate again, or pass --accept-slowdown"
+        lines.append(f"If the slowdown is deliberate, label the pull request {LABEL} and {again}.")
     if report.verdict == "inconclusive" and report.fail_on_inconclusive:
         lines.append(f"The base sets fail-on-inconclusive. The label {LABEL} lets such a run through.")
     return [*lines, *report.notes]
@@ -111,7 +113,7 @@ def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
         where = f" (at {', '.join(cause.paths)})" if any(cause.paths) else ""
         yield Finding(slow, f"{cause.site}{where} takes about {duration(cause.added_us)} more a step.")
     for site, reason in subject.stopped_bindings.items():
-        yield Finding("warning", f"{name}: the binding for {site} stopped engaging: {reason}.")
+        yield Finding("warning", f"{name}: the binding for {site} stopped engaging: {reason}.{_AGAIN}")
     for doubt in subject.doubts:
         yield Finding(unsure, f"{name}: {doubt}")
 
