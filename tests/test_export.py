@@ -15,6 +15,7 @@ import torch
 import yaml
 from forked_command import run_forked
 from hub_server import REPO, TOKEN, Hub
+from workflow_tools import missing
 
 from autokernel_ci.interop.hub import upload
 from autokernel_ci.interop.hub.export import export_kernel
@@ -50,7 +51,24 @@ extern "C" int __tvm_ffi_add(void*, const TVMFFIAny* args, int, TVMFFIAny*) {
 }
 """
 # By its distribution, since this repository's kernels/ folder imports under the same name.
-needs_kernels = pytest.mark.skipif(not any(distributions(name="kernels")), reason="needs the kernels package")
+HUB = Path(sys.prefix, "hub")  # `kernels` is kept apart, since transformers changes where it finds that
+
+
+@pytest.fixture
+def with_kernels(tmp_path):
+    """Runs a script in tmp_path, with the `kernels` package and without ours."""
+    if not any(distributions(name="kernels", path=[str(HUB), *sys.path])):
+        missing("needs the kernels package, which `make test` installs")
+
+    def run(script):
+        start = f"import sys\nsys.path.append({str(HUB)!r})\nsys.modules['autokernel_ci'] = None\n"
+        imports = "from pathlib import Path\nimport torch\nfrom kernels import get_local_kernel\n"
+        (tmp_path / "use.py").write_text(start + imports + script)
+        command = [sys.executable, "use.py"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+
+    return run
 
 
 def kernel(folder, text=PLAIN, **sources):
@@ -135,17 +153,19 @@ def test_a_cuda_export_picks_the_library_for_its_card(tmp_path, monkeypatch):
     assert module.kernel_fn(torch.ones(1)) == 7
 
 
-@needs_kernels
-def test_kernels_accepts_each_kind_of_build(tmp_path, monkeypatch):
-    from kernels import get_local_kernel
+EACH_KIND = """
+assert get_local_kernel(Path("plain")).kernel_fn(2) == 4
+assert get_local_kernel(Path("cpp"), backend="cpu").kernel_fn(torch.ones(1)) == 11
+assert get_local_kernel(Path("triton/build/torch-cuda")).supports
+"""
 
+
+def test_kernels_accepts_each_kind_of_build(tmp_path, monkeypatch, with_kernels):
     monkeypatch.setenv("AUTOKERNEL_CACHE", str(tmp_path / "cache"))
     export_kernel(kernel(tmp_path), "double", tmp_path / "plain")
     export_kernel(kernel(tmp_path, LAUNCHER.replace("= 3", "= 5"), cpp=SOURCE), "add", tmp_path / "cpp")
     export_kernel(ROOT / "kernels/reduce.py", "reduce", tmp_path / "triton")
-    assert get_local_kernel(tmp_path / "plain").kernel_fn(2) == 4
-    assert get_local_kernel(tmp_path / "cpp", backend="cpu").kernel_fn(torch.ones(1)) == 11
-    assert get_local_kernel(tmp_path / "triton/build/torch-cuda").supports
+    with_kernels(EACH_KIND)
 
 
 def test_every_starter_stands_alone():
@@ -269,13 +289,6 @@ def test_an_upload_is_refused_with_the_cause(hub, monkeypatch):
 
 
 THROUGH_KERNELS = """
-import sys
-from pathlib import Path
-
-sys.modules["autokernel_ci"] = None
-import torch
-from kernels import get_local_kernel
-
 kernel = get_local_kernel(Path("out"))
 arguments, expected = torch.load("call.pt", map_location="cuda")
 assert kernel.supports(*arguments)
@@ -284,11 +297,10 @@ for function in kernel.kernel_fn, torch.compile(kernel.kernel_fn, fullgraph=True
 """
 
 
-@needs_kernels
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["rmsnorm", "flash_attention"])
 @pytest.mark.parametrize("folder", ["kernels", "cuda"])
-def test_kernels_loads_an_export_and_it_matches_the_reference(tmp_path, folder, family):
+def test_kernels_loads_an_export_and_it_matches_the_reference(tmp_path, with_kernels, folder, family):
     shapes = [(67, 1024), (1024,)] if family == "rmsnorm" else [(2, 4, 256, 64)] * 3
     arguments = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
     reference = runpy.run_path(str(ROOT / "reference" / f"{family}.py"))["reference"]
@@ -296,8 +308,4 @@ def test_kernels_loads_an_export_and_it_matches_the_reference(tmp_path, folder, 
     is_slow_to_build = (folder, family) == ("cuda", "flash_attention")
     archs = ["{}.{}".format(*torch.cuda.get_device_capability())] * is_slow_to_build
     export_kernel(ROOT / folder / f"{family}.py", "exported", tmp_path / "out", archs)
-    (tmp_path / "use.py").write_text(THROUGH_KERNELS)
-    done = subprocess.run(
-        [sys.executable, "use.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+    with_kernels(THROUGH_KERNELS)
