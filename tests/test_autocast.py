@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from autokernel_ci.judge.model_oracle import expected_outputs
 from autokernel_ci.judge.problem import site_problem
 from autokernel_ci.optimize.extract import kernel_calls, plain_kernel
 from autokernel_ci.project.library import starter_path
+from autokernel_ci.runtime.binding import parse_binding
 
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
 SITES = ("Sequential", "Model.projections_region", "Model.attention_region", "Model.loss_region")
@@ -89,8 +91,24 @@ def test_a_site_that_turns_autocast_off_keeps_its_precision(lowers):
     """Its result is in fp32 either way."""
     head = Head(16, 50)
     head.lowers = lowers
-    site = profiled(head, (torch.randn(9, 16), torch.arange(9)), autocast="float16").site("Head")
+    site = profiled(head, (torch.randn(9, 16), torch.arange(9)), step="train", autocast="float16").site(
+        "Head"
+    )
     assert (site.family, site.adapter.casts) == ("linear_cross_entropy", lowers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_eager_inference_leaves_fp32_weights_to_autocast_s_cache(dtype):
+    site = profiled(nn.Linear(16, 8).to(dtype), (torch.randn(9, 16),), autocast="float16").site("Linear")
+    assert site.adapter.casts == (dtype == torch.float16)
+
+
+def test_a_merged_kernel_is_judged_again_with_the_casts_that_it_has(found):
+    casting = problem(found, "Sequential")
+    plain = replace(casting, adapter=casting.adapter.cast_to(None))
+    for stored in (plain, casting):
+        binding = parse_binding(stored.binding({}, stored.guard()).dumps().encode())
+        assert casting.as_bound_by(binding).adapter == plain.as_bound_by(binding).adapter == stored.adapter
 
 
 @pytest.mark.parametrize("trains", [False, True])

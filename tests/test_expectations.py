@@ -1,5 +1,7 @@
 """What a whole model is held to, where its compiled form does not give eager's outputs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from binding_helpers import CPU, import_file, profiled
@@ -16,12 +18,19 @@ def outcome(**tensors):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_an_allowance_moves_without_growing(dtype):
     exact, other, noise, more = torch.randn(4, 4096, dtype=dtype)
-    expected = Expected(outcome(y=exact + 1e-3 * noise), {"y": exact}, {}, 1)
+    expected = Expected(outcome(y=exact + 1e-3 * noise), {"y": exact}, {}, 1, draws=True)
     moved = expected.around(outcome(y=other))
     for centre, allowed in ((exact, expected), (other, moved)):
         assert not compare(outcome(y=centre + 2e-3 * more), allowed).fault
         assert "off by" in compare(outcome(y=centre + 3e-3 * more), allowed).fault
     assert expected.around(outcome(y=other[1:])) is expected
+
+
+def test_it_does_not_follow_a_compiled_model_that_is_wrong():
+    y = torch.randn(4096)
+    expected = Expected(outcome(y=y), {"y": y.double()}, {}, 1)
+    assert expected.around(outcome(y=1.01 * y)).is_moved and not expected.around(outcome(y=1.2 * y)).is_moved
+    assert not replace(expected, draws=True).around(outcome(y=y.sqrt())).is_moved
 
 
 def test_an_output_that_is_only_rounding_does_not_set_the_reported_error():
@@ -69,6 +78,6 @@ def test_kernels_in_a_compiled_model_that_draws_random_numbers(tmp_path):
     repository.git("add", "kernels")
     repository.git("commit", "-m", "Merge a kernel")
     printed, logged = repository.run("baseline", "--accept")
-    assert "held to its own outputs" in logged and "unbind" not in printed
+    assert "held to its own outputs" in logged and "wrong" not in printed
     (subject,) = repository.json("gate", "--base", "HEAD", "--accept-slowdown")["workloads"]
     assert not subject["wrong_kernels"] and not any("differs" in doubt for doubt in subject["doubts"])

@@ -173,6 +173,7 @@ def test_a_way_that_fails_costs_nothing_else(conclude, ways, events, advised):
 def test_compile_is_shown_but_not_advised_if_its_outputs_are_not_eager_s(conclude):
     done = conclude(StandIn("eager", {"cuda-graph": 100, "compile": "other masks"}), MODULE)
     assert done.proposals[0].improvement.compile_speedup == speedup(100, 1) and not done.outcome.run_advice
+    assert done.proposals[0].improvement.notes == [conclusion.DIFFERS]
 
 
 @pytest.mark.parametrize("last", [OutOfTime(), DEAD])

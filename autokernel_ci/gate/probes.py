@@ -146,9 +146,9 @@ def examine(project: Project, workload: Workload, folders: Mapping[str, str]) ->
         # A binding keeps the name that its workload had when it was made.
         site = sites.get(bound if owner in project.config.workloads else f"{workload.name}.{rest}")
         if site and not site.obstacle:
-            values = read_binding(folder / BINDING_FILE).values
-            candidate = Candidate.read(folder / KERNEL_FILE).with_values(values)
-            problem = site_problem(site, profile, workload)
+            binding = read_binding(folder / BINDING_FILE)
+            candidate = Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
+            problem = site_problem(site, profile, workload).as_bound_by(binding)
             with Judge(problem, Path(tempfile.mkdtemp()), project.visible()) as judge:
                 try:
                     faults[bound] = "".join(judge.check(candidate, 1))

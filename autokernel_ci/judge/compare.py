@@ -25,9 +25,11 @@ class Expected:
     nudged: dict[str, torch.Tensor]  # from inputs moved by a rounding error, to show the conditioning
     length: int  # the longest sum that the call could hold
     eps: float = 0.0  # of the working precision, where it is coarser than an output's own
+    draws: bool = False  # the step draws random numbers
+    is_moved: bool = False  # by `around`
 
     def around(self, outcome: Outcome) -> "Expected":
-        """The same allowance, around another result of the user's own code."""
+        """The same allowance, around the compiled model's result. Unchanged if that result is a fault."""
         if _form_fault(outcome, self.original):
             return self
         values = {name: outcome.values[name].to(own.device) for name, own in self.original.values.items()}
@@ -37,8 +39,13 @@ class Expected:
             exact[name] = values[name].to(old.dtype)
             if own.is_floating_point() or own.is_complex():
                 errors = ((x.to(old.dtype) - old).abs() for x in (own, self.nudged.get(name, own)))
-                nudged[name] = exact[name] + torch.maximum(*errors)
-        return replace(self, original=replace(self.original, values=values), exact=exact, nudged=nudged)
+                error, distance = torch.maximum(*errors), (exact[name] - old).abs()
+                nudged[name] = exact[name] + error
+                is_far = _size(distance) > max(0.1 * _size(old.abs()), 10 * _size(error))
+                if not torch.equal(values[name].isfinite(), own.isfinite()) or (is_far and not self.draws):
+                    return self
+        original = replace(self.original, values=values)
+        return replace(self, original=original, exact=exact, nudged=nudged, is_moved=True)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Comparison:
     fault: str = ""
     error: float = 0.0  # the largest over the outputs, by norm and relative
     original_error: float = 0.0
+    is_moved: bool = False  # the errors are against the compiled model, and not against higher precision
 
 
 def compare(got: Outcome, expected: Expected) -> Comparison:
@@ -62,6 +70,7 @@ def compare(got: Outcome, expected: Expected) -> Comparison:
         next((result.fault for result in results if result.fault), ""),
         max((result.error for result in telling), default=0.0),
         max((result.original_error for result in telling), default=0.0),
+        expected.is_moved,
     )
 
 
@@ -139,6 +148,10 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
         )
         return Comparison(f"{at(error.argmax())}; off by {share}", *relative)
     return Comparison(at(excess.argmax()) if float(excess.max()) > 0 else "", *relative)
+
+
+def _size(x: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.nan_to_num(0, 0, 0), dtype=torch.float64))
 
 
 def _rms(x: torch.Tensor) -> float:

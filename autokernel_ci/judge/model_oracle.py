@@ -17,19 +17,18 @@ from autokernel_ci.project.workload import Workload, seed_everything
 def expected_outputs(workload: Workload, seed: int) -> Expected:
     """This uses the workload up: its weights may be left changed."""
     weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
-    original = _outcome(workload, seed)
+    original, draws = _outcome(workload, seed), _draws(workload)
     dtypes = [tensor.dtype for tensor in [*weights, *original.values.values()] if tensor.is_floating_point()]
     dtypes += [workload.autocast] if workload.autocast else []
     length = max((size for weight in weights for size in weight.shape), default=1)
-    expected = Expected(
-        original, original.values, {}, length, max((torch.finfo(d).eps for d in dtypes), default=0)
-    )
+    eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+    expected = Expected(original, original.values, {}, length, eps, draws)
     try:
         with _widened(workload, wider(dtypes)), full_precision():
             plain = replace(workload, config=workload.config.model_copy(update={"autocast": None}))
             exact = _outcome(plain, seed)
         # Dropout draws other masks in another precision, and that would pass for the model's own error.
-        if exact.shapes == original.shapes and not _draws(workload):
+        if exact.shapes == original.shapes and not draws:
             return replace(expected, exact=exact.values)
     except Exception:  # hard-coded dtypes, or too little memory: see how far rounding moves it instead
         pass

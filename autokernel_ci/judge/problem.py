@@ -108,6 +108,12 @@ class Problem:
                 return replace(self, family=None, adapter=None)
         return self
 
+    def as_bound_by(self, binding: Binding) -> "Problem":
+        """With the binding's casts, or its lack of them, since those are what its kernel gets."""
+        if self.adapter and binding.adapter and self.adapter.cast_to(None) == binding.adapter.cast_to(None):
+            return replace(self, adapter=binding.adapter)
+        return self
+
     def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:
         device = device_slug(self.device)
         return Binding(self.id, device, self.target, self.family, values, self.adapter, guard, self.outputs)

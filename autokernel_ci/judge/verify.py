@@ -56,9 +56,6 @@ class Expectations:
     eager: Expected
     compiled: Expected | None = None  # around the compiled model's outputs, if those are not eager's
 
-    def of(self, run: str) -> Expected:
-        return self.compiled if self.compiled and compiles(run) else self.eager
-
 
 class Verifier:
     def __init__(self, worker: Worker, expected: Expectations, seed: int, run: str) -> None:
@@ -75,11 +72,12 @@ class Verifier:
         reply = self._worker.call("add", name, list(files), self._runs[name], seconds=_WARM_UP_SECONDS)
         comparison = self._check(name)
         # Only a worker that no kernel has touched may say what is expected.
-        if comparison.fault and run is None and compiles(self._run) and not self._has_kernels:
+        may_differ = bool(comparison.fault) and run is None and compiles(self._run)
+        if may_differ and not self._has_kernels:
             comparison = self._follow_compiled(name, comparison)
         for site, error in reply["broken"].items():
             comparison = Comparison(f"the kernel for {site}: {error}")
-        if comparison.fault and not files and run is None:
+        if comparison.fault and not files and run is None and not (may_differ and self._has_kernels):
             raise CannotRun(
                 f"with no kernel in it, the model differs between two processes: {comparison.fault}. "
                 "The factory must take its randomness from torch's, NumPy's or Python's global generator, "
@@ -92,8 +90,10 @@ class Verifier:
         outcome = self._outcome()
         if self._expected.compiled or self.add(f"{name} in eager", [], "eager").comparison.fault:
             return difference
+        if not (moved := self._expected.eager.around(outcome)).is_moved:
+            raise CannotRun(f"with no kernel in it, torch.compile makes the model wrong: {difference.fault}")
         log.info("  compiled, the model differs from eager, so kernels are held to its own outputs")
-        self._expected.compiled = self._expected.eager.around(outcome)
+        self._expected.compiled = moved
         self._step(name)
         return self._check(name)
 
@@ -166,7 +166,13 @@ class Verifier:
 
     def _check(self, name: str) -> Comparison:
         """Of the last step, which was this side's."""
-        return compare(self._outcome(), self._expected.of(self._runs[name]))
+        outcome, moved = self._outcome(), self._expected.compiled
+        comparison = compare(outcome, self._expected.eager)
+        return (
+            compare(outcome, moved)
+            if comparison.fault and moved and compiles(self._runs[name])
+            else comparison
+        )
 
     def _outcome(self) -> Outcome:
         return read_outcome(self._worker.call("outcome", self._seed))

@@ -31,6 +31,8 @@ from autokernel_ci.runtime.device import device_name, device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE
 
+MOVED = "Compiled, this model does not give eager's outputs, so the error is against the compiled model's."
+DIFFERS = "With torch.compile alone, this model's outputs are not eager's. Dropout can cause that."
 log = logging.getLogger(__name__)
 
 
@@ -155,7 +157,7 @@ class Concluder:
         if found.figures and accepted and drifted(found.figures):
             found.figures = self._second_opinion(judge, whole.merged, found.figures, accepted)
         others.finish(whole.merged)
-        found.other_runs = others.speedups
+        found.other_runs, found.compile_differs = others.speedups, bool(others.differing)
         if found.figures:
             alike = {way: gain for way, gain in others.speedups.items() if way not in others.differing}
             found.advice = advise(alike, found.figures, found.together, config.min_speedup)
@@ -191,6 +193,7 @@ class Concluder:
         gain, turn = found.gains[site.id], item.turn
         assert turn.winner is not None
         run, binding = self.project.config.workloads[name].run, json.loads(item.kernel[BINDING_FILE])
+        caveats = [MOVED] * gain.comparison.is_moved + [DIFFERS] * found.compile_differs
         improvement = Improvement(
             site=site.id,
             workload=name,
@@ -213,7 +216,7 @@ class Concluder:
             original_error=gain.comparison.original_error,
             stop_reason=turn.stop_reason,
             cost=turn.cost,
-            notes=list(dict.fromkeys([*self.card.notes(), *isolation_notes(), *turn.notes])),
+            notes=list(dict.fromkeys([*self.card.notes(), *isolation_notes(), *turn.notes, *caveats])),
         )
         return Proposal(improvement, item.experiments, item.kernel)
 

@@ -17,6 +17,7 @@ from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 @dataclass(frozen=True)
 class Merged:
     candidate: Candidate
+    binding: Binding
     engages: bool  # False once the model has changed under it: it then needs a new binding
 
 
@@ -27,7 +28,7 @@ def merged_kernel(project: Project, problem: Problem) -> Merged | None:
         candidate = Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
     except (OSError, ValueError, CannotRun):
         return None
-    return Merged(candidate, engages(binding, problem))
+    return Merged(candidate, binding, engages(binding, problem))
 
 
 def engages(binding: Binding, problem: Problem) -> bool:

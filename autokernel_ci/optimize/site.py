@@ -70,13 +70,14 @@ def optimise_site(
 
     A turn that the night `scheduled`, unlike one that the user asked for, is shorter at a stalled site.
     """
-    slug = device_slug(problem.device)
+    slug, merged = device_slug(problem.device), merged_kernel(project, problem)
+    if merged and merged.engages:
+        problem = problem.as_bound_by(merged.binding)
     journal = Journal(project.scratch("sites", slug, problem.id), problem)
     started = time.monotonic()
     if scheduled:
         box = search_deadline - started
         search_deadline = started + max(box * journal.time_share, min(box, MIN_SECONDS))
-    merged = merged_kernel(project, problem)
     rival = merged.candidate if merged and merged.engages else None
     with Judge(problem, project.scratch("work"), project.visible()) as judge:
         loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name), confirm_by=deadline)

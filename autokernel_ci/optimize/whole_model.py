@@ -36,6 +36,7 @@ class Findings:
     figures: Figures | None = None
     together: Speedup | None = None
     other_runs: dict[Run, Speedup] = field(default_factory=dict)  # with no kernels
+    compile_differs: bool = False  # from eager, in its outputs
     advice: RunAdvice | None = None
     right_together: bool = False
     unfinished: str = ""  # why not all of this was measured

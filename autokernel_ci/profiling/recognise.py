@@ -74,14 +74,14 @@ def could_be_family(original: Callable[..., Any]) -> bool:
 
 
 def recognise(
-    original: Callable[..., Any], case: Case, device: torch.device
+    original: Callable[..., Any], case: Case, device: torch.device, may_cast: bool = True
 ) -> tuple[Family, Adapter] | None:
     """The family whose reference gives the site's outputs, on fresh inputs with randomised weights."""
     witness = _Witness.of(original, case, device)
     for family in families().values() if witness else ():
         assert witness is not None
         # Autocast may leave a site's last op in fp32, so a cast is only a guess.
-        for dtype in dict.fromkeys([case.autocast if family.autocasts else None, None]):
+        for dtype in dict.fromkeys([case.autocast if family.autocasts and may_cast else None, None]):
             for adapter in family.adapters(witness.probe()):
                 if witness.confirms(family, adapter := adapter.cast_to(dtype)):
                     return family, adapter

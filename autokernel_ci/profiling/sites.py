@@ -213,7 +213,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     found = None
     if not obstacle and recognise.could_be_family(first.original):
         cases = [recognise.with_axes(first.original, case, device) for case in cases]
-        found = recognise.recognise(first.original, cases[0], device)
+        found = recognise.recognise(first.original, cases[0], device, _may_cast(first.original, workload))
     if found:
         family, adapter = found
         others = [case for case in cases[1:] if recognise.fits(first.original, case, *found, device)]
@@ -246,6 +246,13 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     calls = max(calls - sum(recording.replays for recording in recordings), 1)
     site = Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
     return replace(site, fusible=fusible)
+
+
+def _may_cast(original: Callable[..., Any], workload: Workload) -> bool:
+    """In eager inference, autocast can keep its casts of the weights over many steps. An adapter cannot."""
+    weights = original.parameters() if isinstance(original, nn.Module) else ()
+    is_cached = not workload.trains and workload.config.run == "eager"
+    return not (is_cached and any(weight.dtype == torch.float32 for weight in weights))
 
 
 def _family_flops(flops: Callable[..., float], adapter: Adapter, module: Any, case: Case) -> float:

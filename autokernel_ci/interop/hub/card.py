@@ -38,6 +38,7 @@ def render_card(origin: Origin, variant: Variant, name: str, licence: str) -> by
         is_tuned=bool(origin.candidate.values),
         variant=variant,
         figures=origin.figures,
+        casts=bool(origin.binding and origin.binding.adapter and origin.binding.adapter.casts),
         why_no_figures=origin.why_no_figures,
     ).encode()
 
