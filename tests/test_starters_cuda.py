@@ -20,8 +20,8 @@ def built(family, arch):
     return native.build(ROOT / "cuda" / f"{family}.cu", load_native.call_args.kwargs, arch)
 
 
-@pytest.mark.parametrize("arch", ["90a", "80"])
 @pytest.mark.parametrize("family", FORMULAS)
+@pytest.mark.parametrize("arch", ["90a", "80"])
 def test_builds(family, arch):
     library = built(family, arch)
     ptx = library.with_suffix(".ptx").read_text()
