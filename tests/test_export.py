@@ -50,13 +50,13 @@ extern "C" int __tvm_ffi_add(void*, const TVMFFIAny* args, int, TVMFFIAny*) {
   return 0;
 }
 """
-# By its distribution, since this repository's kernels/ folder imports under the same name.
 HUB = Path(sys.prefix, "hub")  # `kernels` is kept apart, since transformers changes where it finds that
 
 
 @pytest.fixture
 def with_kernels(tmp_path):
     """Runs a script in tmp_path, with the `kernels` package and without ours."""
+    # By its distribution, since this repository's kernels/ folder imports under the same name.
     if not any(distributions(name="kernels", path=[str(HUB), *sys.path])):
         missing("needs the kernels package, which `make test` installs")
 

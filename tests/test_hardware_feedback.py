@@ -19,7 +19,8 @@ from autokernel_ci.judge.ptx import MAX_CHARACTERS, kernels_in, ptx_report
 from autokernel_ci.judge.resources import compiled_resources, cuda_lines, read_ptxas, triton_line
 from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.project.library import LIBRARY
-from autokernel_ci.runtime.native import Library, build, compiler_output
+from autokernel_ci.runtime.native import build, compiler_output
+from autokernel_ci.runtime.native_library import Library
 
 FIXTURES = Path(__file__).parent / "hardware"
 H100 = Multiprocessor((9, 0), 64, 228 * 1024)

@@ -10,7 +10,7 @@ from triton_modes import SHARED_MEMORY, compile_instead_of_launching, run_check
 from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.profiling.recognise import recognise
-from autokernel_ci.runtime import native
+from autokernel_ci.runtime import native, native_library
 from autokernel_ci.runtime.kernel_file import load_kernel
 
 LAYOUTS = [
@@ -120,7 +120,7 @@ def test_cuda_builds():
     ptx = library.with_suffix(".ptx").read_text()
     assert "mma.sync" in ptx and "griddepcontrol.wait" in ptx
     assert "ld.global.nc" not in ptx  # such a load could move above the wait
-    assert native._module(str(library)).implements_function("project")
+    assert native_library._module(str(library)).implements_function("project")
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import pytest
 from starter_checks import FORMULAS, ROOT, TENSOR_CORE_FAMILIES
 
 import autokernel_ci
-from autokernel_ci.runtime import native
+from autokernel_ci.runtime import native, native_library
 from autokernel_ci.runtime.kernel_file import load_kernel
 
 pytestmark = pytest.mark.usefixtures("needs_nvcc")
@@ -31,6 +31,6 @@ def test_builds(family, arch):
         assert "serialized" not in library.with_suffix(".ptxas").read_text()
     else:
         assert re.search(r"ld\.global\S*\.v4|cp\.async", ptx)
-    module = native._module(str(library))
+    module = native_library._module(str(library))
     called = re.findall(r"\blibrary\.(\w+)", (ROOT / "cuda" / f"{family}.py").read_text())
     assert called and all(module.implements_function(name) for name in called)

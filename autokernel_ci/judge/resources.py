@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from autokernel_ci.judge.occupancy import Multiprocessor
-from autokernel_ci.runtime.native import Library, compiler_output
+from autokernel_ci.runtime.native import compiler_output
+from autokernel_ci.runtime.native_library import Library
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,7 @@
-"""Builds the C++ or CUDA source beside a kernel file, and calls it through apache-tvm-ffi.
+"""Builds the C++ or CUDA source beside a kernel file, and loads it.
 
-    library = load_native(__file__, THREADS=256)  # kernel.cpp or kernel.cu, with -DTHREADS=256
-    library.rmsnorm(out, x, weight, eps)          # TVM_FFI_DLL_EXPORT_TYPED_FUNC(rmsnorm, ...)
-
-An exported function writes to its first argument, a tensor, and to nothing else. It returns nothing.
-Its other arguments are tensors, None or numbers. OpenMP loops run on torch's threads, and in CUDA
-`TVMFFIEnvGetStream` gives torch's current stream.
+library = load_native(__file__, THREADS=256)  # kernel.cpp or kernel.cu, with -DTHREADS=256
+library.rmsnorm(out, x, weight, eps)          # TVM_FFI_DLL_EXPORT_TYPED_FUNC(rmsnorm, ...)
 """
 
 import functools
@@ -16,32 +12,19 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from autokernel_ci.runtime.architectures import arch_name
 from autokernel_ci.runtime.compilers import BuildError, find_cxx, find_nvcc
 from autokernel_ci.runtime.includes import standalone
+from autokernel_ci.runtime.native_library import Library, Number
 
-Number = bool | int | float
 Defines = Mapping[str, Number | str]
 _PTXAS_REPORT = re.compile(r"^(ptxas info|\s+\d+ bytes stack frame).*\n", re.MULTILINE)
-
-
-class Library:
-    """A built source file. Its attributes are the functions that it exports."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = str(path)
-        _module(self._path)
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return functools.partial(_call, self._path, name)
 
 
 def load_native(launcher_file: str, **defines: Number | str) -> Library:
@@ -157,50 +140,3 @@ def _cpu_model() -> list[str]:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.node()]
     features = {line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))}
     return sorted(features or lines)
-
-
-@functools.cache
-def _module(path: str) -> Any:
-    import tvm_ffi
-
-    return tvm_ffi.load_module(path)
-
-
-@functools.cache
-def _function(path: str, name: str) -> Callable[..., None]:
-    return _module(path).get_function(name)
-
-
-def _call(path: str, name: str, out: torch.Tensor, *args: torch.Tensor | Number | None) -> None:
-    if torch.compiler.is_compiling() or type(out) is not torch.Tensor:  # or a tracer's stand-in for one
-        is_number = [not (arg is None or isinstance(arg, torch.Tensor)) for arg in args]
-        tensors = [arg for arg, number in zip(args, is_number, strict=True) if not number]
-        numbers = [arg for arg, number in zip(args, is_number, strict=True) if number]
-        torch.ops.autokernel_ci.native(path, name, out, tensors, numbers, is_number)
-    else:
-        torch.get_num_threads()  # on a new Python thread, this hands torch's thread count to OpenMP
-        _function(path, name)(out, *args)
-
-
-def _call_from_graph(
-    path: str,
-    name: str,
-    out: torch.Tensor,
-    tensors: list[torch.Tensor | None],
-    numbers: list[Number],
-    is_number: list[bool],
-) -> None:
-    queues = iter(tensors), iter(numbers)
-    torch.get_num_threads()
-    _function(path, name)(out, *(next(queues[number]) for number in is_number))
-
-
-# The operator keeps a call opaque to torch.compile. Eager calls skip it, since dispatch costs more
-# than a small kernel does.
-_operators = torch.library.Library("autokernel_ci", "FRAGMENT")
-_operators.define(
-    "native(str path, str name, Tensor(a!) out, Tensor?[] tensors, Scalar[] numbers, bool[] is_number) -> ()",
-    tags=[torch.Tag.needs_exact_strides],
-)
-_operators.impl("native", _call_from_graph, "CompositeExplicitAutograd")
-torch.library.register_fake("autokernel_ci::native", lambda *args: None, lib=_operators)

@@ -17,7 +17,7 @@ from autokernel_ci.interop.hub import native_loader
 from autokernel_ci.interop.hub.launcher import LOADER, defines, standalone_launcher
 from autokernel_ci.interop.hub.origin import Origin
 from autokernel_ci.judge.candidate import write_folder
-from autokernel_ci.runtime import native
+from autokernel_ci.runtime import native, native_library
 from autokernel_ci.runtime.architectures import card_arch, parse_arch
 from autokernel_ci.runtime.defines import native_defines
 from autokernel_ci.runtime.errors import CannotRun
@@ -76,7 +76,9 @@ def _compiled(origin: Origin, asked: Sequence[str]) -> Variant:
                 except native.BuildError as error:
                     raise CannotRun(f"for {arch} (--arch names others), {error}") from error
                 files[f"{native_loader.build_name(macros)}.{arch}.so"] = library.read_bytes()
-    files[f"{LOADER}.py"] = Path(native_loader.__file__).read_bytes()
+    loader = Path(native_loader.__file__).read_bytes()
+    files[f"{LOADER}.py"] = loader.replace(native_library.__name__.encode(), b"._library")
+    files["_library.py"] = Path(native_library.__file__).read_bytes()
     abi = "".join(tvm_ffi.__version__.split(".")[:2])
     name = f"tvm-ffi{abi}-{backend}-{platform.machine()}-{platform.system().lower()}"
     return Variant(name, files, archs, tvm_ffi.__version__)

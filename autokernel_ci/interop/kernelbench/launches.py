@@ -9,7 +9,7 @@ from typing import Any
 _LAUNCHERS = {
     ("triton.runtime.jit", "JITFunction.run"),
     ("triton.runtime.interpreter", "GridExecutor.__call__"),
-    ("autokernel_ci.runtime.native", "_call"),
+    ("autokernel_ci.runtime.native_library", "_call"),
 }
 
 
