@@ -76,14 +76,18 @@ class Caps:
 
 
 def default_memory_bytes() -> int:
-    """A share of the machine's memory, or of the tightest limit on this process's cgroups."""
+    return int(memory_limit() * MEMORY_SHARE)
+
+
+def memory_limit() -> int:
+    """The machine's memory, or the tightest limit on this process's cgroups."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for controller, path in re.findall(r"^\d+:(memory|):(.*)$", read_proc("/proc/self/cgroup"), re.MULTILINE):
         name = "memory.limit_in_bytes" if controller else "memory.max"
         for group in Path(path), *Path(path).parents:
             if (limit := read_proc(f"/sys/fs/cgroup/{controller}{group}/{name}").strip()).isdigit():
                 limits.append(int(limit))
-    return int(min(limits) * MEMORY_SHARE)
+    return min(limits)
 
 
 def _proportional(pid: int) -> tuple[int, int] | None:

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.records import Experiment
 from autokernel_ci.project.results import read_results, write_results
+from autokernel_ci.project.stored import write_whole
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
@@ -115,7 +115,5 @@ class Journal:
         write_folder(self._kept("new"), files).rename(self._kept(digest))
 
     def _write_state(self, run_start: int | None) -> None:
-        draft = self.folder / "state.json.new"
         state = {"version": VERSION, "key": self._key, "run_start": run_start, "stalls": self._stalls}
-        draft.write_text(json.dumps(state))
-        os.replace(draft, self.folder / "state.json")
+        write_whole(self.folder / "state.json", json.dumps(state).encode())

@@ -17,7 +17,7 @@ from typing import Self, TypeVar
 from autokernel_ci.project.plans import LOST, Finished, Plan, Proposal, Turn
 from autokernel_ci.project.records import Improvement, Night, Record
 from autokernel_ci.project.results import format_results, parse_results
-from autokernel_ci.project.stored import dump_record, parse_record
+from autokernel_ci.project.stored import dump_record, parse_record, write_whole
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
@@ -152,9 +152,7 @@ class Handoff:
             path = self.folder / folder / name
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_name(f"{path.name}.new")
-                draft.write_bytes(content)
-                draft.replace(path)
+                write_whole(path, content)
             except OSError as error:
                 raise CannotRun(f"cannot write {path}: {error.strerror}") from error
 

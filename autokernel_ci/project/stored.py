@@ -1,5 +1,6 @@
 """Records as JSON files."""
 
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -12,6 +13,13 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def dump_record(record: BaseModel) -> bytes:
     return f"{record.model_dump_json(indent=2)}\n".encode()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A process that is killed leaves the old file or the new one."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_bytes(content)
+    draft.replace(path)
 
 
 def parse_record(kind: type[Model], content: bytes, source: str) -> Model:

@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autokernel_ci.interop.kernelbench.models import CPU, META, SEED, batch_size, blamed, build, draw_inputs
 from autokernel_ci.interop.kernelbench.tasks import Task
+from autokernel_ci.judge.sandbox_caps import memory_limit, read_proc
 from autokernel_ci.project.tensors import count_bytes, leaves
 from autokernel_ci.reporting.figures import quantity
 from autokernel_ci.runtime.errors import CannotRun
@@ -96,10 +95,5 @@ def _bytes(sizes: tuple[int, int, int], copies: tuple[int, int, int]) -> int:
 def _memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        found = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-        limits += [int(kilobytes) << 10 for kilobytes in found]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+    available = re.findall(r"MemAvailable:\s*(\d+) kB", read_proc("/proc/meminfo"))
+    return min([memory_limit(), *(int(kilobytes) << 10 for kilobytes in available)])

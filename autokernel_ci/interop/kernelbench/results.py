@@ -1,6 +1,5 @@
 """One stored result for each problem, so that shards and reruns combine. This needs no torch."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field
 
 from autokernel_ci.project.records import Correctness, Cost, Record, Slug
-from autokernel_ci.project.stored import dump_record, parse_record
+from autokernel_ci.project.stored import dump_record, parse_record, write_whole
 from autokernel_ci.runtime.errors import CannotRun
 
 SUFFIX = ".result.json"
@@ -72,14 +71,8 @@ def write_result(path: Path, result: Result, solution: str | None) -> None:
     if solution is None:
         solution_path(path).unlink(missing_ok=True)
     else:
-        _write_whole(solution_path(path), solution.encode())
-    _write_whole(path, dump_record(result))
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_bytes(content)
-    os.replace(draft, path)
+        write_whole(solution_path(path), solution.encode())
+    write_whole(path, dump_record(result))
 
 
 def read_results(folders: Sequence[Path]) -> list[Result]:
