@@ -23,17 +23,21 @@ def expected_outputs(workload: Workload, seed: int) -> Expected:
     length = max((size for weight in weights for size in weight.shape), default=1)
     eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
     expected = Expected(original, original.values, {}, length, eps, draws)
-    try:
-        with _widened(workload, wider(dtypes)), full_precision():
-            plain = replace(workload, config=workload.config.model_copy(update={"autocast": None}))
-            exact = _outcome(plain, seed)
-        # Dropout draws other masks in another precision, and that would pass for the model's own error.
-        if exact.shapes == original.shapes and not draws:
-            return replace(expected, exact=exact.values)
-    except Exception:  # hard-coded dtypes, or too little memory: see how far rounding moves it instead
-        pass
+    # Dropout draws other masks in another precision, and that would pass for the model's own error.
+    exact = None if draws else _in_precision(workload, wider(dtypes), seed)
+    if exact and exact.shapes == original.shapes:
+        return replace(expected, exact=exact.values)
     nudge(weights, torch.finfo(workload.autocast).eps if workload.autocast else None)
     return replace(expected, nudged=_outcome(workload, seed).values)
+
+
+def _in_precision(workload: Workload, dtype: torch.dtype, seed: int) -> Outcome | None:
+    plain = replace(workload, config=workload.config.model_copy(update={"autocast": None}))
+    try:
+        with _widened(workload, dtype), full_precision():
+            return _outcome(plain, seed)
+    except Exception:  # hard-coded dtypes, or too little memory: see how far rounding moves it instead
+        return None
 
 
 def _outcome(workload: Workload, seed: int) -> Outcome:
