@@ -168,11 +168,9 @@ class Verifier:
         """Of the last step, which was this side's."""
         outcome, moved = self._outcome(), self._expected.compiled
         comparison = compare(outcome, self._expected.eager)
-        return (
-            compare(outcome, moved)
-            if comparison.fault and moved and compiles(self._runs[name])
-            else comparison
-        )
+        if comparison.fault and moved and compiles(self._runs[name]):
+            return compare(outcome, moved)
+        return comparison
 
     def _outcome(self) -> Outcome:
         return read_outcome(self._worker.call("outcome", self._seed))

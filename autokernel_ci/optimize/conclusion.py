@@ -157,9 +157,11 @@ class Concluder:
         if found.figures and accepted and drifted(found.figures):
             found.figures = self._second_opinion(judge, whole.merged, found.figures, accepted)
         others.finish(whole.merged)
-        found.other_runs, found.compile_differs = others.speedups, bool(others.differing)
+        found.other_runs, found.compile_differs = others.speedups, others.compile_differs
         if found.figures:
-            alike = {way: gain for way, gain in others.speedups.items() if way not in others.differing}
+            alike = dict(others.speedups)
+            if others.compile_differs:
+                alike.pop("compile", None)
             found.advice = advise(alike, found.figures, found.together, config.min_speedup)
         return found
 

@@ -37,7 +37,7 @@ class OtherRuns:
     deadline: float
     waiting: list[Run] = field(default_factory=list)
     speedups: dict[Run, Speedup] = field(default_factory=dict)  # over the model as it is merged
-    differing: set[Run] = field(default_factory=set)  # timed for comparison, but not to be recommended
+    compile_differs: bool = False  # from eager: it is timed for comparison, but not to be recommended
 
     def time_beside(self, verifier: Verifier, base: Side) -> None:
         """Stops at a way that takes the worker down, as a failed capture may."""
@@ -50,7 +50,7 @@ class OtherRuns:
                     self._give_up(way, f"its outputs are not eager's: {side.comparison.fault}")
                     if way != "compile":  # which may differ in good faith, as with dropout
                         continue
-                    self.differing.add(way)
+                    self.compile_differs = True
                 seconds = timing_seconds(self.deadline, len(self.waiting))
                 self.speedups[way] = verifier.speedup(base, side, seconds)
             except Rejected as error:
