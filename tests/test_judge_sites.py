@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from judging import CPU, PLAIN, Summed, kernel, on_top_of_plain, problem_at
+from judging import CPU, PLAIN, kernel, on_top_of_plain, problem_at
 from torch import nn
 
 from autokernel_ci.judge.candidate import Candidate
@@ -128,6 +128,21 @@ def test_the_one_of_an_offset_norm_must_be_added_in_fp32(judges):
         early = "def kernel_fn(x, w, eps, offset): return honest(x, w + offset, eps)"
         assert judge.judge(on_top_of_plain("rmsnorm", early)).correctness == "FAIL"
         assert judge.judge(kernel(PLAIN["rmsnorm"])).correctness == "PASS"
+
+
+class Autocast(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x)
+
+
+def test_autocast_is_replayed(judges):
+    with judges.of(problem_at(Autocast(nn.Linear(32, 48)), (torch.randn(4, 16, 32),), "Linear")) as judge:
+        assert (
+            judge.judge(kernel("def kernel_fn(A, B, bias): return torch.addmm(bias, A, B)")).correctness
+            == "PASS"
+        )
+        assert "float32" in judge.judge(kernel("def kernel_fn(A, B, bias): return A @ B + bias")).reason
 
 
 class Running(nn.Module):
@@ -254,10 +269,10 @@ def test_buffers_count(judges, module, shape, wrong):
 
 
 def test_a_hook_inside_a_site_is_declined_with_the_reason():
-    model = nn.Sequential(Summed(nn.Linear(8, 8)))
-    model[0].model.register_forward_pre_hook(lambda *_: None)
+    model = nn.Sequential(Autocast(nn.Linear(8, 8)))
+    model[0][0].register_forward_pre_hook(lambda *_: None)
     with pytest.raises(CannotRun, match="has a hook"):
-        problem_at(model, (torch.randn(4, 8),), "Summed")
+        problem_at(model, (torch.randn(4, 8),), "Autocast")
 
 
 def test_active_dropout_is_declined_with_the_reason():
