@@ -1,6 +1,5 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-KERNELS := 0.19.3
 BIN := .venv/bin
 
 # Large, and imported by no command or test.
@@ -27,8 +26,6 @@ bytecode: .venv/.compiled
 tools: .venv/.installed
 	$(BIN)/python scripts/github_openapi.py $(OR_WARN)
 	bash scripts/ci_tools.sh $(OR_WARN)
-	test -d .venv/hub/kernels-$(KERNELS).dist-info || \
-		$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/hub kernels==$(KERNELS) $(OR_WARN)
 
 starters: bytecode
 	$(BIN)/python scripts/prebuild_starters.py

@@ -50,18 +50,17 @@ extern "C" int __tvm_ffi_add(void*, const TVMFFIAny* args, int, TVMFFIAny*) {
   return 0;
 }
 """
-HUB = Path(sys.prefix, "hub")  # `kernels` is kept apart, since transformers changes where it finds that
 
 
 @pytest.fixture
 def with_kernels(tmp_path):
     """Runs a script in tmp_path, with the `kernels` package and without ours."""
     # By its distribution, since this repository's kernels/ folder imports under the same name.
-    if not any(distributions(name="kernels", path=[str(HUB), *sys.path])):
+    if not any(distributions(name="kernels")):
         missing("needs the kernels package, which `make test` installs")
 
     def run(script):
-        start = f"import sys\nsys.path.append({str(HUB)!r})\nsys.modules['autokernel_ci'] = None\n"
+        start = "import sys\nsys.modules['autokernel_ci'] = None\n"
         imports = "from pathlib import Path\nimport torch\nfrom kernels import get_local_kernel\n"
         (tmp_path / "use.py").write_text(start + imports + script)
         command = [sys.executable, "use.py"]
