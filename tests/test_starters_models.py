@@ -121,3 +121,25 @@ def test_regions_under_inductor(backend, trains, tmp_path):
         return ours
 
     assert_as_near_as_eager(results(torch.bfloat16, True), results(torch.bfloat16), results(torch.float32))
+
+
+@pytest.mark.parametrize("run", ["eager", "compile"])
+def test_training_under_autocast(run, tmp_path):
+    def workload(**config):
+        model, inputs = built(stock_models.llama, torch.float32)
+        return workload_of(model, inputs, device=CUDA, step="train", run=run, outputs=["loss"], **config)
+
+    ours, eager, exact = workload(autocast="bfloat16"), workload(autocast="bfloat16"), workload()
+    found, families = Profiled(ours, profile_workload(ours)), {}
+    for site in found.profile.sites:
+        if site.family in ("fused_mlp", "linear_cross_entropy") and not site.obstacle:
+            found.bind(
+                tmp_path, site.id.removeprefix("w."), starter=starter_path(site.family, "triton", True)
+            )
+            families[site.id] = site.family
+    autokernel_ci.apply(ours.model, root=tmp_path, outputs=["loss"])
+    torch.compiler.reset()
+    ours.reset()
+    results = [ours.outputs(ours.runner()()), *(other.outputs(other.step()) for other in (eager, exact))]
+    assert families_hit(ours.model, families) == {"fused_mlp", *["linear_cross_entropy"] * (run == "compile")}
+    assert_as_near_as_eager(*results)
