@@ -128,9 +128,9 @@ class WholeModel:
         else:
             later = len(self._untried(found))
             speedup = verifier.speedup(base, side, self._seconds(later))
-            # Among few pairs, a stall or two widens the interval past any gain. New pairs then decide.
+            # Stalls, or a power limit, can widen the interval past a small gain. New pairs then decide.
             if speedup.low <= 1 and speedup.ratio >= self.config.min_speedup:
-                speedup = verifier.speedup(base, side, self._seconds(later))
+                speedup = verifier.speedup(base, side, 2 * self._seconds(later))
             if audit.is_real(speedup, self.config.min_speedup):
                 found.gains[site] = Gain(speedup, side.comparison, verifier.peak_mb(side))
             else:
