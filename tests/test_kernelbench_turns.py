@@ -86,6 +86,13 @@ def test_the_ceiling_ends_a_turn_only_once_there_is_a_kernel(take_turn, monkeypa
     assert take_turn(kernel(0), kernel(0.9, own=False), kernel(0.5), kernel(0.7))[1] == "SPEEDUP = 0.5"
 
 
+def test_a_plateau_ends_a_turn_near_the_ceiling_too(take_turn, monkeypatch):
+    monkeypatch.setattr(ScriptedJudge, "share_of_ceiling", 0.95)
+    monkeypatch.setattr("autokernel_ci.optimize.loop.IDEAS_PLATEAU", 1)
+    result, solution = take_turn(kernel(0), kernel(0.5))
+    assert solution is None and "plateau" in result.note
+
+
 @pytest.mark.parametrize(("problem", "expected"), [(TANH, "SPEEDUP = 0.5"), (task("x.tanh() # new"), None)])
 def test_a_killed_turn_keeps_a_slow_kernel_unless_the_problem_changes(take_turn, problem, expected):
     with pytest.raises(KeyboardInterrupt):

@@ -144,10 +144,8 @@ class Loop:
         rows = self.journal.this_run
         if time.monotonic() >= min(self.deadline, self.last_start):
             raise Stop("time")
-        if rows:
-            original, best = self.journal.rows[0], self.journal.best_row or self.journal.rows[0]
-            if (best.pct_peak or 0) >= NEAR_CEILING and (original.pct_peak or 0) < PAST_CEILING:
-                raise Stop("ceiling")
+        if rows and self.is_at_ceiling():
+            raise Stop("ceiling")
         idle = list(itertools.takewhile(lambda row: not row.kept, reversed(rows)))
         if tag == IDEA:
             stalled = sum(row.tag == IDEA for row in idle) >= IDEAS_PLATEAU
@@ -157,6 +155,10 @@ class Loop:
             stalled = len(tuned) >= PLATEAU or (len(speedups) >= HOPELESS and max(speedups) < FAR_BEHIND)
         if stalled:
             raise Stop("plateau")
+
+    def is_at_ceiling(self) -> bool:
+        original, best = self.journal.rows[0], self.journal.best_row or self.journal.rows[0]
+        return (best.pct_peak or 0) >= NEAR_CEILING and (original.pct_peak or 0) < PAST_CEILING
 
     def _row(
         self, tag: str, description: str, verdict: Verdict, latency: float | None, speedup: float | None

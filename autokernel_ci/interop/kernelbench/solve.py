@@ -55,13 +55,9 @@ class _Loop(Loop):
             write_folder(self.right / candidate.digest, candidate.inlined().files)
         return super().record(candidate, tag, description, verdict, rival)
 
-    def check_limits(self, tag: str) -> None:
+    def is_at_ceiling(self) -> bool:
         """An original that is near the ceiling is no reason to stop before there is a kernel to score."""
-        try:
-            super().check_limits(tag)
-        except Stop as stop:
-            if stop.reason != "ceiling" or ((best := self.best()) and best.backend != "pytorch"):
-                raise
+        return super().is_at_ceiling() and (best := self.best()) is not None and best.backend != "pytorch"
 
     def best(self) -> Candidate | None:
         """Plain PyTorch is not scored, so any kernel comes before it."""
