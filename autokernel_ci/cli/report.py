@@ -1,6 +1,5 @@
 """`report`."""
 
-import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -55,19 +54,14 @@ def report(
 
 def _write(page: Path, text: str) -> None:
     """In one step, and never over a page of the user's own."""
+    from autokernel_ci.project.stored import write_whole
     from autokernel_ci.reporting.dashboard import GENERATOR
 
-    draft = page.with_name(f".{page.name}.{os.getpid()}")
     try:
         if page.exists():
             with page.open("rb") as old:
                 if GENERATOR.encode() not in old.read(1024):
                     raise CannotRun(f"{page} is not a dashboard, so it is left alone; choose another --out")
-        page.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(page)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(page, text.encode())
     except OSError as error:
         raise CannotRun(f"cannot write {page}: {error.strerror}") from error

@@ -151,7 +151,6 @@ class Handoff:
         for name, content in files.items():
             path = self.folder / folder / name
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
                 write_whole(path, content)
             except OSError as error:
                 raise CannotRun(f"cannot write {path}: {error.strerror}") from error

@@ -3,15 +3,14 @@
 import csv
 import io
 import math
-import os
 import re
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from autokernel_ci.project.records import Experiment
+from autokernel_ci.project.stored import write_whole
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.text import decode
 
@@ -39,22 +38,7 @@ def format_results(rows: Sequence[Experiment]) -> str:
 
 
 def write_results(path: Path, rows: Sequence[Experiment]) -> None:
-    """Replace the file in one step, so that a crash leaves either the old rows or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with temporary.open("wb") as file:
-            file.write(format_results(rows).encode())
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    write_whole(path, format_results(rows).encode())
 
 
 def read_results(path: Path) -> list[Experiment]:

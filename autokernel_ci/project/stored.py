@@ -1,5 +1,7 @@
-"""Records as JSON files."""
+"""Files that must be read back whole, and records as JSON."""
 
+import os
+import uuid
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,10 +18,22 @@ def dump_record(record: BaseModel) -> bytes:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A process that is killed leaves the old file or the new one."""
-    draft = path.with_name(f"{path.name}.new")
-    draft.write_bytes(content)
-    draft.replace(path)
+    """Replace the file in one step, so that a crash leaves either the old one or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def parse_record(kind: type[Model], content: bytes, source: str) -> Model:

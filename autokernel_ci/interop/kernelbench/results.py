@@ -67,7 +67,6 @@ def read_result(path: Path) -> Result:
 
 def write_result(path: Path, result: Result, solution: str | None) -> None:
     """The result comes last, so a run that is killed leaves none without its solution."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     if solution is None:
         solution_path(path).unlink(missing_ok=True)
     else:
