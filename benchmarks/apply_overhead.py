@@ -1,14 +1,16 @@
-"""The host time that `apply` adds to a call, at the sites of a small stock Llama on the CPU.
+"""The host time that `apply` adds to a call, at the sites of a small stock Llama.
 
 python -m benchmarks.apply_overhead
 
 Each site gets a kernel that does nothing. Its call is timed beside that of a forward that does nothing.
+The tensors are on the GPU if there is one.
 """
 
+import functools
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import autokernel_ci
+from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY
-from autokernel_ci.runtime.swap import attached, scope
+from autokernel_ci.runtime.swap import attach, attached
 
 sys.path.append(str(LIBRARY / "tests"))
 from binding_helpers import profiled  # type: ignore[import-not-found]
@@ -26,7 +29,7 @@ from stock_models import llama  # type: ignore[import-not-found]
 
 SITES = ("LlamaRMSNorm", "LlamaMLP", "apply_rotary_pos_emb")
 IDLE = "def kernel_fn(x, *args, **kwargs):\n    return x\n"
-CALLS = 2000
+CALLS, ROUNDS = 500, 200
 
 
 class Idle(nn.Module):
@@ -34,33 +37,50 @@ class Idle(nn.Module):
         return x
 
 
-def microseconds(function: Callable[..., Any], *args: Any) -> float:
-    return 1e6 * min(timeit.repeat(lambda: function(*args), number=CALLS, repeat=50)) / CALLS
+class Caller(nn.Module):
+    """Stands for the module that calls a bound function. `apply` wraps it too, which counts."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def added_microseconds(ours: nn.Module, plain: nn.Module, args: Sequence[torch.Tensor]) -> float:
+    timers = [timeit.Timer(functools.partial(module.forward, *args)) for module in (ours, plain)]
+    rounds = [[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)]
+    with_kernel, without = map(min, zip(*rounds, strict=True))
+    return 1e6 * (with_kernel - without) / CALLS
 
 
 @torch.no_grad()
 def main() -> None:
-    model, inputs = llama(torch.device("cpu"))
+    device = choose_device(None)
+    model, inputs = llama(device)
     layer, config = model.model.layers[0], model.config
     with tempfile.TemporaryDirectory() as root:
-        profiled(model, inputs).bind(Path(root), *SITES, source=IDLE)
+        profiled(model, inputs, device=device).bind(Path(root), *SITES, source=IDLE)
         autokernel_ci.apply(model, root=root)
     batch, length = inputs["input_ids"].shape
-    x, table = torch.randn(batch, length, config.hidden_size), torch.randn(1, length, config.head_dim)
-    q, k = (
-        torch.randn(batch, n, length, config.head_dim)
-        for n in (config.num_attention_heads, config.num_key_value_heads)
-    )
-    scope.functions = attached(layer.self_attn).functions  # as inside its forward
-    calls: list[tuple[Any, ...]] = [
-        (layer.input_layernorm.forward, x),
-        (layer.mlp.forward, x),
-        (modeling_llama.apply_rotary_pos_emb, q, k, table, table),
+    with device:
+        x = torch.randn(batch, length, config.hidden_size)
+        cos, sin = torch.randn(2, 1, length, config.head_dim)
+        q, k = (
+            torch.randn(batch, heads, length, config.head_dim)
+            for heads in (config.num_attention_heads, config.num_key_value_heads)
+        )
+    attach(attention := Caller(modeling_llama.apply_rotary_pos_emb), attached(layer.self_attn))
+    calls = [
+        (layer.input_layernorm, Idle(), [x]),
+        (layer.mlp, Idle(), [x]),
+        (attention, Caller(Idle().forward), [q, k, cos, sin]),
     ]
-    for site, (function, *args) in zip(SITES, calls, strict=True):
-        added = microseconds(function, *args) - microseconds(Idle().forward, *args)
-        if not autokernel_ci.hits(model)[f"w.{site}"]:
-            raise SystemExit(f"the kernel for {site} never ran")
+    for site, call in zip(SITES, calls, strict=True):
+        added = added_microseconds(*call)
+        if autokernel_ci.hits(model)[f"w.{site}"] != CALLS * ROUNDS:
+            raise SystemExit(f"the kernel for {site} did not take every call")
         print(f"{site}: {added:.1f} µs")
 
 

@@ -127,8 +127,8 @@ class Adapter:
         calls = []
         for call in self.calls:
             positional = "".join(f"{value.unrolled(code)}, " for value in call.args)
-            keywords = [f"{code.value(name)}: {value.unrolled(code)}" for name, value in call.kwargs.items()]
-            calls.append(positional + (f"**{{{', '.join(keywords)}}}" if keywords else ""))
+            keywords = [code.keyword(name, value.unrolled(code)) for name, value in call.kwargs.items()]
+            calls.append(positional + ", ".join(keywords))
         for arguments in calls if supports else ():
             code.add(f"if not supports({arguments}): return declined")
         outputs = ", ".join(f"kernel_fn({arguments})" for arguments in calls)

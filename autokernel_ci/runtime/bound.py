@@ -234,8 +234,9 @@ class Part:
         if self.path:
             kind = code.value(self.kind)
             code.require(f"type({found}) is {kind} or getattr({found}, '_autokernel_base', None) is {kind}")
-            hooks = " or ".join(f"{found}.{name}" for name in _HOOKS)
-            code.require(f"not ({hooks} or 'forward' in {found}.__dict__)")
+            state = code.let(f"{found}.__dict__")  # a class with a `__getattr__` is slow at every attribute
+            hooks = " or ".join(f"{state}[{name!r}]" for name in _HOOKS)
+            code.require(f"not ({hooks} or 'forward' in {state})")
         if self.training is not None:
             code.require(f"{found}.training == {code.value(self.training)}")
         for names, value in self.settings:
@@ -256,7 +257,7 @@ class Part:
                 continue
             weights.append(weight := read_member(code, found, name, "_parameters"))
             code.require(plain(weight))
-            code.require(f"{weight}.dtype == {code.value(dtype)} and {weight}.shape == {code.value(shape)}")
+            code.require(f"{weight}.dtype is {code.value(dtype)} and {weight}.shape == {code.value(shape)}")
         return weights
 
 

@@ -30,7 +30,7 @@ def plain(name: str) -> str:
     """
     return (
         f"((kind := type({name})) is Parameter or kind is Tensor)"
-        f" and {name}.layout == strided and (compiling or not {name}.is_neg())"
+        f" and {name}.layout is strided and (compiling or not {name}.is_neg())"
     )
 
 
@@ -63,7 +63,7 @@ class Form:
 
     def conditions(self, code: Unrolled, tensors: dict[str, TensorSlot]) -> Iterator[str]:
         """What a call of this form meets, in order. Its tensors are added to `tensors`, by name."""
-        yield f"autocast == {code.value(self.autocast)}"
+        yield f"autocast is {code.value(self.autocast)}"
         yield f"len(args) == {len(self.args)} and len(kwargs) == {len(self.kwargs)}"
         for index, slot in enumerate(self.args):
             yield from _conditions(code, slot, f"args[{index}]", tensors)
@@ -83,7 +83,7 @@ def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, Tensor
         name = code.variable()
         tensors[name] = slot
         yield f"({name} := {value}) is not None and {plain(name)}"
-        yield f"{name}.dtype == {code.value(slot.dtype)} and not {name}.is_nested"
+        yield f"{name}.dtype is {code.value(slot.dtype)} and not {name}.is_nested"
         yield f"len({name}_shape := {name}.shape) == {len(slot.shape)}"
         for dim, size in enumerate(slot.shape):
             if size is not None:

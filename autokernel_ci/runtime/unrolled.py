@@ -1,10 +1,13 @@
 """Builds straight-line functions from a binding's data. They are quicker than a walk of it on each call.
 
-No text of a binding or a model becomes code: a value is a literal by `repr`, or a variable of a closure.
+No text of a binding or a model becomes code: a value is a literal by `repr`, or a variable of a closure,
+and only a plain word stands as the name of an argument.
 """
 
 import functools
+import re
 from collections.abc import Callable
+from keyword import iskeyword
 from typing import Any
 
 
@@ -23,6 +26,12 @@ class Unrolled:
         name = f"value_{len(self._values)}"
         self._values[name] = value
         return name
+
+    def keyword(self, name: str, expression: str) -> str:
+        """An argument of a call. A dictionary is the slower way, and takes any name."""
+        if re.fullmatch(r"[a-z][a-z0-9_]*", name) and not iskeyword(name):
+            return f"{name}={expression}"
+        return f"**{{{self.value(name)}: {expression}}}"
 
     def variable(self) -> str:
         self._variables += 1
