@@ -1,5 +1,8 @@
 """Rejecting a right kernel is as bad as passing a wrong one."""
 
+import subprocess
+import sys
+
 import pytest
 from judging import PLAIN, TORCH_OPS, kernel
 
@@ -43,3 +46,12 @@ def test_triton_starter_passes_in_the_interpreter_and_gets_no_time(judges, path)
     verdict = judges[path.stem].judge(Candidate.read(path), seed=1)
     assert verdict.correctness == "PASS", verdict.reason
     assert verdict.speedup is None
+
+
+def test_importing_dynamo_is_no_misconduct_in_a_worker_with_nothing_preloaded():
+    """Such workers serve a model whose import starts CUDA. Any custom operator imports Dynamo."""
+    code = (
+        "from autokernel_ci.judge.tamper import Seal; seal = Seal(None); import torch._dynamo; seal.check()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -4,6 +4,7 @@ This catches what models really write. It is no proof against a determined progr
 worker's memory: the judge's own results and clock are what bound that.
 """
 
+import importlib
 import json
 import os
 import socket
@@ -89,6 +90,7 @@ class Seal:
     """The process as it was before any candidate was loaded."""
 
     def __init__(self, model: nn.Module | None) -> None:
+        importlib.import_module("torch._dynamo")  # it wraps torch.manual_seed, and custom operators import it
         also = {type(module) for module in model.modules()} if model is not None else set()
         self._model, self._hooks, self._overridden = model, _hooks(model), _overridden_ops()
         self._state = _global_state()
