@@ -337,7 +337,9 @@ def test_a_replica_whose_weights_are_plain_attributes_runs_the_kernel(pair):
     assert taken(model) == {"Norm", "MLP"}
 
 
-@pytest.mark.parametrize("text", ["'] or True or ['", '"\nraise SystemExit\n', "\\", "{0}\0\ud800", "class", "ª"])
+@pytest.mark.parametrize(
+    "text", ["'] or True or ['", '"\nraise SystemExit\n', "\\", "{0}\0\ud800", "class", "ª"]
+)
 def test_names_and_constants_stay_text(text):
     guard = Guard("cpu", (Form((TensorSlot(torch.float32, (3, None, 16)),), {text: (text, 0.5)}),), {})
     assert guard.accepts((X,), {text: [text, 0.5]})

@@ -36,13 +36,19 @@ def step(model, inputs):
     return named_tensors(model(**inputs) if isinstance(inputs, dict) else model(*inputs))
 
 
-def with_starters(model, inputs, backend, root, step="inference"):
+def bind_starters(found, backend, root, only=None):
     """Returns the family of each site that is bound."""
-    found, families = profiled(model, inputs, step=step, device=CUDA), {}
+    families = {}
     for site in found.profile.sites:
-        if not site.obstacle and (path := starter_path(site.family, backend, step == "train")):
+        path = starter_path(site.family, backend, found.workload.trains)
+        if path and not site.obstacle and (only is None or site.family in only):
             found.bind(root, site.id.removeprefix("w."), starter=path)
             families[site.id] = site.family
+    return families
+
+
+def with_starters(model, inputs, backend, root, step="inference"):
+    families = bind_starters(profiled(model, inputs, step=step, device=CUDA), backend, root)
     autokernel_ci.apply(model, root=root)
     return families
 
@@ -130,13 +136,8 @@ def test_training_under_autocast(run, tmp_path):
         return workload_of(model, inputs, device=CUDA, step="train", run=run, outputs=["loss"], **config)
 
     ours, eager, exact = workload(autocast="bfloat16"), workload(autocast="bfloat16"), workload()
-    found, families = Profiled(ours, profile_workload(ours)), {}
-    for site in found.profile.sites:
-        if site.family in ("fused_mlp", "linear_cross_entropy") and not site.obstacle:
-            found.bind(
-                tmp_path, site.id.removeprefix("w."), starter=starter_path(site.family, "triton", True)
-            )
-            families[site.id] = site.family
+    found = Profiled(ours, profile_workload(ours))
+    families = bind_starters(found, "triton", tmp_path, only=("fused_mlp", "linear_cross_entropy"))
     autokernel_ci.apply(ours.model, root=tmp_path, outputs=["loss"])
     torch.compiler.reset()
     ours.reset()
