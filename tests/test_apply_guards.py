@@ -147,6 +147,19 @@ def test_a_change_after_compiling_has_its_effect(pair):
     assert_close(run(compiled, (X,)), run(twin, (X,)))
 
 
+@pytest.mark.parametrize("change", ["hook on a child", "pre-hook on a child"])
+def test_a_hook_after_compiling_has_its_effect_if_dynamo_guards_hooks(change, pair):
+    torch._dynamo.reset()
+    model, twin = pair
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+        run(compiled, (X,))
+        assert taken(model) == {"Norm", "MLP"}
+        for net in pair:
+            CHANGES[change][0](net)
+        assert_close(run(compiled, (X,)), run(twin, (X,)))
+
+
 def test_a_global_hook_sees_the_children(pair):
     seen = []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):

@@ -52,8 +52,17 @@ def _enlist(key: str) -> None:
     region_pass.enlist(_live[key])
 
 
+def _dynamo_guards_hooks() -> bool:
+    return not torch._dynamo.config.skip_nnmodule_hook_guards
+
+
+def _has_hooked_child(module: nn.Module) -> bool:
+    """For Dynamo to guard. torch 2.13's misses hooks that are read through `__dict__`, as `Part` does."""
+    return any(getattr(child, name) for child in list(module.modules())[1:] for name in _HOOKS)
+
+
 # What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-for _function in (_count_traced_call, _warn_of_traced_error, _enlist):
+for _function in (_count_traced_call, _warn_of_traced_error, _enlist, _dynamo_guards_hooks):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
@@ -120,9 +129,11 @@ class BoundKernel:
         message = f"the kernel for {self.binding.site} raised, so the original runs: {failure}"
         warnings.warn(message, BindingWarning, stacklevel=2)
 
-    def _trace(self, run: Callable[..., Any], *call: Any) -> Any:
+    def _trace(self, run: Callable[..., Any], module: nn.Module | None, *call: Any) -> Any:
+        if module is not None and _dynamo_guards_hooks() and _has_hooked_child(module):
+            return DECLINED
         try:
-            result = run(*call)
+            result = run(module, *call)
         except Exception:
             _warn_of_traced_error(self.key)
             return DECLINED
