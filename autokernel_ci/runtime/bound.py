@@ -52,17 +52,8 @@ def _enlist(key: str) -> None:
     region_pass.enlist(_live[key])
 
 
-def _dynamo_guards_hooks() -> bool:
-    return not torch._dynamo.config.skip_nnmodule_hook_guards
-
-
-def _has_hooked_child(module: nn.Module) -> bool:
-    """For Dynamo to guard. torch 2.13's misses hooks that are read through `__dict__`, as `Part` does."""
-    return any(getattr(child, name) for child in list(module.modules())[1:] for name in _HOOKS)
-
-
 # What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-for _function in (_count_traced_call, _warn_of_traced_error, _enlist, _dynamo_guards_hooks):
+for _function in (_count_traced_call, _warn_of_traced_error, _enlist):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
@@ -129,11 +120,9 @@ class BoundKernel:
         message = f"the kernel for {self.binding.site} raised, so the original runs: {failure}"
         warnings.warn(message, BindingWarning, stacklevel=2)
 
-    def _trace(self, run: Callable[..., Any], module: nn.Module | None, *call: Any) -> Any:
-        if module is not None and _dynamo_guards_hooks() and _has_hooked_child(module):
-            return DECLINED
+    def _trace(self, run: Callable[..., Any], *call: Any) -> Any:
         try:
-            result = run(module, *call)
+            result = run(*call)
         except Exception:
             _warn_of_traced_error(self.key)
             return DECLINED
@@ -245,9 +234,12 @@ class Part:
         if self.path:
             kind = code.value(self.kind)
             code.require(f"type({found}) is {kind} or getattr({found}, '_autokernel_base', None) is {kind}")
-            state = code.let(f"{found}.__dict__")  # a class with a `__getattr__` is slow at every attribute
-            hooks = " or ".join(f"{state}[{name!r}]" for name in _HOOKS)
-            code.require(f"not ({hooks} or 'forward' in {state})")
+            # `__dict__` is the quicker way, but torch 2.13's Dynamo guards hooks only as attributes.
+            state = code.let(f"{found}.__dict__")
+            attributes = " or ".join(f"{found}.{name}" for name in _HOOKS)
+            entries = " or ".join(f"{state}[{name!r}]" for name in _HOOKS)
+            code.require(f"not (({attributes}) if compiling else ({entries}))")
+            code.require(f"'forward' not in {state}")
         if self.training is not None:
             code.require(f"{found}.training == {code.value(self.training)}")
         for names, value in self.settings:
