@@ -83,8 +83,12 @@ def pair(found, tmp_path):
     return apply(model, root=tmp_path), twin
 
 
-def taken(model):
-    return {site.removeprefix("w.") for site, count in hits(model).items() if count}
+def taken(model, earlier_calls=0):
+    return {site.removeprefix("w.") for site, count in hits(model).items() if count > earlier_calls}
+
+
+def new_data(change):
+    return lambda net: setattr(net.norm.weight, "data", change(net.norm.weight.data))
 
 
 def widen(net):
@@ -108,6 +112,10 @@ CHANGES = {
     "bias added": (lambda net: setattr(net.mlp.up, "bias", nn.Parameter(torch.ones(24))), {"Norm"}),
     "bias dropped": (lambda net: setattr(net.mlp.down, "bias", None), {"Norm"}),
     "weights resized": (widen, {"Norm"}),
+    "data doubled": (new_data(lambda data: 2 * data), {"Norm", "MLP"}),
+    "data resized": (new_data(lambda data: data[:1]), {"MLP"}),
+    "data in bf16": (new_data(torch.Tensor.bfloat16), {"MLP"}),
+    "data with a sign to apply": (new_data(lambda data: torch.complex(data, data).conj().imag), {"MLP"}),
     "activation": (
         lambda net: setattr(net.mlp, "act", functools.partial(F.gelu, approximate="none")),
         {"Norm"},
@@ -125,15 +133,18 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 1])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_after_apply_has_its_effect(change, pair):
+def test_a_change_after_apply_has_its_effect(change, earlier_calls, pair):
     results = []
     for net in pair:
+        if earlier_calls:
+            run(net, (X,))
         CHANGES[change][0](net)
         torch.manual_seed(0)
         results.append(run(net, (X,)))
     assert_close(*results, rtol=1e-5, atol=1e-4)
-    assert taken(pair[0]) == CHANGES[change][1]
+    assert taken(pair[0], earlier_calls) == CHANGES[change][1]
 
 
 def test_a_change_after_compiling_has_its_effect(pair):

@@ -59,7 +59,7 @@ class Canaries(TorchFunctionMode):
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and not tensor.is_nested and not torch._C._are_functorch_transforms_active()
+    return is_plain(tensor) and not torch._C._are_functorch_transforms_active()
 
 
 class Placement:

@@ -160,7 +160,7 @@ def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any], autocast: torc
 
 
 def _describe(value: Any) -> Any:
-    if is_plain(value) and not value.is_nested:
+    if is_plain(value):
         needs_gradient = value.requires_grad and torch.is_grad_enabled()
         return TensorSpec(tuple(value.shape), value.dtype, value.stride(), needs_gradient)
     if type(value) in (tuple, list, torch.Size):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 from torch.utils.checkpoint import _StopRecomputationError
 
@@ -24,7 +25,7 @@ from autokernel_ci.runtime.fingerprint import (
     names_read,
     settings,
 )
-from autokernel_ci.runtime.guard import Guard, plain, start_check
+from autokernel_ci.runtime.guard import Guard, TensorSlot, dense, start_check
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
 from autokernel_ci.runtime.swap import DECLINED, original_class, scope, set_scope
 from autokernel_ci.runtime.unrolled import Unrolled
@@ -86,7 +87,7 @@ class BoundKernel:
         check: Callable[..., bool] | None = None,
     ) -> Any:
         """The kernel's result, or DECLINED. `check` stands in for the guard, and includes it."""
-        compiling = torch.compiler.is_compiling()
+        compiling = is_compiling()
         if self.error is not None or not (self._check if check is None else check)(
             module, args, kwargs, compiling
         ):
@@ -186,7 +187,7 @@ class RegionKernel:
     kernel: BoundKernel | _Missing
 
     def offer(self, *call: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and isinstance(self.kernel, BoundKernel):
+        if is_dynamo_compiling() and isinstance(self.kernel, BoundKernel):
             _enlist(self.kernel.key)
         return DECLINED
 
@@ -225,8 +226,8 @@ class Part:
             training,
         )
 
-    def require(self, code: Unrolled) -> list[str]:
-        """Adds the checks that it is as it was. Returns the names of its weights."""
+    def require(self, code: Unrolled) -> dict[str, TensorSlot]:
+        """Adds the checks that it is as it was, but for its weights' slots, which it returns by name."""
         found = "module"
         for name in self.path:
             found = code.let(f"{found}._modules.get({code.value(name)})")
@@ -250,7 +251,7 @@ class Part:
             if names[1:] == ("args",) and type(value) is tuple:  # torch 2.11's Dynamo sees a list
                 same_type = f"isinstance({current}, (tuple, list))"
             code.require(f"{same_type} and {current} == {code.value(value)}")
-        weights = []
+        weights = {}
         for name, dtype, shape in self.weights:
             if dtype is None:
                 key = code.value(name)  # a replica of DataParallel keeps it outside the table
@@ -258,9 +259,9 @@ class Part:
                     f"{found}._parameters.get({key}, 0) is None or getattr({found}, {key}, 0) is None"
                 )
                 continue
-            weights.append(weight := read_member(code, found, name, "_parameters"))
-            code.require(plain(weight))
-            code.require(f"{weight}.dtype is {code.value(dtype)} and {weight}.shape == {code.value(shape)}")
+            weight = read_member(code, found, name, "_parameters")
+            code.require(dense(weight))
+            weights[weight] = TensorSlot(dtype, shape)
         return weights
 
 
@@ -276,7 +277,7 @@ class ModuleKernel:
                 code.require(
                     f"not ({everyone}._global_forward_hooks or {everyone}._global_forward_pre_hooks)"
                 )
-            weights = [weight for part in parts for weight in part.require(code)]
+            weights = {name: slot for part in parts for name, slot in part.require(code).items()}
             self._check = kernel.binding.guard.finish_check(code, weights)
 
     @classmethod

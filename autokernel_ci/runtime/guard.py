@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
+from autokernel_ci.runtime.device import dtype_name, named_dtype
+from autokernel_ci.runtime.likeness import Likeness
 from autokernel_ci.runtime.unrolled import Unrolled
 
 _PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
@@ -24,30 +25,39 @@ def start_check(tensor: type = torch.Tensor) -> Unrolled:
     return code
 
 
-def plain(name: str) -> str:
-    """The test for dense data that a kernel can read: no sharded, quantised or sparse stand-in, and no view
-    with a sign still to apply, as `z.conj().imag` is.
-    """
+def dense(name: str) -> str:
+    """The test for data that a kernel can read: no sharded, quantised, sparse or nested stand-in."""
     return (
         f"((kind := type({name})) is Parameter or kind is Tensor)"
-        f" and {name}.layout is strided and (compiling or not {name}.is_neg())"
+        f" and {name}.layout is strided and not {name}.is_nested"
     )
 
 
-def _plain_function() -> Callable[[Any], bool]:
-    code = Unrolled("value", torch=torch, **_PLAIN)
-    code.add("compiling = torch.compiler.is_compiling()")
-    code.add(f"return {plain('value')}")
+def is_plain(value: Any) -> bool:
+    """Dense, and no view with a sign still to apply, as `z.conj().imag` is."""
+    return _is_dense(value) and (torch.compiler.is_compiling() or not value.is_neg())
+
+
+def _dense_function() -> Callable[[Any], bool]:
+    code = Unrolled("value", **_PLAIN)
+    code.add(f"return {dense('value')}")
     return code.function()
 
 
-is_plain = _plain_function()
+_is_dense = _dense_function()
 
 
 @dataclass(frozen=True)
 class TensorSlot:
     dtype: torch.dtype
     shape: tuple[int | None, ...]  # None: the judge varied this size, so any is accepted
+
+    def conditions(self, code: Unrolled, name: str) -> Iterator[str]:
+        yield f"{name}.dtype is {code.value(self.dtype)} and (compiling or not {name}.is_neg())"
+        yield f"len(shape := {name}.shape) == {len(self.shape)}"
+        for dim, size in enumerate(self.shape):
+            if size is not None:
+                yield f"shape[{dim}] == {code.value(size)}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ class Form:
     ] = ()  # groups of (tensor, dimension) that were varied together
 
     def conditions(self, code: Unrolled, tensors: dict[str, TensorSlot]) -> Iterator[str]:
-        """What a call of this form meets, in order. Its tensors are added to `tensors`, by name."""
+        """What a call of this form meets, but for its tensors' slots, which go into `tensors` by name."""
         yield f"autocast is {code.value(self.autocast)}"
         yield f"len(args) == {len(self.args)} and len(kwargs) == {len(self.kwargs)}"
         for index, slot in enumerate(self.args):
@@ -70,7 +80,11 @@ class Form:
         for name, slot in self.kwargs.items():
             yield f"{code.value(name)} in kwargs"
             yield from _conditions(code, slot, f"kwargs[{code.value(name)}]", tensors)
+
+    def equalities(self, tensors: Mapping[str, TensorSlot]) -> Iterator[str]:
         names, ranks = list(tensors), [len(slot.shape) for slot in tensors.values()]
+        for index in sorted({index for group in self.equal for index, _ in group}):
+            yield f"({names[index]}_shape := {names[index]}.shape) is not None"
         for group in self.equal:
             if not all(type(dim) is int and -ranks[index] <= dim < ranks[index] for index, dim in group):
                 raise ValueError(f"its guard compares sizes that the call lacks: {group}")
@@ -82,12 +96,7 @@ def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, Tensor
     if isinstance(slot, TensorSlot):
         name = code.variable()
         tensors[name] = slot
-        yield f"({name} := {value}) is not None and {plain(name)}"
-        yield f"{name}.dtype is {code.value(slot.dtype)} and not {name}.is_nested"
-        yield f"len({name}_shape := {name}.shape) == {len(slot.shape)}"
-        for dim, size in enumerate(slot.shape):
-            if size is not None:
-                yield f"{name}_shape[{dim}] == {code.value(size)}"
+        yield f"({name} := {value}) is not None and {dense(name)}"
     elif isinstance(slot, tuple):
         yield f"isinstance({value}, (tuple, list)) and len({value}) == {len(slot)}"
         for index, item in enumerate(slot):
@@ -110,27 +119,41 @@ class Guard:
     def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return self.finish_check(start_check())(None, args, kwargs, False)
 
-    def finish_check(self, code: Unrolled, weights: Sequence[str] = ()) -> Callable[..., bool]:
+    def finish_check(
+        self, code: Unrolled, weights: Mapping[str, TensorSlot] | None = None
+    ) -> Callable[..., bool]:
+        """`weights` are variables that `code` has found to be dense."""
         if not self.compiles:
             code.require("not compiling")
-        code.add(f"autocast = {code.value(autocast_dtype)}({code.value(self.device_type)})")
+        dtype, enabled = map(code.value, (torch.get_autocast_dtype, torch.is_autocast_enabled))
+        device = code.value(self.device_type)
+        code.add(f"autocast = {dtype}({device}) if {enabled}({device}) else None")
         for form in self.forms:
-            tensors: dict[str, TensorSlot] = {}
-            has_form = " and ".join(form.conditions(code, tensors))
-            if tensors:
-                allowed = " and ".join(self._conditions(code, *tensors, *weights))
+            arguments: dict[str, TensorSlot] = {}
+            conditions = list(form.conditions(code, arguments))
+            equalities = list(form.equalities(arguments))
+            if arguments:
+                tensors = {**arguments, **(weights or {})}
+                has_form = " and ".join([*conditions, self._fit(code, tensors), *equalities])
+                allowed = " and ".join(self._limits(code, *tensors))
                 code.add(f"if {has_form}: return True if {allowed} else False")
         code.add("return False")
         return code.function()
 
-    def _conditions(self, code: Unrolled, first: str, *others: str) -> Iterator[str]:
-        yield f"{first}.is_cuda" if self.device_type == "cuda" else f"{first}.is_cpu"
+    def _fit(self, code: Unrolled, tensors: Mapping[str, TensorSlot]) -> str:
+        """The test that each is as its slot says, on one device. Tensors like the last to pass skip it."""
+        first, *others = tensors
+        conditions = [test for name, slot in tensors.items() for test in slot.conditions(code, name)]
+        conditions.append(f"{first}.is_cuda" if self.device_type == "cuda" else f"{first}.is_cpu")
+        conditions += (f"{other}.device == {first}.device" for other in others)
+        last, names = code.value(Likeness(slot.shape for slot in tensors.values())), ", ".join(tensors)
+        conditions.append(f"(compiling or {last}.learn({names}))")
+        return f"(not compiling and {last}.matches({names}) or {' and '.join(conditions)})"
+
+    def _limits(self, code: Unrolled, first: str, *others: str) -> Iterator[str]:
         yield f"(elements := {first}.numel()) >= {code.value(self.min_elements)}"
         if self.max_elements is not None:
             yield f"elements <= {code.value(self.max_elements)}"
-        if others:
-            yield f"(device := {first}.device) is not None"
-            yield from (f"{other}.device == device" for other in others)
         if not self.backward:
             wanted = " or ".join(f"{name}.requires_grad" for name in (first, *others))
             yield f"not ({code.value(torch.is_grad_enabled)}() and ({wanted}))"

@@ -13,6 +13,7 @@ from typing import Any, Final, TypeVar
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 Result = TypeVar("Result")
 DECLINED: Final = object()
@@ -30,7 +31,7 @@ scope = _Scope()
 
 def set_scope(name: str, value: Any) -> None:
     """For a change that the caller undoes. In a checkpointed block, Dynamo would break its graph even so."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_set, name, value)
     else:
         setattr(scope, name, value)
@@ -129,7 +130,7 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
                 set_scope("functions", outer)
         else:
             result = original(self, *args, **kwargs)
-        if kernels.outputs and torch.compiler.is_dynamo_compiling() and not _exports():
+        if kernels.outputs and is_dynamo_compiling() and not _exports():
             return _only(result, kernels.outputs)
         return result
 

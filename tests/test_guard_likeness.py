@@ -1,0 +1,115 @@
+"""A guard's answer does not depend on the calls that it has seen."""
+
+import gc
+import itertools
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch._C._dynamo import guards
+from torch.overrides import TorchFunctionMode
+
+from autokernel_ci.runtime.guard import Form, Guard, TensorSlot, start_check
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # nested and sparse tensors are in beta
+SLOT = TensorSlot(torch.float32, (None, 4))
+MODES = [torch.no_grad, torch.enable_grad, torch.inference_mode]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def check_for(device):
+    form = Form((SLOT, SLOT), {}, equal=(((0, 0), (1, 0)),))
+    check = Guard(device, (form,), {}, min_elements=1, max_elements=20).finish_check(start_check())
+    return lambda *tensors: check(None, tensors, {}, False)
+
+
+def tensors_on(device):
+    """Those that may stand beside a plain one of three rows, and those that may not."""
+    x = torch.ones(3, 4, device=device)
+    with torch.inference_mode():
+        inferred = x.clone()
+    fit = {
+        "plain": x,
+        "transposed": x.new_ones(4, 3).t(),
+        "expanded": x[:1].expand(3, 4),
+        "frozen": nn.Parameter(x.clone(), requires_grad=False),
+        "inferred": inferred,
+    }
+    unfit = {
+        "other rows": x[:2],
+        "empty": x[:0],
+        "too many": x.repeat(2, 1),
+        "other width": x[:, :3],
+        "other rank": x[None],
+        "scalar": x[0, 0],
+        "half": x.half(),
+        "negated": torch.complex(x, x).conj().imag,
+        "meta": x.to("meta"),
+        "subclass": x.as_subclass(Subclass),
+        "sparse": x.to_sparse(),
+        "csr": x.to_sparse_csr(),
+        "nested": torch.nested.nested_tensor(list(x)),
+        "jagged": torch.nested.nested_tensor(list(x), layout=torch.jagged),
+        "none": None,
+        "number": 1.0,
+    }
+    return fit, unfit | ({"mkldnn": x.to_mkldnn()} if device == "cpu" else {"on the host": x.cpu()})
+
+
+def test_each_kind_of_tensor_gets_its_answer_after_any_call_that_passed(device):
+    fit, unfit = tensors_on(device)
+    other, check = torch.ones(3, 4, device=device), check_for(device)
+    kinds = fit | unfit | {"the same one": other, "trained": other.clone().requires_grad_()}
+    for before, (name, tensor), first, then in itertools.product(fit.values(), kinds.items(), MODES, MODES):
+        expected = name not in unfit and not (name == "trained" and then is torch.enable_grad)
+        for order in (list, reversed):
+            with first():
+                assert check(*order([before, other]))
+            with then():
+                assert check(*order([tensor, other])) == expected, name
+
+
+def test_limits_and_autocast_hold_after_a_call_that_passed(device):
+    check = check_for(device)
+    for rows, autocast in itertools.product(range(8), [False, True]):
+        assert check(*torch.ones(2, 3, 4, device=device))
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            assert check(*torch.ones(2, rows, 4, device=device)) == (1 <= rows <= 5 and not autocast)
+
+
+class Reads(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.dtypes += getattr(function, "__self__", None) is torch.Tensor.dtype
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, 2), (False, 6)])
+def test_only_the_first_call_reads_dtypes_if_torch_has_the_native_check(native, expected, monkeypatch):
+    if not native:
+        monkeypatch.delattr(guards, "TensorGuards")
+    check, calls = check_for("cpu"), [torch.ones(2, rows, 4).unbind() for rows in (3, 4, 5)]
+    with Reads() as reads:
+        assert all(check(*call) for call in calls)
+    assert reads.dtypes == expected
+    assert not check(*torch.ones(2, 3, 4).half())
+
+
+def test_a_guard_keeps_no_tensor_alive():
+    check, x = check_for("cpu"), torch.ones(3, 4)
+    assert check(x, x.clone())
+    x = weakref.ref(x)
+    gc.collect()
+    assert x() is None
