@@ -10,6 +10,10 @@ from autokernel_ci.project.records import Cost
 MIN_REPLY = 2048  # tokens; with fewer, a reply cannot hold a kernel
 
 
+class NightSpent(Stop):
+    """The budget that ended this turn is the one that later turns would draw on."""
+
+
 @dataclass(frozen=True)
 class Tokens:
     uncached: int = 0
@@ -72,12 +76,12 @@ class Budget:
         """
         config, prices = self._config, self._config.prices
         rooms: list[tuple[float, Stop | None]] = [(most, None)]
-        for scope, spent, tokens, dollars in (
-            ("night", self._night, config.night_tokens, config.night_dollars),
-            ("site", self._site, config.site_tokens, config.site_dollars),
+        for scope, kind_of_stop, spent, tokens, dollars in (
+            ("night", NightSpent, self._night, config.night_tokens, config.night_dollars),
+            ("site", Stop, self._site, config.site_tokens, config.site_dollars),
         ):
             detail = f"{spent.total:,} used, and {scope}-tokens = {tokens} has no room for another reply"
-            rooms.append((tokens - spent.total - prompt, Stop("tokens", detail)))
+            rooms.append((tokens - spent.total - prompt, kind_of_stop("tokens", detail)))
             if prices and dollars:
                 # The cache may have expired, so the whole prompt is priced at its dearest.
                 kinds = (Tokens(uncached=prompt), Tokens(cache_write=prompt), Tokens(cache_read=prompt))
@@ -85,7 +89,7 @@ class Budget:
                 room = 1e6 * left / prices.output if prices.output else math.copysign(most, left)
                 used = f"${spent.dollars(prices):.2f} used"
                 detail = f"{used}, and {scope}-dollars = {dollars:g} has no room for another reply"
-                rooms.append((room, Stop("money", detail)))
+                rooms.append((room, kind_of_stop("money", detail)))
         room, limit = min(rooms, key=lambda pair: pair[0])
         if limit and room < MIN_REPLY:
             raise limit

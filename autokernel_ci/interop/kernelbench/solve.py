@@ -19,6 +19,7 @@ from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.optimize.agents import Agent, make_agent
 from autokernel_ci.optimize.agents.briefing import PROGRAM, program_text
+from autokernel_ci.optimize.budget import NightSpent
 from autokernel_ci.optimize.journal import Journal
 from autokernel_ci.optimize.loop import Loop, Stop
 from autokernel_ci.project.config import Project
@@ -122,8 +123,8 @@ def solve(
             stop = raised.with_traceback(None)
     log.info("  stopped: %s", stop)
     # The whole run's budget may have cut this turn short, and leaves nothing for the next.
-    is_spent = stop.reason in ("tokens", "money") and ("night-" in str(stop) or not loop.cost.input_tokens)
-    if stop.reason == "agent error" or is_spent:
+    affords_nothing = stop.reason in ("tokens", "money") and not loop.cost.input_tokens
+    if stop.reason == "agent error" or isinstance(stop, NightSpent) or affords_nothing:
         raise AgentCannotGoOn(str(stop))
     if stop.reason == "time" and not journal.rows[1:]:
         raise CannotRun(f"no experiment was finished in {minutes:g} minutes")
