@@ -283,11 +283,14 @@ def test_fullgraph_compile_holds_every_kernel_and_compiles_once(name, kernel_cal
     for _ in range(2):
         assert_close(run(compiled, inputs), expected)
         run(model, inputs)
-    assert backend.kernel_calls == [kernel_calls]
-    assert hits(model) == {site: 3 * calls for site, calls in once(name).items()}
-
     assert_close(run(torch.compile(twin, fullgraph=True, backend=backend), inputs), expected)
-    assert backend.kernel_calls == [kernel_calls, 0]
+
+    # Compiled, transformers 5.17 gives attention a mask, and the kernel was not judged on such a call.
+    attention = "w.scaled_dot_product_attention"
+    masked = any(node.kwargs.get("attn_mask") is not None for node in backend.graphs[-1].graph.nodes)
+    declined = {attention: once(name).get(attention, 0)} if masked else {}
+    assert hits(model) == {site: 3 * calls - declined.get(site, 0) for site, calls in once(name).items()}
+    assert backend.kernel_calls == [kernel_calls - sum(declined.values()), 0]
 
 
 def test_a_compiled_model_follows_apply_remove_and_new_shapes(tmp_path):
