@@ -191,6 +191,7 @@ def setting(*keys, value):
         (setting("guard", "min_elements", value="1"), "min_elements"),
         (setting("guard", "backward", value="false"), "backward"),
         (setting("guard", "forms", 0, "equal", value=[[[0, 0], [0, 99]]]), "sizes that the call lacks"),
+        (setting("guard", "forms", 0, "args", 0, "shape", -1, value=64.0), "sizes must be integers"),
         (setting("adapter", "calls", 0, "args", 0, "ops", value=[[]]), "malformed"),
         (setting("values", value={"BLOCK": 4}), "no constant named BLOCK"),
     ],

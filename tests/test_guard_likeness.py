@@ -86,6 +86,15 @@ def test_limits_and_autocast_hold_after_a_call_that_passed(device):
             assert check(*torch.ones(2, rows, 4, device=device)) == (1 <= rows <= 5 and not autocast)
 
 
+def test_a_negated_view_is_declined_where_dispatch_ignores_its_sign(device):
+    fit, unfit = tensors_on(device)
+    check = check_for(device)
+    # As it does inside the `__torch_dispatch__` of a mode, such as the FLOP counter.
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Negative)):
+        assert check(fit["plain"], fit["transposed"])
+        assert not check(unfit["negated"], fit["transposed"])
+
+
 class Reads(TorchFunctionMode):
     def __init__(self):
         super().__init__()

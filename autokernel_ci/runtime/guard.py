@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from autokernel_ci.runtime.device import dtype_name, named_dtype
-from autokernel_ci.runtime.likeness import Likeness
+from autokernel_ci.runtime.likeness import Likeness, ignores_signs
 from autokernel_ci.runtime.unrolled import Unrolled
 
 _PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
@@ -148,7 +148,8 @@ class Guard:
         conditions += (f"{other}.device == {first}.device" for other in others)
         last, names = code.value(Likeness(slot.shape for slot in tensors.values())), ", ".join(tensors)
         conditions.append(f"(compiling or {last}.learn({names}))")
-        return f"(not compiling and {last}.matches({names}) or {' and '.join(conditions)})"
+        alike = f"not (compiling or {code.value(ignores_signs)}()) and {last}.matches({names})"
+        return f"({alike} or {' and '.join(conditions)})"
 
     def _limits(self, code: Unrolled, first: str, *others: str) -> Iterator[str]:
         yield f"(elements := {first}.numel()) >= {code.value(self.min_elements)}"
@@ -232,5 +233,7 @@ def _slot_to_json(slot: Any) -> Any:
 def _slot_from_json(data: Any) -> Any:
     if isinstance(data, dict):
         dtype = named_dtype(data["dtype"])
+        if not all(size is None or type(size) is int for size in data.get("shape", ())):
+            raise TypeError(f"a tensor's sizes must be integers or null: {data['shape']}")
         return TensorSlot(dtype, tuple(data["shape"])) if "shape" in data else dtype
     return tuple(map(_slot_from_json, data)) if isinstance(data, list) else data

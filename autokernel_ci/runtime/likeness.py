@@ -4,10 +4,16 @@ Python takes about 0.1 µs for each attribute of a tensor that it reads. Dynamo'
 type, dispatch keys, dtype, device and sizes of four tensors in the time of three such reads.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch._C._dynamo import guards
+
+# While this holds, as it does beneath a dispatch mode, a negated view would match a plain tensor.
+ignores_signs = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Negative
+)
 
 
 class Likeness:
@@ -20,6 +26,8 @@ class Likeness:
 
     def learn(self, *tensors: torch.Tensor) -> bool:
         """Keeps no reference to them. Returns True, so that it can end a chain of conditions."""
+        if len(set(map(id, tensors))) < len(tensors):  # it never matches a call with one tensor twice
+            return True
         # It is private. A torch without it gives the same answers from the guard's own reads.
         if native := getattr(guards, "TensorGuards", None):
             self.matches = native(
