@@ -8,13 +8,13 @@ import shutil
 import signal
 import subprocess
 import time
-import uuid
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from autokernel_ci.judge import sandbox_boot
 from autokernel_ci.judge.sandbox import start_keeper
 from autokernel_ci.judge.sandbox_plan import SECRET_NAME
+from autokernel_ci.project.stored import write_whole
 
 GITHUB_TOKENS = (
     *("GITHUB_TOKEN", "GH_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "GH_ENTERPRISE_TOKEN"),
@@ -114,12 +114,8 @@ class Program:
     def save_log(self, always: bool = False) -> None:
         """The end of its output."""
         if always or self._output != self._saved:
-            draft = self._log.with_name(f".{self._log.name}.{uuid.uuid4().hex}")
             with contextlib.suppress(OSError):
-                draft.write_bytes(without_secrets(self._output))
-                draft.replace(self._log)
-            with contextlib.suppress(OSError):
-                draft.unlink()
+                write_whole(self._log, without_secrets(self._output))
         self._saved, self._save_at = self._output, time.monotonic() + 1
 
     def _take(self, seconds: float) -> bool:
