@@ -170,7 +170,8 @@ def test_edits_to_the_copies_and_to_the_journal_change_nothing(turn, site, tmp_p
         KERNEL.write_text(WRONG)
         bench("twice")
         forge()
-        os.mkfifo(journal / "state.json.new")
+        (journal / "state.json").unlink(missing_ok=True)
+        os.mkfifo(journal / "state.json")
         Path("bench").write_text("echo KEPT")
     """)
     assert str(stop) == "finished" and verdicts(journal) == [("PASS", True), ("FAIL", False)]
