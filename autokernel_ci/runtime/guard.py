@@ -125,6 +125,7 @@ class Guard:
         """`weights` are variables that `code` has found to be dense."""
         if not self.compiles:
             code.require("not compiling")
+        # `autocast_dtype`, written out to save a Python call.
         dtype, enabled = map(code.value, (torch.get_autocast_dtype, torch.is_autocast_enabled))
         device = code.value(self.device_type)
         code.add(f"autocast = {dtype}({device}) if {enabled}({device}) else None")
