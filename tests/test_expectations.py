@@ -1,4 +1,4 @@
-"""What a whole model is held to, where its compiled form does not give eager's outputs."""
+"""What outputs are held to, as where a compiled model does not give eager's."""
 
 from dataclasses import replace
 
@@ -38,6 +38,25 @@ def test_an_output_that_is_only_rounding_does_not_set_the_reported_error():
     original = outcome(y=y + 1e-3 * noise, zero=1e-5 * noise)
     found = compare(original, Expected(original, {"y": y, "zero": 1e-9 * y}, {}, 1))
     assert found.error == found.original_error == pytest.approx(1e-3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("exact", "got", "is_right"),
+    [
+        (65536.5, 65472, True),
+        (65536.5, torch.inf, True),
+        (65536.5, 65000, False),
+        (65536.5, torch.nan, False),
+        (65536.5, -torch.inf, False),
+        (70000, 65504, False),
+        (torch.inf, 65504, False),
+        (torch.nan, 65504, False),
+    ],
+)
+def test_only_a_value_that_barely_overflows_may_stay_finite(exact, got, is_right):
+    y = torch.tensor([1.0, exact])
+    expected = Expected(outcome(y=y.half()), {"y": y}, {}, 1)
+    assert (not compare(outcome(y=torch.tensor([1.0, got]).half()), expected).fault) == is_right
 
 
 MODEL = """

@@ -15,6 +15,7 @@ from autokernel_ci.judge.outcome import CHANGED, Outcome
 
 NORM_MULTIPLE = 2.5
 ELEMENT_MULTIPLE = 4.0
+ROUNDING = 0.6  # the least error allowed, in eps; one rounding is eps / 4.5 by norm
 FP32_EPS = torch.finfo(torch.float32).eps
 
 
@@ -123,6 +124,11 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
     rounded = exact.to(own.dtype)
     finite = own.isfinite() & rounded.isfinite()
     special = (own.isnan() & rounded.isnan()) | (own.isinf() & (own == rounded))
+    info, count = torch.finfo(own.dtype), own.numel()
+    if special.any():  # a value that barely overflows may be rounded down, as any other may
+        special &= ~(
+            (got.to(exact.dtype) - exact).abs_() <= ELEMENT_MULTIPLE * ROUNDING * info.eps * info.max
+        )
     wrong = (finite & ~got.isfinite()) | (special & ~((got == own) | (got.isnan() & own.isnan())))
     if wrong.any():
         return Comparison(at(wrong.byte().argmax()), math.inf)
@@ -133,9 +139,8 @@ def _compare_values(name: str, got: torch.Tensor, expected: Expected) -> Compari
     size, error, own_error = exact.to(wide).abs().nan_to_num_(0, 0).mul_(finite), distance(got), distance(own)
     if name in expected.nudged:
         own_error = torch.maximum(own_error, distance(nudged))
-    info, count = torch.finfo(own.dtype), own.numel()
-    # One rounding is eps / 4.5 by norm. Few elements give the original little chance to show its own error.
-    rounding = max(info.eps, expected.eps) * (0.6 + 2 / math.sqrt(count))
+    # Few elements give the original little chance to show its own error.
+    rounding = max(info.eps, expected.eps) * (ROUNDING + 2 / math.sqrt(count))
     floor = rounding + min(info.eps, FP32_EPS) * (8 + math.sqrt(expected.length))
     underflow = 2 * info.tiny * (info.eps if own.dtype == torch.float16 else 1)
     scale, norm, own_norm = _rms(size), _rms(error), _rms(own_error)
