@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import runpy
@@ -56,6 +57,17 @@ def _seeded(monkeypatch):
     monkeypatch.setattr(
         "autokernel_ci.judge.bench.secrets", SimpleNamespace(randbits=random.Random(0).getrandbits)
     )
+
+
+@pytest.fixture(autouse=True)
+def _card_memory_returned(request):
+    """Workers and other test processes share the card, and cannot use what this one has cached."""
+    import torch
+
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -111,7 +111,10 @@ def problem_at(model, inputs, name, step="inference", run="eager", device=CPU):
 
 
 class Judges:
-    """One for each family, started on first use. On a CPU they fork their workers from one sandbox."""
+    """One for each family, started on first use. On a CPU they fork their workers from one sandbox.
+
+    On a GPU only the last stays open, since each holds its references in the card's memory.
+    """
 
     def __init__(self, scratch: Path, device=CPU):
         self._scratch, self._device, self._open = scratch, device, {}
@@ -119,6 +122,8 @@ class Judges:
 
     def __getitem__(self, family):
         if family not in self._open:
+            if self._device != CPU:
+                self._close_judges()
             self._open[family] = self.of(family_problem(family, self._device))
         return self._open[family]
 
@@ -132,9 +137,12 @@ class Judges:
         with mock.patch("autokernel_ci.judge.bench.Server", server):
             return Judge(problem, self._scratch)
 
+    def _close_judges(self):
+        while self._open:
+            self._open.popitem()[1].close()
+
     def close(self):
-        for judge in self._open.values():
-            judge.close()
+        self._close_judges()
         if self._server:
             self._server.close()
 

@@ -49,7 +49,7 @@ def doubling(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(LIBRARY.glob("kernels/*.py")), *sorted(LIBRARY.glob("cuda/*.py"))],
+    sorted([*LIBRARY.glob("kernels/*.py"), *LIBRARY.glob("cuda/*.py")], key=lambda path: path.stem),
     ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 def test_starter_passes(gpu_judges, path):
