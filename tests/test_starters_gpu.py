@@ -136,11 +136,7 @@ def test_rows_beyond_2_to_the_31_elements(name):
     out = kernel.kernel_fn(*arguments(x))
     tail = out[-16:].clone() if out.ndim else out
     del out
-    try:
-        assert_right(family, tail, arguments(x[-16:]))
-    finally:
-        x = None
-        torch.cuda.empty_cache()
+    assert_right(family, tail, arguments(x[-16:]))
 
 
 if __name__ == "__main__":
