@@ -19,13 +19,13 @@ import torch
 from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
-from autokernel_ci.judge.workers import OutOfTime
-from autokernel_ci.optimize.agents.space import Space
-from autokernel_ci.optimize.loop import is_gain
 from autokernel_ci.profiling.families import families
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS, starter_path, starter_paths
 from autokernel_ci.runtime.device import device_name
+from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.search.agents.space import Space
+from autokernel_ci.search.loop import is_gain
 
 sys.path.append(str(LIBRARY / "tests"))
 from judging import PLAIN, TORCH_OPS, kernel  # type: ignore[import-not-found]

@@ -21,7 +21,7 @@ import torch
 import torch._inductor.config
 from torch import Tensor
 
-from autokernel_ci.judge.stats import speedup
+from autokernel_ci.measure.stats import speedup
 from autokernel_ci.profiling.ceilings import roofline
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.project.library import starter_path

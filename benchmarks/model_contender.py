@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock
 
 import autokernel_ci
-from autokernel_ci.judge.compare import compare
-from autokernel_ci.judge.model_oracle import expected_outputs
-from autokernel_ci.judge.model_worker import SETTLE_SECONDS
-from autokernel_ci.judge.outcome import Outcome
+from autokernel_ci.judge.correctness.compare import compare
+from autokernel_ci.judge.correctness.outcome import Outcome
+from autokernel_ci.judge.whole_job.oracle import expected_outputs
+from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autokernel_ci.judge.stats import MIN_PAIRS
+from autokernel_ci.measure.stats import MIN_PAIRS
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.runs import replays, without_graph
 from benchmarks.model_contender import OURS

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from autokernel_ci.judge.stats import CONFIDENCE, speedup
+from autokernel_ci.measure.stats import CONFIDENCE, speedup
 from autokernel_ci.project.config import Project, load_project
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.records import Speedup

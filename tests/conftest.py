@@ -22,7 +22,8 @@ LONGEST_FIRST = [
 
 def pytest_configure():
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
+    search = [os.environ.get("PYTHONPATH"), str(STARTUP), str(STARTUP.with_name("helpers"))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     if (TOOLKIT / "pins").exists():
         os.environ["CUDA_HOME"] = str(TOOLKIT)
 

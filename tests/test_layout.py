@@ -11,12 +11,13 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "autokernel_ci"
 LAYERS = [
     "cli",
-    "interop",
-    "publish gate setup",
-    "optimize",
-    "reporting",
+    "interop setup",
+    "nightly gate",
+    "github reporting",
+    "search",
     "judge",
     "profiling",
+    "measure sandbox",
     "project",
     "runtime",
 ]
@@ -69,16 +70,16 @@ def test_imports_run_one_way(name):
     "source",
     [
         "import autokernel_ci.cli.running",
-        "from autokernel_ci import optimize",
-        "from ..publish import api",
-        "def late():\n    from autokernel_ci.reporting.figures import times",
+        "from autokernel_ci import search",
+        "from ..github import api",
+        "def late():\n    from autokernel_ci.reporting.night import night_summary",
     ],
 )
 def test_each_form_of_an_upward_import_is_seen(source):
     assert upward_imports(source, "autokernel_ci.judge")
 
 
-@pytest.mark.parametrize("name", ["cli", "publish", "reporting", "setup"])
+@pytest.mark.parametrize("name", ["cli", "github", "reporting", "setup"])
 def test_importing_loads_no_torch(name):
     files = "__init__.py" if name == "cli" else "*.py"  # a command imports its helpers when it runs
     modules = [dotted(path.with_suffix("")) for path in sorted((PACKAGE / name).rglob(files))]

@@ -40,12 +40,12 @@ def baseline(
 
 def _accept(project: "Project", device: str | None, report: Report) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
-    from autokernel_ci.judge.card import CardWatch
-    from autokernel_ci.optimize.conclusion import Concluder, begin_night
+    from autokernel_ci.github.chores import baseline_branch
+    from autokernel_ci.github.delivery import Delivery
+    from autokernel_ci.measure.card import CardWatch
+    from autokernel_ci.nightly.conclusion import Concluder, begin_night
     from autokernel_ci.project.baselines import Baseline
     from autokernel_ci.project.plans import WorkloadPlan
-    from autokernel_ci.publish.chores import baseline_branch
-    from autokernel_ci.publish.delivery import Delivery
 
     repository = open_repository(project)
     if repository.has_uncommitted_changes():
@@ -64,7 +64,7 @@ def _accept(project: "Project", device: str | None, report: Report) -> None:
 
 
 def _show(baselines: list["Baseline"], report: Report) -> None:
-    from autokernel_ci.reporting.figures import duration, number
+    from autokernel_ci.project.formatting import duration, number
 
     report.data["baselines"] = [accepted.model_dump(mode="json") for accepted in baselines]
     for accepted in baselines:

@@ -25,9 +25,9 @@ def extract(
     """Write a site's starter kernel, reference and cases to a folder."""
     with command(as_json) as report:
         from autokernel_ci.cli.context import find_problem, held_device
-        from autokernel_ci.optimize.extract import problem_files, write_problem
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.library import STARTER_FOLDERS, backends_for, starter_path
+        from autokernel_ci.search.extract import problem_files, write_problem
 
         if backend is not None and backend not in STARTER_FOLDERS:
             raise CannotRun(f"--backend takes {', '.join(STARTER_FOLDERS)}, not {backend!r}")
@@ -72,9 +72,9 @@ def bench(
         from autokernel_ci.cli.context import find_problem, held_device
         from autokernel_ci.judge.bench import Judge
         from autokernel_ci.judge.candidate import Candidate
-        from autokernel_ci.judge.card import CardWatch
         from autokernel_ci.judge.policy import check_may_run, isolation_notes
         from autokernel_ci.judge.problem import family_problem
+        from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import load_project, project_if_configured
 
         if (site is None) == (family is None):
@@ -101,7 +101,7 @@ def bench(
 
 
 def _describe(verdict: "Verdict", backend: str, floor_us: float, notes: list[str], report: Report) -> None:
-    from autokernel_ci.reporting.figures import duration, interval
+    from autokernel_ci.project.formatting import duration, interval
 
     speedup = verdict.speedup
     report.status = int(verdict.correctness != "PASS")

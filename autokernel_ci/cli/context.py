@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import torch
 
-from autokernel_ci.judge.card import device_lock
 from autokernel_ci.judge.problem import Problem, site_problem
+from autokernel_ci.measure.card import device_lock
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device

@@ -77,11 +77,11 @@ def _environment(top: Path, nightly: Path, reached: list["RepositorySettings"]) 
 
 def _on_github(repository: Repository, reached: list["RepositorySettings"]) -> Iterator[tuple[str, Check]]:
     """Adds the repository's settings to `reached`, if the token can see it."""
-    from autokernel_ci.publish.pull_requests import find_token
+    from autokernel_ci.github.pull_requests import find_token
 
     if (token := find_token()) is None:
         return
-    from autokernel_ci.publish.remote import find_address
+    from autokernel_ci.github.remote import find_address
     from autokernel_ci.setup.github_settings import RepositorySettings
 
     def connect() -> str:
@@ -102,7 +102,7 @@ def _on_github(repository: Repository, reached: list["RepositorySettings"]) -> I
 
 
 def _device(name: str | None) -> str:
-    from autokernel_ci.judge.card import CardWatch
+    from autokernel_ci.measure.card import CardWatch
     from autokernel_ci.project.devices import choose_device, software_versions
     from autokernel_ci.runtime.device import device_name
 
@@ -135,7 +135,7 @@ def _nvcc() -> str:
 
 
 def _isolation() -> str:
-    from autokernel_ci.judge.sandbox import isolation
+    from autokernel_ci.sandbox.process import isolation
 
     if isolation().method == "none":
         raise Advice(
@@ -156,7 +156,7 @@ def _config() -> str:
 
 
 def _agent(project: "Project") -> str:
-    from autokernel_ci.optimize.agents import has_credentials
+    from autokernel_ci.search.agents import has_credentials
 
     agent, words = project.config.agent, project.config.agent_command
     if agent == "command":
@@ -195,7 +195,7 @@ def _git() -> str:
 
 
 def _token() -> str:
-    from autokernel_ci.publish.pull_requests import find_token
+    from autokernel_ci.github.pull_requests import find_token
 
     if find_token() is None:
         raise Advice("none, so nights end at local branches. Set GITHUB_TOKEN to open pull requests")

@@ -42,13 +42,13 @@ def plan(
     """Profile, read the pull requests' standing, and share the sites out over jobs."""
     with command(as_json) as report, failure_in_summary(report):
         from autokernel_ci.cli.context import held_device, open_repository
-        from autokernel_ci.cli.review import Reviews
-        from autokernel_ci.optimize.agents import agent_name
-        from autokernel_ci.optimize.conclusion import begin_night
-        from autokernel_ci.optimize.fleet import cards_for
-        from autokernel_ci.optimize.planning import make_plan
+        from autokernel_ci.nightly.conclusion import begin_night
+        from autokernel_ci.nightly.fleet import cards_for
+        from autokernel_ci.nightly.planning import make_plan
+        from autokernel_ci.nightly.review import Reviews
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.handoff import Handoff
+        from autokernel_ci.search.agents import agent_name
 
         deadline_after(minutes)
         project, handoff = load_project(Path.cwd()), Handoff(out, runner)
@@ -98,7 +98,7 @@ def optimize(
 ) -> None:
     """Search a job's sites, each on a card of its own."""
     with command(as_json) as report, failure_in_summary(report):
-        from autokernel_ci.optimize.fleet import cards_for, run_on_cards
+        from autokernel_ci.nightly.fleet import cards_for, run_on_cards
         from autokernel_ci.project.handoff import Handoff
 
         source, target = Handoff(folder, runner), Handoff(out, runner)
@@ -123,11 +123,11 @@ def optimize(
 
 def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", device: str) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
-    from autokernel_ci.optimize.agents import make_agent
-    from autokernel_ci.optimize.fleet import with_share_of_budget
-    from autokernel_ci.optimize.turn import broken_off, take_assigned_turn
+    from autokernel_ci.github.memory import Memory
+    from autokernel_ci.nightly.fleet import with_share_of_budget
+    from autokernel_ci.nightly.turn import broken_off, take_assigned_turn
     from autokernel_ci.project.config import load_project
-    from autokernel_ci.publish.memory import Memory
+    from autokernel_ci.search.agents import make_agent
 
     made, site = source.plan(), assignment.site
     planned = sum(a.seconds for handoff in source.all_in(source.top) for a in handoff.plan().assignments)
@@ -174,9 +174,9 @@ def verify(
     """Try the winners that arrived on the whole model, and check the merged kernels and the baseline."""
     with command(as_json) as report, failure_in_summary(report):
         from autokernel_ci.cli.context import held_device, open_repository
-        from autokernel_ci.judge.card import CardWatch
-        from autokernel_ci.optimize.conclusion import Concluder, begin_night
-        from autokernel_ci.optimize.fleet import cards_for
+        from autokernel_ci.measure.card import CardWatch
+        from autokernel_ci.nightly.conclusion import Concluder, begin_night
+        from autokernel_ci.nightly.fleet import cards_for
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.handoff import Handoff
         from autokernel_ci.project.nothing_tried import failed_if_nothing_tried

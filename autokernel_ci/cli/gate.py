@@ -129,14 +129,14 @@ def _measure(result: "GateReport", revisions: "Revisions", device: str | None, d
 def _has_label() -> bool:
     """A re-run replays the first run's event, so the API is asked where it can be."""
     from autokernel_ci.gate.actions import Event
+    from autokernel_ci.github.remote import find_token
     from autokernel_ci.project.git import Repository
-    from autokernel_ci.publish.remote import find_token
     from autokernel_ci.reporting.gate_report import LABEL
 
     event = Event.current()
     labels = list(event.labels)
     if event.number and find_token():
-        from autokernel_ci.publish.comments import pull_labels
+        from autokernel_ci.github.comments import pull_labels
 
         try:
             labels = pull_labels(Repository.open(Path.cwd()), event.number)
@@ -147,8 +147,8 @@ def _has_label() -> bool:
 
 def _comment(report: Report, folder: Path) -> None:
     from autokernel_ci.gate.actions import Event, annotate, read_reports
+    from autokernel_ci.github.comments import upsert_comment
     from autokernel_ci.project.git import Repository
-    from autokernel_ci.publish.comments import upsert_comment
     from autokernel_ci.reporting.gate import markdown
 
     results, number = read_reports(folder), Event.current().number

@@ -41,8 +41,8 @@ def evaluate_solution(
 
         from autokernel_ci.cli.context import held_device
         from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
-        from autokernel_ci.judge.card import CardWatch
         from autokernel_ci.judge.policy import check_may_run, isolation_notes
+        from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import Config, project_if_configured
 
         project = project_if_configured(Path.cwd())
@@ -160,7 +160,7 @@ def score(
 
 
 def _short(finding: "Finding | None") -> str:
-    from autokernel_ci.reporting.figures import times
+    from autokernel_ci.project.formatting import times
 
     if finding is None:
         return ""

@@ -10,15 +10,15 @@ from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
+    from autokernel_ci.github.delivery import Delivery
     from autokernel_ci.project.records import Night, RunAdvice, WorkloadOutcome
-    from autokernel_ci.publish.delivery import Delivery
 
 SHOWN_SHARE = 0.005
 
 
 def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool = False) -> None:
+    from autokernel_ci.project.formatting import dollars, interval, percent
     from autokernel_ci.reporting.advice import advice_words
-    from autokernel_ci.reporting.figures import dollars, interval, percent
 
     together, advice = workload.together, workload.run_advice
     report.data.setdefault("sites", []).extend(
@@ -56,7 +56,7 @@ def _advice_data(advice: "RunAdvice") -> dict[str, object]:
 
 
 def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"]) -> None:
-    from autokernel_ci.reporting.figures import interval
+    from autokernel_ci.project.formatting import interval
 
     improvements = report.data.setdefault("improvements", [])
     for branch, gain in delivery.kernels:

@@ -27,10 +27,10 @@ from autokernel_ci.cli.running import (
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
-    from autokernel_ci.optimize.conclusion import Conclusion
+    from autokernel_ci.github.delivery import Delivery
+    from autokernel_ci.nightly.conclusion import Conclusion
     from autokernel_ci.project.plans import Turn, WorkloadPlan
     from autokernel_ci.project.records import Night
-    from autokernel_ci.publish.delivery import Delivery
 
 BRANCH_SECONDS = 6  # kept back for drawing reports and committing
 NO_CHORES = "With uncommitted changes, a night closes nothing and proposes no unbinding or baseline."
@@ -48,13 +48,13 @@ def nightly(
     """Profile, optimise and verify. Each gain becomes a branch and, with a token, a pull request."""
     with command(as_json) as report, failure_in_summary(report):
         from autokernel_ci.cli.context import held_device, open_repository
-        from autokernel_ci.cli.review import Reviews
-        from autokernel_ci.optimize.agents import make_agent
-        from autokernel_ci.optimize.conclusion import begin_night
-        from autokernel_ci.optimize.night import WorkloadNight
+        from autokernel_ci.github.delivery import Delivery
+        from autokernel_ci.nightly.conclusion import begin_night
+        from autokernel_ci.nightly.night import WorkloadNight
+        from autokernel_ci.nightly.review import Reviews
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
-        from autokernel_ci.publish.delivery import Delivery
+        from autokernel_ci.search.agents import make_agent
 
         deadline = deadline_after(minutes) - BRANCH_SECONDS
         project = load_project(Path.cwd())
@@ -124,9 +124,9 @@ def publish(
 ) -> None:
     """Turn the autokernel/ branches that are not merged yet into pull requests."""
     with command(as_json) as report, failure_in_summary(report):
+        from autokernel_ci.github.delivery import Delivery
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.git import Repository
-        from autokernel_ci.publish.delivery import Delivery
 
         project = load_project(Path.cwd())
         delivery = Delivery(Repository.open(project.folder), project)
@@ -142,7 +142,7 @@ def publish(
 
 
 def _publish_from(source: Path, delivery: "Delivery", report: Report) -> None:
-    from autokernel_ci.publish.artifacts import read_arrivals
+    from autokernel_ci.github.artifacts import read_arrivals
 
     arrivals = read_arrivals(delivery.repository, source)
     delivery.failures += arrivals.failures

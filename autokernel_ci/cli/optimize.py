@@ -23,14 +23,14 @@ def optimize(
     """Look for a faster kernel at one site, inside a time box."""
     with command(as_json) as report:
         from autokernel_ci.cli.context import find_problem, held_device
-        from autokernel_ci.judge.card import CardWatch
+        from autokernel_ci.github.memory import Memory
         from autokernel_ci.judge.policy import isolation_notes
-        from autokernel_ci.optimize.agents import make_agent
-        from autokernel_ci.optimize.hindrance import end_run, has_tried, hindrance_of
-        from autokernel_ci.optimize.site import CONFIRM_SECONDS, optimise_site
+        from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import SCRATCH, load_project
         from autokernel_ci.project.git import Repository
-        from autokernel_ci.publish.memory import Memory
+        from autokernel_ci.search.agents import make_agent
+        from autokernel_ci.search.hindrance import end_run, has_tried, hindrance_of
+        from autokernel_ci.search.site import CONFIRM_SECONDS, optimise_site
 
         project = load_project(Path.cwd())
         deadline = deadline_after(project.config.site_minutes if minutes is None else minutes)

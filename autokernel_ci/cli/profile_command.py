@@ -75,7 +75,7 @@ def _site_json(site: "Site", workload: str) -> dict[str, Any]:
 
 
 def _describe(found: "Profile", report: Report) -> None:
-    from autokernel_ci.reporting.figures import count, duration
+    from autokernel_ci.project.formatting import count, duration
 
     shown = [site for site in found.sites if site.total_share >= SHOWN_SHARE]
     report.lines.append(f"{found.workload}: {duration(found.step_us)} an eager step\n")

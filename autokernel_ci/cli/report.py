@@ -24,12 +24,12 @@ def report(
 ) -> None:
     """Draw the dashboard of past nights: one HTML file, fit for GitHub Pages."""
     with command(as_json) as result:
+        from autokernel_ci.github.memory import BRANCH, Memory
         from autokernel_ci.project.config import load_project
+        from autokernel_ci.project.formatting import count
         from autokernel_ci.project.git import Repository
-        from autokernel_ci.publish.memory import BRANCH, Memory
         from autokernel_ci.reporting import night_summary
         from autokernel_ci.reporting.dashboard import dashboard_page
-        from autokernel_ci.reporting.figures import count
 
         project = load_project(Path.cwd())
         history = Memory(Repository.open(project.folder), project).history()

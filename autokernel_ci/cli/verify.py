@@ -27,8 +27,8 @@ def verify(
     with command(as_json) as report:
         from autokernel_ci.cli.context import held_device
         from autokernel_ci.judge.candidate import Candidate
-        from autokernel_ci.judge.card import CardWatch
         from autokernel_ci.judge.policy import check_may_run, isolation_notes
+        from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import load_project
         from autokernel_ci.runtime.apply import kernels_folder
         from autokernel_ci.runtime.binding import binding_files
@@ -58,11 +58,11 @@ def _verify(
     project: "Project", name: str, device: "torch.device", kernels: Path, lines: list[str]
 ) -> dict[str, Any]:
     from autokernel_ci.judge.timing import Untimed
-    from autokernel_ci.judge.verify import ModelJudge
-    from autokernel_ci.judge.workers import Rejected
+    from autokernel_ci.judge.whole_job.verifier import ModelJudge
+    from autokernel_ci.project.formatting import duration, interval
     from autokernel_ci.project.records import UNCHECKED
-    from autokernel_ci.reporting.figures import duration, interval
     from autokernel_ci.runtime.binding import binding_files
+    from autokernel_ci.sandbox.workers import Rejected
 
     result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
     if fault := _unreadable(kernels):

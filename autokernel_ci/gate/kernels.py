@@ -10,13 +10,13 @@ from pydantic import TypeAdapter
 from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, Side, one_process
-from autokernel_ci.judge.compare import Comparison, Expected
-from autokernel_ci.judge.correctness import read_outcome
-from autokernel_ci.judge.model_compare import compare_compiled, compare_step
-from autokernel_ci.judge.workers import Rejected
+from autokernel_ci.judge.correctness.compare import Comparison, Expected
+from autokernel_ci.judge.correctness.examiner import read_outcome
+from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.gate_report import Subject
 from autokernel_ci.runtime.binding import binding_files
+from autokernel_ci.sandbox.workers import Rejected
 
 _FAULTS = TypeAdapter(dict[str, str | None])
 log = logging.getLogger(__name__)

@@ -135,8 +135,8 @@ def examine(project: Project, workload: Workload, folders: Mapping[str, str]) ->
     from autokernel_ci.judge.bench import Judge
     from autokernel_ci.judge.candidate import Candidate
     from autokernel_ci.judge.problem import site_problem
-    from autokernel_ci.judge.workers import Rejected
     from autokernel_ci.profiling.sites import profile_workload
+    from autokernel_ci.sandbox.workers import Rejected
 
     profile = profile_workload(workload)
     faults: dict[str, str | None] = dict.fromkeys(folders)

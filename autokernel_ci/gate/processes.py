@@ -16,12 +16,12 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from autokernel_ci.gate.checkout import Checkout
-from autokernel_ci.judge import wire
-from autokernel_ci.judge.sandbox import Sandbox
-from autokernel_ci.judge.sandbox_advice import HiddenFiles
-from autokernel_ci.judge.sandbox_environment import download_folders
-from autokernel_ci.judge.workers import OutOfTime, how_it_ended, worker_environment
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.sandbox import wire
+from autokernel_ci.sandbox.advice import HiddenFiles
+from autokernel_ci.sandbox.environment import download_folders
+from autokernel_ci.sandbox.process import Sandbox
+from autokernel_ci.sandbox.workers import OutOfTime, how_it_ended, worker_environment
 
 BUILD_SECONDS = 1800  # torch.compile of a large model
 SPARE_CORES = 8  # with this many, interpreters for a confirmation start ahead

@@ -16,8 +16,8 @@ from autokernel_ci.gate.rule import MIN_PAIRS
 from autokernel_ci.gate.sampling import Allowance
 from autokernel_ci.gate.suite import gate_suite
 from autokernel_ci.gate.workloads import gate_workload
-from autokernel_ci.judge.card import CardWatch
 from autokernel_ci.judge.policy import check_may_gate, isolation_notes
+from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import EXAMPLE
 from autokernel_ci.reporting.gate_report import GateReport
 from autokernel_ci.runtime.device import device_name

@@ -11,8 +11,8 @@ from typing import Any
 
 from autokernel_ci.gate.processes import Side, together
 from autokernel_ci.gate.rule import Evidence, Pair
-from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.reporting.gate_report import Comparison
+from autokernel_ci.sandbox.workers import OutOfTime
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ import torch
 
 from autokernel_ci.gate.imports import Redirect
 from autokernel_ci.gate.worker import GateWorker
-from autokernel_ci.judge import wire
 from autokernel_ci.runtime.errors import describe
+from autokernel_ci.sandbox import wire
 
 
 def main(control: socket.socket, redirect: Redirect, search: list[str]) -> None:

@@ -10,8 +10,8 @@ from autokernel_ci.gate.processes import Failed, Side, cores, one_process
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit, Pair
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
-from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.sandbox.workers import OutOfTime
 
 NAME = "pytest-benchmark suite"
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from autokernel_ci.gate.processes import Failed, Side, together
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
-from autokernel_ci.judge.workers import OutOfTime
 from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.sandbox.workers import OutOfTime
 
 LEAST_BYTES = 1 << 20  # a smaller growth in peak memory is within the allocator's rounding
 _SITE_TIMES = TypeAdapter(SiteTimes)

@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Self
 
 from autokernel_ci.judge.candidate import Candidate, write_folder
-from autokernel_ci.judge.correctness import DoesNotFit, Examiner
-from autokernel_ci.judge.inspection import Inspector
+from autokernel_ci.judge.correctness.examiner import DoesNotFit, Examiner
+from autokernel_ci.judge.correctness.oracle import Oracle
+from autokernel_ci.judge.correctness.sanitizer import Sanitizer
+from autokernel_ci.judge.correctness.trials import Trial, trials
+from autokernel_ci.judge.inspection.inspector import Inspector
 from autokernel_ci.judge.neighbours import earned_guard
-from autokernel_ci.judge.oracle import Oracle
 from autokernel_ci.judge.problem import Problem
-from autokernel_ci.judge.sanitizer import Sanitizer
 from autokernel_ci.judge.timing import Timer, Untimed, over
-from autokernel_ci.judge.trials import Trial, trials
-from autokernel_ci.judge.workers import COMPILER_MODULES, Rejected, Server, Worker
 from autokernel_ci.profiling.ceilings import forget_ceilings, roofline
 from autokernel_ci.project.records import UNCHECKED, Correctness, Speedup
 from autokernel_ci.project.runs import replays
@@ -29,6 +28,7 @@ from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.runtime.guard import Guard
 from autokernel_ci.runtime.kernel_file import BINDING_FILE
+from autokernel_ci.sandbox.workers import COMPILER_MODULES, Rejected, Server, Worker
 
 # A cache can hold part of the traffic, on a CPU most of it, so a time may fall this far under the floor.
 _FLOOR_MARGIN = {"cuda": 2, "cpu": 8}

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from autokernel_ci.judge.outcome import Outcome, container_of
-from autokernel_ci.judge.subject import WINDOWS, Subject, same_bits
-from autokernel_ci.judge.trials import Trial
+from autokernel_ci.judge.correctness.outcome import Outcome, container_of
+from autokernel_ci.judge.correctness.subject import WINDOWS, Subject, same_bits
+from autokernel_ci.judge.correctness.trials import Trial
 from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import capture, synchronize, warm_up_on
 from autokernel_ci.runtime.errors import describe

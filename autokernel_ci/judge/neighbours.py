@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from autokernel_ci.judge.correctness import Examiner
+from autokernel_ci.judge.correctness.examiner import Examiner
+from autokernel_ci.judge.correctness.trials import Trial
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.timing import Timer, over
-from autokernel_ci.judge.trials import Trial
-from autokernel_ci.judge.workers import OutOfTime, Rejected
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.runtime.guard import Guard
+from autokernel_ci.sandbox.workers import OutOfTime, Rejected
 
 NEIGHBOUR_LOSS = 0.97
 MAX_GROWTH = 64

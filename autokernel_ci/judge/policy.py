@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.judge.sandbox import isolation
 from autokernel_ci.project.config import Config
 from autokernel_ci.project.library import LIBRARY, PLAIN_FOLDER, STARTER_FOLDERS
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.sandbox.process import isolation
 
 # Users have merged copies of earlier starters. To change a released one, first add its `sha256sum` line.
 _RELEASED = Path(__file__).with_name("released_starters.sha256")

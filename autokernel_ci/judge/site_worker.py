@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from autokernel_ci.judge.canary import Canaries, Placement
 from autokernel_ci.judge.clock import Clock
+from autokernel_ci.judge.correctness.canary import Canaries, Placement
+from autokernel_ci.judge.correctness.subject import Subject, same_bits
+from autokernel_ci.judge.correctness.tamper import Misconduct, Seal
+from autokernel_ci.judge.correctness.trials import Trial
+from autokernel_ci.judge.inspection.resources import compiled_resources
 from autokernel_ci.judge.problem import Problem
-from autokernel_ci.judge.resources import compiled_resources
-from autokernel_ci.judge.subject import Subject, same_bits
-from autokernel_ci.judge.tamper import Misconduct, Seal
-from autokernel_ci.judge.trials import Trial
 from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import choose_device, synchronize
 from autokernel_ci.runtime.apply import Plan

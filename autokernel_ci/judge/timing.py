@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autokernel_ci.judge import stats
 from autokernel_ci.judge.clock import Clock
-from autokernel_ci.judge.correctness import Examiner, read_outcome
-from autokernel_ci.judge.outcome import CHANGED
-from autokernel_ci.judge.subject import WINDOWS
-from autokernel_ci.judge.trials import Trial
-from autokernel_ci.judge.workers import Rejected
+from autokernel_ci.judge.correctness.examiner import Examiner, read_outcome
+from autokernel_ci.judge.correctness.outcome import CHANGED
+from autokernel_ci.judge.correctness.subject import WINDOWS
+from autokernel_ci.judge.correctness.trials import Trial
+from autokernel_ci.measure import stats
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.project.records import UNTIMED, Speedup
+from autokernel_ci.sandbox.workers import Rejected
 
 MAX_ROUNDS = 40
 ROUND_SECONDS = 0.015  # of each side's calls

@@ -1,8 +1,8 @@
 """The words for a change of `run` that would gain more than kernels do."""
 
+from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import RunAdvice
 from autokernel_ci.project.runs import replays
-from autokernel_ci.reporting.figures import interval
 from autokernel_ci.reporting.markdown import Markdown
 
 _HOW = {

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from autokernel_ci.project import formatting
 from autokernel_ci.project.records import Experiment, Improvement
 from autokernel_ci.project.results import format_results
-from autokernel_ci.reporting import figures
 from autokernel_ci.reporting.markdown import Markdown, plain
 from autokernel_ci.reporting.progress import Progress, most_telling, progress_image
 from autokernel_ci.reporting.roofline import roofline_image
@@ -53,7 +53,7 @@ def headline(improvement: Improvement) -> str:
         re.sub(r"[`<>]", "", plain(name, 60))
         for name in (improvement.workload, improvement.device_name, improvement.site)
     )
-    gain = figures.times(improvement.model_speedup.ratio)
+    gain = formatting.times(improvement.model_speedup.ratio)
     return f"Make {workload} {gain} faster on {device} with a kernel for {site}"[:256]
 
 

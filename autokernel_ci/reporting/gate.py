@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from autokernel_ci.reporting.figures import MISSING, duration, number
+from autokernel_ci.project.formatting import MISSING, duration, number
 from autokernel_ci.reporting.gate_report import LABEL, Comparison, GateReport, Subject
 from autokernel_ci.reporting.markdown import code, prose
 

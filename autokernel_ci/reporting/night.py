@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from urllib.parse import quote
 
+from autokernel_ci.project.formatting import count
 from autokernel_ci.project.nothing_tried import tried_nothing
 from autokernel_ci.project.records import Night, SiteOutcome, WorkloadOutcome
-from autokernel_ci.reporting.figures import count
 from autokernel_ci.reporting.markdown import Markdown, prose
 from autokernel_ci.reporting.spend import Spend
 from autokernel_ci.reporting.templating import markdown_templates

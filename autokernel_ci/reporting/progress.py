@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from autokernel_ci.project.formatting import times
 from autokernel_ci.project.records import Experiment
-from autokernel_ci.reporting.figures import times
 from autokernel_ci.reporting.plotting import FAILED, INK, KERNEL, MUTED, ORIGINAL, picture
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from autokernel_ci.project.formatting import duration, percent, quantity, times
 from autokernel_ci.project.records import Improvement
-from autokernel_ci.reporting.figures import duration, percent, quantity, times
 from autokernel_ci.reporting.markdown import plain
 from autokernel_ci.reporting.plotting import CEILING, KERNEL, MUTED, ORIGINAL, PAPER, picture
 

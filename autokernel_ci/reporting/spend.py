@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from autokernel_ci.project.formatting import count, dollars
 from autokernel_ci.project.records import Night
-from autokernel_ci.reporting.figures import count, dollars
 
 
 @dataclass(frozen=True)

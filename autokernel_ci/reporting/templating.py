@@ -5,23 +5,23 @@ from typing import Any
 
 import jinja2
 
+from autokernel_ci.project import formatting
 from autokernel_ci.project.records import Speedup
-from autokernel_ci.reporting import figures
 from autokernel_ci.reporting.advice import advice_words
 from autokernel_ci.reporting.markdown import Markdown, code, one_line, prose
 
 MAX_HTML_TEXT = 1000
 _FIGURES = {
-    "change": figures.change,
-    "count": figures.count,
-    "dollars": figures.dollars,
-    "duration": figures.duration,
-    "interval": figures.interval,
-    "megabytes": figures.megabytes,
-    "number": figures.number,
-    "percent": figures.percent,
-    "quantity": figures.quantity,
-    "times": figures.times,
+    "change": formatting.change,
+    "count": formatting.count,
+    "dollars": formatting.dollars,
+    "duration": formatting.duration,
+    "interval": formatting.interval,
+    "megabytes": formatting.megabytes,
+    "number": formatting.number,
+    "percent": formatting.percent,
+    "quantity": formatting.quantity,
+    "times": formatting.times,
 }
 
 
@@ -61,6 +61,6 @@ def _unbroken(text: str) -> Markdown:
 
 def _cells(speedup: Speedup) -> Markdown:
     """Before, after, the speedup and its interval, as four cells of a table."""
-    before, after = map(figures.duration, (speedup.before_us, speedup.after_us))
-    ratio, low, high = map(figures.times, (speedup.ratio, speedup.low, speedup.high))
+    before, after = map(formatting.duration, (speedup.before_us, speedup.after_us))
+    ratio, low, high = map(formatting.times, (speedup.ratio, speedup.low, speedup.high))
     return Markdown(f"{before} | {after} | {ratio} | {low} to {high}")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from github import Auth, Github, GithubException
 
-from autokernel_ci.publish.remote import Address
+from autokernel_ci.github.remote import Address
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.setup.installed import Advice, parse_labels
 from autokernel_ci.setup.workflows import CHECK

@@ -11,8 +11,8 @@ import textwrap
 import pytest
 from boxes import PRELUDE, write
 
-from autokernel_ci.judge import sandbox
-from autokernel_ci.judge.sandbox import Sandbox
+from autokernel_ci.sandbox import process as sandbox
+from autokernel_ci.sandbox.process import Sandbox
 
 probe = functools.cache(sandbox.probe)
 

@@ -9,11 +9,11 @@ import time
 import pytest
 from boxes import PRELUDE, write
 
-from autokernel_ci.judge.sandbox import Isolation
-from autokernel_ci.optimize.agents import command_process
-from autokernel_ci.optimize.agents.command_access import AgentAccess
-from autokernel_ci.optimize.agents.command_process import Program, located
 from autokernel_ci.project.config import Config, Project
+from autokernel_ci.sandbox.process import Isolation
+from autokernel_ci.search.agents import command_process
+from autokernel_ci.search.agents.command_access import AgentAccess
+from autokernel_ci.search.agents.command_process import Program, located
 
 
 @pytest.fixture

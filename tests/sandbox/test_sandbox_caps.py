@@ -7,7 +7,8 @@ import socket
 import pytest
 from boxes import MIB, eventually
 
-from autokernel_ci.judge import sandbox, sandbox_caps
+from autokernel_ci.sandbox import caps as sandbox_caps
+from autokernel_ci.sandbox import process as sandbox
 
 
 def grow_until_killed(start, method, setup, step, **options):

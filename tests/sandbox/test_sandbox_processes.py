@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from boxes import PRELUDE, eventually, write
 
-from autokernel_ci.judge import sandbox
+from autokernel_ci.sandbox import process as sandbox
 
 
 def processes_with(marker):
@@ -64,7 +64,7 @@ def standalone():
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         package = Path(sandbox.__file__).parents[1]
         for path in [
-            *package.glob("judge/sandbox*.py"),
+            *package.glob("sandbox/*.py"),
             *package.glob("project/*.py"),
             *package.glob("runtime/*.py"),
         ]:
@@ -77,7 +77,7 @@ def standalone():
 JUDGE = """
 import os, sys
 from pathlib import Path
-from autokernel_ci.judge.sandbox import Sandbox
+from autokernel_ci.sandbox.process import Sandbox
 argv = [sys.executable, "-S", "-c", os.environ["CODE"], os.environ["MARKER"]]
 box = Sandbox(argv, cwd=Path.cwd(), scratch=Path("scratch"), read_only=[Path.cwd()], method=sys.argv[1])
 box.wait(30)

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from boxes import eventually, write
 
-from autokernel_ci.judge import sandbox_sources
-from autokernel_ci.judge.sandbox_advice import HiddenFiles
 from autokernel_ci.project.accesses import recording
 from autokernel_ci.project.config import Config, Project
+from autokernel_ci.sandbox import sources as sandbox_sources
+from autokernel_ci.sandbox.advice import HiddenFiles
 
 # The files that can be read under a folder.
 READ_ALL = """

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from boxes import write
 
-from autokernel_ci.judge import sandbox
-from autokernel_ci.judge.sandbox import Sandbox
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.sandbox import process as sandbox
+from autokernel_ci.sandbox.process import Sandbox
 
 
 def test_isolation_picks_the_first_method_that_starts(monkeypatch):

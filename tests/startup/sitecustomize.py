@@ -14,5 +14,5 @@ os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 
 # Made by `make test`. A library is named by a hash of its source and flags, so a stale one is never used.
 PREBUILT = os.path.join(sys.prefix, "prebuilt")
-if "autokernel_ci.judge.fork_server" in sys.orig_argv and os.path.isdir(PREBUILT):
+if "autokernel_ci.sandbox.fork_server" in sys.orig_argv and os.path.isdir(PREBUILT):
     shutil.copytree(PREBUILT, os.environ["AUTOKERNEL_CACHE"], dirs_exist_ok=True)

@@ -17,10 +17,10 @@ from autokernel_ci.interop.kernelbench.stand_in import SOLUTION_FILE, Solution
 from autokernel_ci.interop.kernelbench.tasks import Task
 from autokernel_ci.judge.bench import Judge, Verdict
 from autokernel_ci.judge.candidate import write_folder
-from autokernel_ci.judge.workers import Server
 from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
+from autokernel_ci.sandbox.workers import Server
 
 PATIENCE = 600.0  # seconds for one build or call: `load_inline` can take minutes
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autokernel_ci.interop.kernelbench.models import CPU, META, SEED, batch_size, blamed, build, draw_inputs
 from autokernel_ci.interop.kernelbench.tasks import Task
-from autokernel_ci.judge.sandbox_caps import memory_limit, read_proc
-from autokernel_ci.reporting.figures import quantity
+from autokernel_ci.project.formatting import quantity
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.tensors import count_bytes, leaves
+from autokernel_ci.sandbox.caps import memory_limit, read_proc
 
 # Copies that are alive at once: of the weights, of the inputs, and of the largest result of one op.
 _PROTOCOL_COPIES = (3, 2, 3)

@@ -10,11 +10,11 @@ import torch
 
 from autokernel_ci.interop.kernelbench.models import SEED
 from autokernel_ci.interop.kernelbench.results import Finding
-from autokernel_ci.judge.correctness import read_outcome
-from autokernel_ci.judge.outcome import Outcome
-from autokernel_ci.judge.workers import Rejected, Server, Worker
+from autokernel_ci.judge.correctness.examiner import read_outcome
+from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.sandbox.workers import Rejected, Server, Worker
 
 TRIALS = 5
 TOLERANCE = 1e-4

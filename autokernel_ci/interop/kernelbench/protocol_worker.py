@@ -11,7 +11,7 @@ import torch
 
 from autokernel_ci.interop.kernelbench.launches import launches_own_kernel
 from autokernel_ci.interop.kernelbench.models import SEED, build, draw_inputs, load_solution
-from autokernel_ci.judge.outcome import Outcome
+from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.project.devices import Settings, choose_device, synchronize
 from autokernel_ci.runtime.tensors import named_tensors
 

@@ -20,14 +20,14 @@ from autokernel_ci.interop.kernelbench.results import (
 )
 from autokernel_ci.interop.kernelbench.solve import AgentCannotGoOn, obstacle, solve
 from autokernel_ci.interop.kernelbench.tasks import Task, read_source
-from autokernel_ci.judge.card import CardWatch
-from autokernel_ci.judge.workers import NoWorker
-from autokernel_ci.optimize.agents import Agent
+from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun, describe
+from autokernel_ci.sandbox.workers import NoWorker
+from autokernel_ci.search.agents import Agent
 
 log = logging.getLogger(__name__)
 

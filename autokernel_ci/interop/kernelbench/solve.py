@@ -16,17 +16,17 @@ from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.judge.bench import Judge, Verdict
 from autokernel_ci.judge.candidate import Candidate, write_folder
-from autokernel_ci.judge.card import CardWatch
-from autokernel_ci.optimize.agents import Agent, make_agent
-from autokernel_ci.optimize.agents.briefing import PROGRAM, program_text
-from autokernel_ci.optimize.budget import NightSpent
-from autokernel_ci.optimize.journal import Journal
-from autokernel_ci.optimize.loop import Loop, Stop
+from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Experiment
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+from autokernel_ci.search.agents import Agent, make_agent
+from autokernel_ci.search.agents.briefing import PROGRAM, program_text
+from autokernel_ci.search.budget import NightSpent
+from autokernel_ci.search.journal import Journal
+from autokernel_ci.search.loop import Loop, Stop
 
 _WIDEST_HEAD = 256
 log = logging.getLogger(__name__)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from autokernel_ci.project.formatting import duration, quantity, times
 from autokernel_ci.project.records import SiteOutcome
 from autokernel_ci.reporting.dashboard.chart import Axis, Chart, Mark, positive
-from autokernel_ci.reporting.figures import duration, quantity, times
 from autokernel_ci.reporting.progress import Progress
 
 LABEL_WIDTH, LABEL_HEIGHT = 5.0, 5.0  # percent of the chart

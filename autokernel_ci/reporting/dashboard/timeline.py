@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import pandas as pd
 
+from autokernel_ci.project.formatting import duration, megabytes, percent
 from autokernel_ci.project.records import Figures, Night
 from autokernel_ci.reporting.dashboard.chart import Axis, Chart, Mark, positive
-from autokernel_ci.reporting.figures import duration, megabytes, percent
 from autokernel_ci.reporting.markdown import one_line
 from autokernel_ci.reporting.spend import Spend
 

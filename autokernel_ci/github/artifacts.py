@@ -1,0 +1,88 @@
+"""What the publishing job accepts from the jobs that ran candidates' code. It runs none of that itself."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autokernel_ci.github.branches import PREFIX
+from autokernel_ci.github.proposal import is_chore
+from autokernel_ci.project.git import Repository
+from autokernel_ci.project.handoff import Handoff
+from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
+from autokernel_ci.project.plans import Plan, Proposal, Turn
+from autokernel_ci.project.records import Night
+from autokernel_ci.runtime.errors import CannotRun
+
+
+@dataclass
+class Arrivals:
+    nights: list[Night] = field(default_factory=list)
+    proposals: list[tuple[Proposal, str]] = field(default_factory=list)  # each with its base commit
+    journals: dict[str, dict[str, bytes]] = field(default_factory=dict)  # by <device>/<site>
+    failures: list[str] = field(default_factory=list)
+
+
+def read_arrivals(repository: Repository, folder: Path) -> Arrivals:
+    """Whatever is damaged or missing is named in `failures`, and costs only itself."""
+    handoffs = Handoff.all_in(folder)
+    if not handoffs:
+        raise CannotRun(f"{folder} holds no <label>/plan.json, so no plan job has finished")
+    arrivals = Arrivals()
+    for handoff in handoffs:
+        try:
+            _read(repository, handoff, arrivals)
+        except CannotRun as error:
+            arrivals.failures.append(f"{handoff.label}: {error}")
+        if unexpected := handoff.unexpected():
+            names = ", ".join(map(repr, unexpected[:5])) + ", …" * (len(unexpected) > 5)
+            arrivals.failures.append(f"{handoff.label}: ignored files that no step writes: {names}")
+    return arrivals
+
+
+def _read(repository: Repository, handoff: Handoff, arrivals: Arrivals) -> None:
+    plan = handoff.plan()
+    device, commit = plan.night.device, plan.night.commit
+    if not re.fullmatch(r"[0-9a-f]{40,64}", commit) or not (
+        repository.resolve(commit) and repository.contains("HEAD", commit)
+    ):
+        raise CannotRun(f"its night ran on {commit[:12]!r}, which is not in this checkout's history")
+    if any(night.device == device for night in arrivals.nights):
+        raise CannotRun(f"another label's runners are {device} too; give each GPU type one label")
+    if is_chore(f"{PREFIX}{device}/site") or device == "unbind":
+        raise CannotRun(f"{device!r} is not a device")
+
+    finished, failures = handoff.turns(plan)
+    turns = {site: item.turn for site, item in finished.items()}
+    for site in (assignment.site for assignment in plan.assignments):
+        try:
+            arrivals.journals[f"{device}/{site}"] = handoff.journal(site)
+        except CannotRun as error:
+            failures.append(f"{site}: {error}")
+    night = _night(handoff, plan, turns, failures)
+    accepted = []
+    for improvement in night.improvements:
+        try:
+            if improvement.device != device or improvement.site not in turns:
+                raise CannotRun(f"{improvement.device}/{improvement.site} had no turn in this night")
+            arrivals.proposals.append((handoff.proposal(improvement), commit))
+            accepted.append(improvement)
+        except CannotRun as error:
+            failures.append(str(error))
+    arrivals.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))
+
+
+def _night(handoff: Handoff, plan: Plan, turns: dict[str, Turn], failures: list[str]) -> Night:
+    try:
+        night = handoff.night()
+        if night is None:
+            raise CannotRun("the verify job was lost; its kernels are remembered for the next night")
+        if (night.device, night.commit, night.started) != (
+            plan.night.device,
+            plan.night.commit,
+            plan.night.started,
+        ):
+            raise CannotRun("night.json is of another night than plan.json")
+    except CannotRun as error:
+        failures.append(str(error))
+        return failed_if_nothing_tried(plan.unverified(turns), plan.workloads, turns)
+    return night

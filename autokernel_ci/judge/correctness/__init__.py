@@ -1,0 +1,1 @@
+"""Whether a kernel computes what the original computes."""

@@ -1,0 +1,73 @@
+"""Runs a winner under compute-sanitizer, which sees the stray reads that no output shows."""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from autokernel_ci.judge.correctness.trials import Trial, medium
+from autokernel_ci.judge.problem import Problem
+from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.sandbox.workers import OutOfTime, Rejected, Server
+
+_FINDING = re.compile(
+    r"^=+ (Invalid .*|Out-of-range .*|Misaligned .*|Illegal .*)(?:\n=+ +(at .*))?", re.MULTILINE
+)
+_OPTIONS = ("--tool", "memcheck", "--report-api-errors", "no", "--show-backtrace", "no", "--print-limit", "3")
+
+
+class Sanitizer:
+    """Its sandbox starts at once, so that it is ready when the other checks are done."""
+
+    def __init__(self, new_server: Callable[..., Server], problem: Problem, problem_file: Path) -> None:
+        self._problem, self._problem_file = problem, problem_file
+        self._server: Server | None = None
+        if problem.device.type == "cuda" and (program := shutil.which("compute-sanitizer")):
+            # Each tensor gets an allocation of its own, so that its end is the allocation's.
+            self._server = new_server(
+                launcher=[program, *_OPTIONS], env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._server is not None:
+            self._server.close()
+
+    def check(self, binding_file: Path, seed: int, deadline: float) -> str:
+        """Raises Rejected on a finding. Returns a note if the check could not be made."""
+        problem, server = self._problem, self._server
+        if server is None:
+            return "compute-sanitizer is not installed, so it did not run." * (problem.device.type == "cuda")
+        cases = [
+            medium(case)
+            for case in problem.cases
+            if not case.optional and (problem.is_site or not (case.kwargs or case.axes))
+        ]
+        trials = [Trial("compute-sanitizer", case, seed=seed) for case in cases]
+        started = False
+        try:
+            with server.worker(
+                "site", self._problem_file, str(problem.device), False, deadline=deadline
+            ) as worker:
+                worker.call("run_bare", "original", trials[0], seconds=300)
+                started = True
+                worker.call("load", "candidate", binding_file, seconds=300)
+                for trial in trials:
+                    worker.call("run_bare", "candidate", trial, seconds=300)
+        except OutOfTime:
+            return "Time ran out before compute-sanitizer could check this kernel."
+        except (Rejected, CannotRun) as error:
+            if not started:  # it fails on the original too, as it does under gVisor
+                return f"compute-sanitizer does not work on this machine: {str(error)[:200]}"
+            raise Rejected("FAIL", f"compute-sanitizer: {_finding(server.output()) or error}") from None
+        if finding := _finding(server.output()):
+            raise Rejected("FAIL", f"compute-sanitizer: {finding}")
+        return ""
+
+
+def _finding(output: str) -> str:
+    found = _FINDING.search(output)
+    return " ".join(filter(None, found.groups())) if found else ""

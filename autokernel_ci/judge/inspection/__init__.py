@@ -1,0 +1,1 @@
+"""Feedback for a kernel's author. No verdict rests on it."""

@@ -1,0 +1,1 @@
+"""A whole workload, with and without kernels."""

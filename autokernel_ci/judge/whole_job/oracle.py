@@ -1,0 +1,102 @@
+"""A whole workload's expected outputs, from the model with no kernel in it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from autokernel_ci.judge.correctness.compare import Expected
+from autokernel_ci.judge.correctness.oracle import nudge, wider
+from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
+from autokernel_ci.judge.whole_job.choices import Choices, Followed, follow, record
+from autokernel_ci.project.devices import full_precision
+from autokernel_ci.project.workload import Workload, seed_everything
+from autokernel_ci.runtime.tensors import named_tensors
+
+Result = TypeVar("Result")
+
+
+def expected_outputs(workload: Workload, seed: int) -> Expected:
+    """This uses the workload up: its weights may be left changed."""
+    weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
+    original, draws = _outcome(workload, seed), _draws(workload)
+    dtypes = [tensor.dtype for tensor in [*weights, *original.values.values()] if tensor.is_floating_point()]
+    dtypes += [workload.autocast] if workload.autocast else []
+    length = max((size for weight in weights for size in weight.shape), default=1)
+    eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+    script, recorded, draws_besides = _unless_it_raises(record, workload, seed) or ({}, None, False)
+    chooses = recorded is not None and (bool(script) or any(map(is_discrete, original.values.values())))
+
+    def free(workload: Workload) -> dict[str, torch.Tensor] | None:
+        """Its floats alone: the integers that a step chooses by itself must be the original's."""
+        if all(map(is_discrete, original.values.values())):
+            return {}
+        outcome = _outcome(workload, seed)
+        floats = {name: value for name, value in outcome.values.items() if not is_discrete(value)}
+        return floats if outcome.shapes == original.shapes else None
+
+    def forced(workload: Workload) -> Followed:
+        return follow(workload, workload.step, script, seed)
+
+    # Dropout draws other masks in another precision, and that would pass for the model's own error.
+    # Hard-coded dtypes or too little memory rule that precision out too. How far rounding moves it must do.
+    exact = None if draws else _unless_it_raises(_in_precision, workload, wider(dtypes), free)
+    wide = None
+    if chooses and not draws_besides:
+        wide = _unless_it_raises(_in_precision, workload, wider(dtypes), forced)
+    if exact is None or (chooses and wide is None):
+        nudge(weights, torch.finfo(workload.autocast).eps if workload.autocast else None)
+    nudged = (free(workload) or {}) if exact is None else {}
+    expected = Expected(original, original.values | (exact or {}), nudged, length, eps, draws)
+    other = (wide or _unless_it_raises(forced, workload)) if chooses else None
+    if recorded is None or other is None:
+        return expected
+    # A choice whose floats have no known error cannot be checked, and so must not be forced.
+    script = {key: results for key, results in script.items() if key in other["sources"]}
+    choices = Choices(script=script, original=recorded, other=other, is_nudged=wide is None)
+    return replace(expected, choices=choices)
+
+
+def _unless_it_raises(run: Callable[..., Result], *args: Any) -> Result | None:
+    """For ways of running the user's code that it was not written for."""
+    try:
+        return run(*args)
+    except Exception:
+        return None
+
+
+def _in_precision(workload: Workload, dtype: torch.dtype, run: Callable[[Workload], Result]) -> Result:
+    with _widened(workload, dtype), full_precision():
+        return run(replace(workload, config=workload.config.model_copy(update={"autocast": None})))
+
+
+def _outcome(workload: Workload, seed: int) -> Outcome:
+    workload.reset()
+    seed_everything(0)
+    outcome = Outcome.of(workload.outputs(workload.step()), seed)
+    workload.model.zero_grad(set_to_none=True)
+    return outcome
+
+
+def _draws(workload: Workload) -> bool:
+    """Whether the step that has just run moved the generator on from its seed."""
+    after = torch.rand(4, device=workload.device)
+    seed_everything(0)
+    return not torch.equal(after, torch.rand(4, device=workload.device))
+
+
+@contextmanager
+def _widened(workload: Workload, dtype: torch.dtype) -> Iterator[None]:
+    model = workload.model
+    tensors = [*model.parameters(), *model.buffers(), *named_tensors(workload.inputs).values()]
+    saved = [(tensor, tensor.data) for tensor in tensors if tensor.is_floating_point()]
+    try:
+        for tensor, data in saved:
+            tensor.data = data.to(dtype)
+        yield
+    finally:
+        model.zero_grad(set_to_none=True)
+        for tensor, data in saved:
+            tensor.data = data

@@ -1,0 +1,119 @@
+"""Runs a whole workload with one set of bindings after another, inside the sandbox."""
+
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autokernel_ci.judge.correctness.outcome import Outcome
+from autokernel_ci.judge.correctness.tamper import Seal
+from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
+from autokernel_ci.profiling.memory import resident_bytes, step_bytes
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.devices import Settings, choose_device, synchronize
+from autokernel_ci.project.runs import compiles, replays
+from autokernel_ci.project.workload import load_workload, seed_everything
+from autokernel_ci.runtime.apply import Plan, match
+from autokernel_ci.runtime.errors import BindingWarning
+
+SETTLE_SECONDS = 0.25
+
+
+class ModelWorker:
+    """Every side is the same model object, so all have the same weights at the same addresses."""
+
+    def __init__(self, project: Project, name: str, device: str, settings: Settings) -> None:
+        self._device = choose_device(device)
+        settings.install()
+        self._workload = load_workload(project, name, self._device)
+        self._sides: dict[str, tuple[Plan, Callable[[], list[Any]]]] = {}
+        self._run: Callable[[], list[Any]] = self._workload.step
+        self._results: list[Any] = []
+        self._workload.reset()
+        self._resident = resident_bytes(self._workload)
+        self._memory: dict[str, tuple[int, Callable[[], list[Any]]]] = {}  # what a side keeps, and its step
+        self._followed: set[str] = set()
+        self._compiled = False
+        self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
+        torch._dynamo.config.recompile_limit = 64
+        warnings.simplefilter("ignore", BindingWarning)
+        self._check_seal = Seal(self._workload.model).check  # bound before a kernel can replace it
+
+    def inspect(self) -> None:
+        self._check_seal(self._compiled)
+
+    def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
+        """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
+        self._compiled |= compiles(run)
+        before = self._between_steps()
+        plan = match(self._workload.model, files, self._workload.config.outputs)
+        plan.engage()
+        # A replay allocates nothing, so a graph's memory is that of the step that it records.
+        step = self._workload.runner(run)
+        seed_everything(0)
+        step()
+        self._memory[side] = max(self._between_steps() - before, 0), step
+        self._sides[side] = plan, self._workload.recorded(step, self._pool) if replays(run) else step
+        self.prepare(side)
+        self.step()
+        self._followed.discard(side)
+        unused = plan.unused_so_far()
+        hits = {kernel.binding.site: kernel.hits for kernel in plan.kernels}
+        return {"hits": {site: count for site, count in hits.items() if site not in unused}, "unused": unused}
+
+    def broken(self, side: str) -> dict[str, str]:
+        """Why each kernel did not load, or has been retired. The original has run in its place."""
+        return self._sides[side][0].faults()
+
+    def follow(self, side: str, script: Script, seed: int) -> Followed | str:
+        """Outside any CUDA graph. Compiled code counts hits only as it is traced, so only the first time."""
+        self.prepare(side)
+        kernels = [] if side in self._followed else self._sides[side][0].kernels
+        reply = follow_with_kernels(self._workload, self._memory[side][1], script, seed, kernels)
+        if not isinstance(reply, str):
+            self._followed.add(side)
+        return reply
+
+    def step_without_graph(self, side: str) -> None:
+        self.prepare(side)
+        self._results = self._memory[side][1]()
+
+    def prepare(self, side: str, settle: bool = False) -> None:
+        """With `settle`, the side first runs for a while: its own power draw, not the last side's, must set
+        the card's clocks.
+        """
+        plan, self._run = self._sides[side]
+        plan.engage()
+        end = time.monotonic() + SETTLE_SECONDS * (settle and self._device.type == "cuda")
+        while True:
+            self._results = []
+            self._workload.reset()
+            seed_everything(0)
+            synchronize(self._device)
+            if time.monotonic() >= end:
+                return
+            self.step()
+
+    def step(self) -> float:
+        start = time.perf_counter()
+        self._results = self._run()
+        synchronize(self._device)
+        return 1e6 * (time.perf_counter() - start)
+
+    def peak_bytes(self, side: str) -> int:
+        """The model, what this side's kernels keep, and the most that a step allocates on top."""
+        self.prepare(side)
+        kept, step = self._memory[side]
+        return self._resident + kept + step_bytes(self._workload, step)
+
+    def _between_steps(self) -> int:
+        self._results = []
+        self._workload.reset()
+        return resident_bytes(self._workload)
+
+    def outcome(self, seed: int) -> dict[str, Any]:
+        """Of the last step."""
+        return {"outcome": vars(Outcome.of(self._workload.outputs(self._results), seed))}

@@ -1,0 +1,1 @@
+"""The step timer, its statistics, and the state of the card."""

@@ -1,0 +1,50 @@
+"""A night's plan for one type of device, fixed before any search so that jobs need not talk."""
+
+import gc
+import time
+from collections.abc import Callable
+
+import torch
+
+from autokernel_ci.nightly.fleet import assign
+from autokernel_ci.nightly.survey import Obstacle, Review, Survey
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.plans import NO_TIME, Plan
+from autokernel_ci.project.records import Night
+from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.search.agents.search import SearchAgent
+
+
+def make_plan(
+    project: Project,
+    device: torch.device,
+    night: Night,
+    agent: str,
+    seconds: float,
+    cards: int,
+    read_review: Callable[[list[str]], Review],
+) -> Plan:
+    obstacle: Obstacle = SearchAgent().obstacle if agent == "search" else lambda *site: ""
+    priorities: dict[str, float] = {}
+    workloads, setup_seconds = [], 0.0
+    for name in project.workload_names():
+        started = time.monotonic()
+        try:
+            survey = Survey(project, name, device, obstacle, read_review)
+        except CannotRun as error:  # the other workloads still get their night
+            night = night.extended(failures=[str(error)])
+            continue
+        setup_seconds = max(setup_seconds, time.monotonic() - started)
+        scheduler = survey.scheduler
+        priorities |= {s.id: scheduler.priority(s) for s in scheduler.worth_a_turn(survey.profile.sites)}
+        workloads.append(survey.plan())
+        night = night.extended(obsolete=survey.obsolete)
+        del survey, scheduler
+        gc.collect()
+    assignments = assign(priorities, seconds, 60 * project.config.site_minutes, cards)
+    left_out = priorities.keys() - {assignment.site for assignment in assignments}
+    for workload in workloads:
+        workload.skipped.update({site.id: NO_TIME for site in workload.sites if site.id in left_out})
+    return Plan(
+        night=night, agent=agent, workloads=workloads, assignments=assignments, setup_seconds=setup_seconds
+    )

@@ -1,0 +1,140 @@
+"""A workload before any search: its sites, and which of them may have a turn."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.problem import Problem, site_problem
+from autokernel_ci.profiling.sites import Site, profile_workload
+from autokernel_ci.project.config import Project
+from autokernel_ci.project.formatting import duration
+from autokernel_ci.project.plans import SiteFacts, WorkloadPlan
+from autokernel_ci.project.workload import load_workload
+from autokernel_ci.runtime.binding import Binding
+from autokernel_ci.runtime.pattern import Pattern
+from autokernel_ci.search.merged import engages, merged_folder, merged_kernel
+from autokernel_ci.search.scheduler import LEAST_SECONDS, Scheduler
+
+Obstacle = Callable[[str | None, str, bool, Pattern | None], str]  # as `Agent.obstacle`
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Review:
+    """Where a device's pull requests stand."""
+
+    blocked: Mapping[str, str] = field(default_factory=dict)  # by a person, with the reason
+    open: Mapping[str, tuple[Candidate, Binding] | None] = field(default_factory=dict)  # None: unreadable
+    room: int = 1  # for new ones
+
+
+class Survey:
+    """It holds the model, so let go of it before the next is built: two may not fit."""
+
+    def __init__(
+        self,
+        project: Project,
+        name: str,
+        device: torch.device,
+        obstacle: Obstacle,
+        read_review: Callable[[list[str]], Review] = lambda sites: Review(),
+    ) -> None:
+        started = time.monotonic()
+        log.info("%s: profiling", name)
+        self._project, self._agent_obstacle = project, obstacle
+        self._workload = load_workload(project, name, device)
+        self.load_seconds = time.monotonic() - started
+        self.profile = profile_workload(self._workload)
+        log.info("%s: %s a step, %d sites", name, duration(self.profile.step_us), len(self.profile.sites))
+        self._sites = {site.id: site for site in self.profile.sites}
+        self._review = read_review(list(self._sites))
+        merged = {
+            id: merged_kernel(project, self.problem(site))
+            for id, site in self._sites.items()
+            if not site.obstacle and merged_folder(project, device, id).is_dir()
+        }
+        self._merged = {
+            site: kernel.candidate for site, kernel in merged.items() if kernel and kernel.engages
+        }
+        ours = (site for site in self._review.open if site.startswith(f"{name}."))
+        self.obsolete = {site: reason for site in ours if (reason := self._why_obsolete(site))}
+        self.scheduler = Scheduler(
+            self.profile,
+            self._obstacle,
+            project.config.min_speedup,
+            set(self._merged),
+            LEAST_SECONDS[device.type],
+        )
+
+    def problem(self, site: Site) -> Problem:
+        return site_problem(site, self.profile, self._workload)
+
+    def plan(self) -> WorkloadPlan:
+        """With the sites that the scheduler has skipped so far."""
+        return WorkloadPlan(
+            name=self.profile.workload,
+            sites=[self._facts(site) for site in self.profile.sites],
+            idle=self.profile.idle,
+            skipped=self.scheduler.skipped,
+            proposed={
+                site: kernel[0].digest
+                for site, kernel in self._review.open.items()
+                if kernel and site in self._sites
+            },
+        )
+
+    def _facts(self, site: Site) -> SiteFacts:
+        return SiteFacts(
+            id=site.id,
+            target=site.name,
+            family=site.family,
+            share=site.total_share,
+            calls=site.calls,
+            time_us=site.time_us,
+            bound=site.bound,
+            cases=[f"{case.count} × ({case})" for case in site.cases],
+            roofline=site.roofline,
+            overlaps=self._overlaps(site.id),
+        )
+
+    def _overlaps(self, site: str) -> list[str]:
+        return sorted({other for stack in self.profile.cost if site in stack for other in stack} - {site})
+
+    def _obstacle(self, site: Site) -> str:
+        workload = self._workload
+        return (
+            site.obstacle
+            or self._review.blocked.get(site.id)
+            or self._agent_obstacle(site.family, workload.device.type, workload.trains, site.target.pattern)
+            or self._awaits_review(site.id)
+        )
+
+    def _awaits_review(self, site: str) -> str:
+        standing = self._review.open.keys() - self.obsolete.keys()
+        if site in standing:
+            return ""
+        if rivals := standing.intersection(self._overlaps(site)):
+            return f"it overlaps {min(rivals)}, whose pull request is open"
+        if self._review.room + len(self.obsolete) <= 0:
+            most = self._project.config.pull_requests.max_open
+            return f"there is no room for another pull request (max-open = {most})"
+        return ""
+
+    def _why_obsolete(self, site: str) -> str:
+        if site not in self._sites:
+            return "the model no longer has this site"
+        if self._sites[site].obstacle:
+            return f"no kernel can be judged there any more: {self._sites[site].obstacle}"
+        if (kernel := self._review.open[site]) is None:
+            return ""
+        if not engages(kernel[1], self.problem(self._sites[site])):
+            return "the model has changed, so that its binding no longer engages"
+        if site in self._merged and self._merged[site].digest == kernel[0].digest:
+            return "its kernel is on the default branch already"
+        if self.profile.cost_of(site) and not self.profile.cost_of(site, outside=self._merged):
+            return "it runs only inside a site that now has a kernel"
+        return ""

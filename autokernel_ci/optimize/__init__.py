@@ -1,1 +1,0 @@
-"""The scheduler, the experiment loop and the night that ties them together."""

@@ -1,0 +1,1 @@
+"""The isolated process in which all untrusted code runs."""

@@ -1,0 +1,1 @@
+"""The search for a faster kernel at a site: the scheduler, the experiment loop and the agents."""

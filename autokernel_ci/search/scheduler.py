@@ -1,0 +1,78 @@
+"""Decides which site gets the next minutes, by Amdahl's law."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from autokernel_ci.profiling.sites import Profile, Site
+from autokernel_ci.project.formatting import percent
+from autokernel_ci.project.plans import NO_TIME
+
+MIN_SECONDS = 60.0  # a site gets this much even if its fair share is less
+LEAST_SECONDS = {"cuda": 20.0, "cpu": 0.0}  # a shorter turn would end before its sandbox has run a kernel
+COMPILED_FLOORS = 2.5  # what torch.compile may need for work that it fuses, as it does for rotary on an H100
+
+
+@dataclass
+class Scheduler:
+    profile: Profile
+    obstacle: Callable[[Site], str]
+    min_speedup: float
+    replaced: set[str] = field(default_factory=set)  # sites with a kernel, whose nested sites no longer run
+    least_seconds: float = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def potential(self, site: Site) -> float:
+        """The share of a step that would go if the site ran at the device's ceiling."""
+        at_ceiling = (
+            0 if self.profile.launch_bound else min(site.roofline.floor_us / max(site.time_us, 1e-9), 1)
+        )
+        now = min(COMPILED_FLOORS * at_ceiling, 1) if site.fusible else 1  # the profile is of eager
+        return self.profile.cost_of(site.id, outside=self.replaced) * (now - at_ceiling)
+
+    def priority(self, site: Site) -> float:
+        """A parent's potential holds its children's, and is the harder to reach the deeper they go."""
+        below = (len(stack) - 1 - stack.index(site.id) for stack in self.profile.cost if site.id in stack)
+        regions = {other.id for other in self.profile.sites if other.target.pattern} - self.skipped.keys()
+        inside = not self.profile.cost_of(site.id, outside=regions)  # the region goes first, and may cover it
+        return self.potential(site) / (1 if site.family else 1 + max(below, default=0)) / (1 + inside)
+
+    def turns(self, seconds_left: Callable[[], float], most_seconds: float) -> Iterator[tuple[Site, float]]:
+        """Sites with their time boxes, best first. The order is worked out again after each."""
+        waiting = list(self.profile.sites)
+        while waiting := self.worth_a_turn(waiting):
+            if (left := seconds_left()) <= self.least_seconds:
+                self.skipped |= dict.fromkeys((site.id for site in waiting), NO_TIME)
+                return
+            site = max(waiting, key=self.priority)
+            fair = left * self.priority(site) / sum(map(self.priority, waiting))
+            waiting = [other for other in waiting if other is not site]
+            yield site, min(max(fair, MIN_SECONDS), most_seconds, left)
+
+    def worth_a_turn(self, sites: list[Site]) -> list[Site]:
+        """The others go into `skipped`."""
+        for site in sites:
+            if reason := self.obstacle(site) or _too_large(site) or self._too_small(site):
+                self.skipped[site.id] = reason
+        return [site for site in sites if site.id not in self.skipped]
+
+    def _too_small(self, site: Site) -> str:
+        share, potential = self.profile.cost_of(site.id, outside=self.replaced), self.potential(site)
+        if not share and self.profile.cost_of(site.id):
+            return "it runs only inside a site that has a kernel"
+        if potential > 0 and 1 - potential <= 1 / self.min_speedup:
+            return ""
+        if site.fusible and share * self.min_speedup > self.min_speedup - 1:
+            return f"torch.compile fuses it, so a kernel would save only about {percent(potential)} of a step"
+        if potential < 0.0005 < share:
+            return "it runs at the device's ceiling already"
+        return f"even at the device's ceiling, it would save only {percent(potential)} of a step"
+
+
+def _too_large(site: Site) -> str:
+    for module in site.original.modules() if isinstance(site.original, nn.Module) else ():
+        blocks = [type(child) for child in module.children() if next(child.children(), None) is not None]
+        if isinstance(module, (nn.ModuleList, nn.Sequential)) and len(blocks) > len(set(blocks)):
+            return "it holds a stack of layers, which are sites of their own"
+    return ""

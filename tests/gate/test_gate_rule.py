@@ -1,0 +1,94 @@
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+
+from autokernel_ci.gate.causes import SiteTimes, slower_sites
+from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Evidence, Limit, student_tail
+
+SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gate_power.py"))
+rates = SIMULATION["rates"]
+
+
+@pytest.mark.parametrize(
+    ("t", "freedom", "tail"),
+    [(12.706, 1, 0.025), (2.920, 2, 0.05), (5.841, 3, 0.005), (2.228, 10, 0.025), (-2.040, 31, 0.975)],
+)
+def test_student_s_tail_matches_the_tables(t, freedom, tail):
+    assert student_tail(t, freedom) == pytest.approx(tail, abs=5e-5)
+
+
+def test_the_interval_covers_the_truth_as_often_as_it_says():
+    rng = random.Random(0)
+    samples = ([(1, rng.lognormvariate(0, 0.05)) for _ in range(5)] for _ in range(1000))
+    covered = sum(low < 1 < high for low, high in (Estimate.of(sample).interval() for sample in samples))
+    assert 930 < covered < 970
+
+
+@pytest.mark.parametrize("noise", ["skewed", "drifting", "bimodal"])
+@pytest.mark.parametrize(("comparisons", "runs"), [(1, 600), (6, 150)])
+def test_false_alarms_are_under_one_in_a_hundred(noise, comparisons, runs):
+    assert rates(noise, 0, runs, comparisons)["regression"] < runs / 100
+
+
+def test_power():
+    assert rates("quiet", 0.05, 200)["regression"] == 200
+    assert rates("skewed", 0.05, 200)["regression"] > 190
+    assert rates("bimodal", 0.25, 200)["regression"] == 200
+    assert rates("quiet", 0, 200)["pass"] == 200
+
+
+def pairs(*ratios, **others):
+    return [{"time": (1, ratio)} | {name: (1, value) for name, value in others.items()} for ratio in ratios]
+
+
+def test_a_regression_needs_fresh_pairs_that_agree():
+    for later, ruling in (1.2, "regression"), (1.0, "pass"):
+        evidence = Evidence({"time": Limit(0.03)})
+        assert evidence.add(pairs(1.2, 1.21, 1.19, 1.2))
+        assert (evidence.ruling("time"), evidence.owed, evidence.is_done) == ("inconclusive", 4, False)
+        assert not evidence.add(pairs(later, later + 0.01, later - 0.01, later))
+        assert evidence.is_done and evidence.ruling("time") == ruling
+
+
+def test_a_sure_but_small_slowdown_passes():
+    evidence = Evidence({"time": Limit(0.03)})
+    assert not evidence.add(pairs(1.02, 1.021, 1.019, 1.02))
+    assert evidence.ruling("time") == "pass"
+
+
+def test_a_large_but_unsure_slowdown_is_inconclusive():
+    evidence = Evidence({"time": Limit(0.03)})
+    while not evidence.is_done:
+        evidence.add(pairs(1.6, 0.7))
+    assert (evidence.ruling("time"), len(evidence.pairs)) == ("inconclusive", MAX_PAIRS)
+
+
+@pytest.mark.parametrize(("step", "ruling"), [(0.9, "inconclusive"), (1.02, "regression")])
+def test_an_unchanged_kernel_counts_only_if_the_step_is_slower_too(step, ruling):
+    evidence = Evidence({"time": Limit(0.03), "kernel": Limit(0.03, follows="time")})
+    while not evidence.is_done:
+        evidence.add(pairs(step, kernel=1.1))
+    assert (evidence.ruling("time"), evidence.ruling("kernel")) == ("pass", ruling)
+
+
+def profiles(calls, device, host=None):
+    return [SiteTimes(calls=calls, device=device, host=host or device)] * 2
+
+
+def test_extra_calls_and_new_children_are_the_caller_s_doing():
+    base = profiles({"MLP mlp": 1, "Linear mlp.up": 1}, {"MLP mlp": 10, "MLP mlp\nLinear mlp.up": 100})
+    head = profiles(
+        {"MLP mlp": 1, "Linear mlp.up": 2, "Tanh mlp.act": 1},
+        {"MLP mlp": 10, "MLP mlp\nLinear mlp.up": 200, "MLP mlp\nTanh mlp.act": 30},
+    )
+    (cause,) = slower_sites("chat", base, head, 130)
+    assert (cause.site, cause.paths, cause.added_us) == ("chat.MLP", ["mlp"], 130)
+
+
+def test_the_host_is_blamed_when_the_device_s_work_is_the_same():
+    calls, device = {"Norm a": 1, "Feed b": 1}, {"Norm a": 50, "Feed b": 50}
+    base = profiles(calls, device, {"Norm a": 5, "Feed b": 5})
+    head = profiles(calls, device | {"Feed b": 51}, {"Norm a": 105, "Feed b": 5})
+    assert [cause.site for cause in slower_sites("chat", base, head, 100)] == ["chat.Norm"]
