@@ -15,7 +15,7 @@ _RELEASED = Path(__file__).with_name("released_starters.sha256")
 
 def check_may_run(config: Config, candidate: Candidate | None = None) -> None:
     """With no candidate, this asks about code that is yet to be written."""
-    if _must_refuse(config) and (candidate is None or not _is_shipped(candidate)):
+    if _must_refuse(config) and (candidate is None or not is_shipped(candidate)):
         raise CannotRun(f"only the shipped starters may run without a sandbox. {_ways_out()}.")
 
 
@@ -36,7 +36,7 @@ def _ways_out() -> str:
     return f"{isolation().problem} Or set require-isolation = false in [tool.autokernel]"
 
 
-def _is_shipped(candidate: Candidate) -> bool:
+def is_shipped(candidate: Candidate) -> bool:
     folders = (*STARTER_FOLDERS.values(), PLAIN_FOLDER)
     starters = (path for folder in folders for path in (LIBRARY / folder).glob("*.py"))
     digests = {hashlib.sha256(content).hexdigest() for content in candidate.files.values()}

@@ -98,17 +98,34 @@ class RunAdvice(Record):
     speedup: Speedup  # with no kernels, over the workload as it runs with the bindings merged so far
 
 
-class Improvement(Record):
+class Winner(Record):
+    """A kernel that passed every stage of the judge at its site, and is faster there.
+
+    This one record goes from the judge to the pull request. The whole job's figures make it an Improvement.
+    """
+
+    site: str
+    digest: str = ""  # of the candidate, as in `results.tsv`
+    kind: str = "module"  # of the binding's target; a "region" works only under torch.compile
+    outputs: list[str] | None = None  # if the binding drops all others, what `apply` must be given
+    backend: str  # triton, cuda, cpu or pytorch
+    values: dict[str, Scalar]
+    guard: list[str]  # the conditions under which the kernel runs, in words
+    site_speedup: Speedup  # one call, over the original
+    stop_reason: str
+    cost: Cost | None = None
+    notes: list[str]  # caveats for the reviewer, such as another tenant on the card
+    # These two are stored as files of their own.
+    files: dict[str, bytes] = Field(default_factory=dict, exclude=True, repr=False)  # kernel and binding
+    experiments: list[Experiment] = Field(default_factory=list, exclude=True, repr=False)
+
+
+class Improvement(Winner):
     """A kernel that made a whole model faster. Stored as `improvement.json` beside its report."""
 
     version: Literal[1] = 1
-    site: str
     target: str  # the class or function replaced
-    kind: str = "module"  # of the binding's target; a "region" works only under torch.compile
-    outputs: list[str] | None = None  # if the binding drops all others, what `apply` must be given
     family: str | None
-    backend: str  # triton, cuda, cpu or pytorch
-    values: dict[str, Scalar]
     workload: str
     run: str  # as in the config
     device: str
@@ -118,9 +135,11 @@ class Improvement(Record):
     calls: int  # in one step
     bound: Bound
     cases: list[str]
-    guard: list[str]  # the conditions under which the kernel runs, in words
     roofline: Roofline
-    site_speedup: Speedup  # one call, over the original
+    overlaps: list[str] = []  # the sites that it runs inside, or that run inside it
+    # If its gain was proved only with other kernels: all of their sites. The first names the branch, and the
+    # figures below are of the whole bundle.
+    bundle: list[Slug] = []
     model_speedup: Speedup  # one step, over the model with the bindings merged so far
     together_speedup: Speedup | None = None  # with the other kernels of its night as well
     compile_speedup: Speedup | None  # torch.compile alone, over that same baseline
@@ -131,10 +150,6 @@ class Improvement(Record):
     original_peak_mb: float | None = None  # the same for the baseline
     error: float  # of the model's outputs with the kernel, by norm, against higher precision
     original_error: float  # the same without it
-    stop_reason: str
-    cost: Cost | None = None
-    overlaps: list[str] = []  # the sites that it runs inside, or that run inside it
-    notes: list[str]  # caveats for the reviewer, such as another tenant on the card
 
 
 class Unbinding(Record):
