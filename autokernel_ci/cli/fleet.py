@@ -17,7 +17,7 @@ from autokernel_ci.setup.driver import check_own_torch
 
 if TYPE_CHECKING:
     from autokernel_ci.project.handoff import Handoff
-    from autokernel_ci.project.plans import Assignment, Plan, Proposal
+    from autokernel_ci.project.plans import Assignment, Plan
 
 OVERHEAD_MINUTES = 45  # of a job: installing, waiting for a card, and confirming a winner
 app = typer.Typer(help="A night's steps as separate jobs. `publish --from` ends it.", no_args_is_help=True)
@@ -187,7 +187,6 @@ def verify(
         open_repository(project, made.night.commit)
         check_own_torch(device)
         cards = cards_for(made.night.device, device)
-        proposals: list[Proposal] = []
         with held_device(cards[0] if cards else device, deadline) as chosen:
             here = begin_night(chosen, made.night.commit)
             if here.device != made.night.device:
@@ -207,11 +206,11 @@ def verify(
                 except CannotRun as error:
                     night = night.extended(failures=[str(error)])
                 else:
-                    night, proposals = conclusion.added_to(night), [*proposals, *conclusion.proposals]
+                    night = conclusion.added_to(night)
                     tell_workload(report, conclusion.outcome, conclusion.cut_short or bool(lost))
-                target.write_night(night, proposals)
+                target.write_night(night)
         night = failed_if_nothing_tried(night, made.workloads, {s: item.turn for s, item in finished.items()})
-        target.write_night(night, proposals)
-        report.data["proposals"] = [proposal.improvement.site for proposal in proposals]
+        target.write_night(night)
+        report.data["proposals"] = [improvement.site for improvement in night.improvements]
         report.lines += night.notes
         fail_night(report, *night.failures)

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -103,9 +102,8 @@ def nightly(
 
 def _commit(conclusion: "Conclusion", night: "Night", delivery: "Delivery") -> None:
     dirty = [DIRTY] * delivery.repository.has_uncommitted_changes()
-    for proposal in conclusion.proposals:
-        gain = proposal.improvement.model_copy(update={"notes": [*proposal.improvement.notes, *dirty]})
-        delivery.commit(replace(proposal, improvement=gain), night.commit)
+    noted = [gain.model_copy(update={"notes": [*gain.notes, *dirty]}) for gain in conclusion.improvements]
+    delivery.commit(noted, night.commit)
 
 
 def _finish(report: Report, delivery: "Delivery", nights: list["Night"]) -> None:
@@ -147,9 +145,8 @@ def _publish_from(source: Path, delivery: "Delivery", report: Report) -> None:
     arrivals = read_arrivals(delivery.repository, source)
     delivery.failures += arrivals.failures
     delivery.memory.fetch()
-    for proposal, base in arrivals.proposals:
-        delivery.commit(proposal, base)
     for night in arrivals.nights:
+        delivery.commit(night.improvements, night.commit)
         delivery.commit_chores(night)
         for workload in night.workloads:
             tell_workload(report, workload, bool(night.failures))

@@ -9,15 +9,14 @@ from autokernel_ci.github.proposal import is_chore
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
-from autokernel_ci.project.plans import Plan, Proposal, Turn
+from autokernel_ci.project.plans import Plan, Turn
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 
 
 @dataclass
 class Arrivals:
-    nights: list[Night] = field(default_factory=list)
-    proposals: list[tuple[Proposal, str]] = field(default_factory=list)  # each with its base commit
+    nights: list[Night] = field(default_factory=list)  # their improvements have their files
     journals: dict[str, dict[str, bytes]] = field(default_factory=dict)  # by <device>/<site>
     failures: list[str] = field(default_factory=list)
 
@@ -64,8 +63,7 @@ def _read(repository: Repository, handoff: Handoff, arrivals: Arrivals) -> None:
         try:
             if improvement.device != device or improvement.site not in turns:
                 raise CannotRun(f"{improvement.device}/{improvement.site} had no turn in this night")
-            arrivals.proposals.append((handoff.proposal(improvement), commit))
-            accepted.append(improvement)
+            accepted.append(handoff.with_files(improvement))
         except CannotRun as error:
             failures.append(str(error))
     arrivals.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))

@@ -1,13 +1,12 @@
 """One branch for each improvement: a single commit that touches only its own two folders."""
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.records import Experiment, Improvement
+from autokernel_ci.project.records import Improvement
 from autokernel_ci.project.results import parse_results
 from autokernel_ci.project.stored import parse_record
 from autokernel_ci.reporting import pull_request_text, report_files
@@ -24,26 +23,20 @@ class Branch:
 
 
 def create_branch(
-    repository: Repository,
-    root: Path,
-    base: str,
-    improvement: Improvement,
-    experiments: Sequence[Experiment],
-    kernel_files: Mapping[str, bytes],
-    out: Path,
+    repository: Repository, root: Path, base: str, improvement: Improvement, out: Path
 ) -> Branch:
     """Commit a kernel and its report on `base`, and copy the report and the PR's text to `out`."""
     name = f"{PREFIX}{improvement.device}/{improvement.site}"
     kernels, reports = (folder_of(repository, root, kind, name) for kind in ("kernels", "reports"))
-    report = report_files(improvement, experiments)
-    title, body = pull_request_text(improvement, experiments, None)
+    report = report_files(improvement)
+    title, body = pull_request_text(improvement, None)
 
     # Written first, so that the figures survive a branch that cannot be moved.
     out.mkdir(parents=True, exist_ok=True)
     for file, content in {**report, "pull_request.md": f"# {title}\n\n{body}".encode()}.items():
         (out / file).write_bytes(content)
 
-    files = {f"{kernels}/{file}": content for file, content in kernel_files.items()}
+    files = {f"{kernels}/{file}": content for file, content in improvement.files.items()}
     files |= {f"{reports}/{file}": content for file, content in report.items()}
     step = improvement.model_speedup
     message = (
@@ -61,7 +54,7 @@ def folder_of(repository: Repository, root: Path, kind: str, branch: str) -> str
     return str(repository.relative(root) / kind / branch.removeprefix(PREFIX))
 
 
-def read_report(repository: Repository, commit: str, folder: str) -> tuple[Improvement, list[Experiment]]:
+def read_report(repository: Repository, commit: str, folder: str) -> Improvement:
     def read(name: str) -> bytes:
         content = repository.read_file(commit, f"{folder}/{name}")
         if content is None:
@@ -69,4 +62,5 @@ def read_report(repository: Repository, commit: str, folder: str) -> tuple[Impro
         return content
 
     improvement = parse_record(Improvement, read("improvement.json"), f"{folder}/improvement.json")
-    return improvement, parse_results(read("results.tsv"), f"{folder}/results.tsv")
+    experiments = parse_results(read("results.tsv"), f"{folder}/results.tsv")
+    return improvement.model_copy(update={"experiments": experiments})

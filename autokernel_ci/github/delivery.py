@@ -14,7 +14,6 @@ from autokernel_ci.github.remote import find_token
 from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.plans import Proposal
 from autokernel_ci.project.records import Improvement, Night
 from autokernel_ci.reporting import night_summary
 from autokernel_ci.runtime.errors import CannotRun
@@ -35,12 +34,14 @@ class Delivery:
         self._obsolete: dict[str, str] = {}
         self._commits: list[str] = []
 
-    def commit(self, proposal: Proposal, base: str) -> None:
-        gain = proposal.improvement
-        out = self.project.scratch("reports", gain.device, gain.site)
-        with self._noting(f"{{}}. Its report is in {out}"):
-            arguments = (base, gain, proposal.experiments, proposal.files, out)
-            self.kernels.append((create_branch(self.repository, self.project.root, *arguments), gain))
+    def commit(self, improvements: Sequence[Improvement], base: str) -> None:
+        """Makes their branches, on the commit `base`."""
+        for gain in improvements:
+            out = self.project.scratch("reports", gain.device, gain.site)
+            with self._noting(f"{{}}. Its report is in {out}"):
+                self.kernels.append(
+                    (create_branch(self.repository, self.project.root, base, gain, out), gain)
+                )
 
     def commit_chores(self, night: Night) -> None:
         """Also notes what the night has made obsolete. It must have run on its commit, as committed."""

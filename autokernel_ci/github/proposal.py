@@ -10,7 +10,7 @@ from urllib.parse import quote
 from autokernel_ci.github.branches import NAME, PREFIX, folder_of, read_report
 from autokernel_ci.github.copies import message_of
 from autokernel_ci.project.git import GitError, Repository
-from autokernel_ci.project.records import Experiment, Improvement
+from autokernel_ci.project.records import Improvement
 from autokernel_ci.reporting import pull_request_text
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -24,7 +24,6 @@ _NEWS = re.compile(r"\nAutokernel-News: *(\S+)\s*\Z")
 class Kernel:
     commit: str
     improvement: Improvement
-    experiments: Sequence[Experiment]
     kernel_folder: str
     report_folder: str
     tree: str | None  # of the kernel's folder: its sources and its binding
@@ -50,7 +49,7 @@ class Kernel:
     def text(self, url: str) -> tuple[str, str]:
         """The title and the body, whose links name the commit."""
         link_base = f"{url}/blob/{self.commit}/{quote(self.report_folder)}"
-        return pull_request_text(self.improvement, self.experiments, link_base)
+        return pull_request_text(self.improvement, link_base)
 
 
 @dataclass(frozen=True)
@@ -100,8 +99,8 @@ def read_proposal(repository: Repository, root: Path, branch: str, commit: str) 
             raise CannotRun("its commit does not end with an Autokernel-News trailer")
         return Chore(commit, message[: news.start()].strip(), news[1])
     kernels, reports = (folder_of(repository, root, kind, branch) for kind in ("kernels", "reports"))
-    improvement, experiments = read_report(repository, commit, reports)
-    return Kernel(commit, improvement, experiments, kernels, reports, _object(repository, commit, kernels))
+    improvement = read_report(repository, commit, reports)
+    return Kernel(commit, improvement, kernels, reports, _object(repository, commit, kernels))
 
 
 def overlap(one: Improvement, other: Improvement) -> bool:

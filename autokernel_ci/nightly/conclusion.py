@@ -21,7 +21,7 @@ from autokernel_ci.project.baselines import Baseline, comparable_baseline, drift
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.project.formatting import interval
-from autokernel_ci.project.plans import NO_TIME, Finished, Proposal, SiteFacts, Turn, WorkloadPlan, words_for
+from autokernel_ci.project.plans import NO_TIME, Finished, SiteFacts, Turn, WorkloadPlan, words_for
 from autokernel_ci.project.records import (
     UNCHECKED,
     UNTIMED,
@@ -59,7 +59,7 @@ class Conclusion:
     outcome: WorkloadOutcome
     plan: WorkloadPlan
     turns: dict[str, Turn]
-    proposals: list[Proposal] = field(default_factory=list)
+    improvements: list[Improvement] = field(default_factory=list)
     unbindings: list[Unbinding] = field(default_factory=list)
     cleared: list[str] = field(default_factory=list)
     obsolete: dict[str, str] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Conclusion:
         return night.extended(self.failures, self.notes, self.obsolete).model_copy(
             update={
                 "workloads": [*night.workloads, self.outcome],
-                "improvements": [*night.improvements, *(proposal.improvement for proposal in self.proposals)],
+                "improvements": [*night.improvements, *self.improvements],
                 "unbindings": list(unbound.values()),
                 "cleared": [site for site in [*night.cleared, *self.cleared] if site not in unbound],
             }
@@ -127,8 +127,8 @@ class Concluder:
             ),
             plan=plan,
             turns=turns,
-            proposals=[
-                self._proposal(plan.name, site, finished[site.id], found)
+            improvements=[
+                self._improvement(plan.name, site, finished[site.id], found)
                 for site in plan.sites
                 if site.id in found.gains
             ],
@@ -211,12 +211,12 @@ class Concluder:
             d.words for d in drifts(baseline, name, now, self.night, self.project.config.threshold_of(name))
         ]
 
-    def _proposal(self, name: str, site: SiteFacts, item: Finished, found: Findings) -> Proposal:
+    def _improvement(self, name: str, site: SiteFacts, item: Finished, found: Findings) -> Improvement:
         gain, turn = found.gains[site.id], item.turn
         assert turn.winner is not None
         run, binding = self.project.config.workloads[name].run, json.loads(item.kernel[BINDING_FILE])
         caveats = [MOVED] * gain.comparison.is_moved + [DIFFERS] * found.compile_differs
-        improvement = Improvement(
+        return Improvement(
             site=site.id,
             workload=name,
             run=run,
@@ -239,8 +239,9 @@ class Concluder:
             stop_reason=turn.stop_reason,
             cost=turn.cost,
             notes=list(dict.fromkeys([*self.card.notes(), *isolation_notes(), *turn.notes, *caveats])),
+            files=item.kernel,
+            experiments=item.experiments,
         )
-        return Proposal(improvement, item.experiments, item.kernel)
 
 
 def _why_no_verdict(found: Findings, turns: Mapping[str, Turn]) -> str:

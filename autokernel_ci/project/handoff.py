@@ -9,12 +9,12 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from autokernel_ci.project.plans import LOST, Finished, Plan, Proposal, Turn
+from autokernel_ci.project.plans import LOST, Finished, Plan, Turn
 from autokernel_ci.project.records import Improvement, Night, Record
 from autokernel_ci.project.results import format_results, parse_results
 from autokernel_ci.project.stored import dump_record, parse_record, write_whole
@@ -101,20 +101,22 @@ class Handoff:
                 lost.append(f"{site}: {error}")
         return arrived, lost
 
-    def write_night(self, night: Night, proposals: Sequence[Proposal]) -> None:
+    def write_night(self, night: Night) -> None:
+        """`night.json` goes last, so that each improvement in it has its files."""
         shutil.rmtree(self.folder / "proposals", ignore_errors=True)
-        for proposal in proposals:
-            results = {"results.tsv": format_results(proposal.experiments).encode()}
-            self._write(f"proposals/{proposal.improvement.site}", proposal.files | results)
+        for improvement in night.improvements:
+            results = {"results.tsv": format_results(improvement.experiments).encode()}
+            self._write(f"proposals/{improvement.site}", improvement.files | results)
         self._write("", {"night.json": dump_record(night)})
 
     def night(self) -> Night | None:
+        """Its improvements lack their files and experiments; `with_files` reads those."""
         return self._record(Night, "night.json")
 
-    def proposal(self, improvement: Improvement) -> Proposal:
+    def with_files(self, improvement: Improvement) -> Improvement:
         folder = f"proposals/{improvement.site}"
         results = parse_results(self._read(f"{folder}/results.tsv"), f"{folder}/results.tsv")
-        return Proposal(improvement, results, self._kernel(folder))
+        return improvement.model_copy(update={"files": self._kernel(folder), "experiments": results})
 
     def unexpected(self) -> list[str]:
         """Files that no step writes, and that nothing reads."""

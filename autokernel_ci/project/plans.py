@@ -9,7 +9,6 @@ from autokernel_ci.project.records import (
     Bound,
     Cost,
     Experiment,
-    Improvement,
     Night,
     Record,
     Roofline,
@@ -128,15 +127,6 @@ class Finished:
     turn: Turn
     experiments: list[Experiment] = field(default_factory=list)
     kernel: dict[str, bytes] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Proposal:
-    """What becomes a branch."""
-
-    improvement: Improvement
-    experiments: list[Experiment]
-    files: dict[str, bytes]
 
 
 LOST = "its job was lost"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from autokernel_ci.project.runs import Run
 from autokernel_ci.runtime.kernel_file import Scalar
@@ -118,6 +118,14 @@ class Winner(Record):
     # These two are stored as files of their own.
     files: dict[str, bytes] = Field(default_factory=dict, exclude=True, repr=False)  # kernel and binding
     experiments: list[Experiment] = Field(default_factory=list, exclude=True, repr=False)
+
+    @field_validator("files", "experiments", mode="before")
+    @classmethod
+    def _never_from_json(cls, value: object, info: ValidationInfo) -> object:
+        """A record that came from another job must not bring files past the checks of their names."""
+        if info.mode == "json":
+            return {} if info.field_name == "files" else []
+        return value
 
 
 class Improvement(Winner):

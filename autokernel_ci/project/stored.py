@@ -43,7 +43,8 @@ def parse_record(kind: type[Model], content: bytes, source: str) -> Model:
     except UnicodeDecodeError as error:
         raise CannotRun(f"{source} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except ValidationError as error:
-        problem = error.errors()[0]
+        # Another version explains every other error, so it goes first.
+        problem = min(error.errors(), key=lambda problem: problem["loc"] != ("version",))
         key = ".".join(map(str, problem["loc"])) or "top level"
         cause = "it is in another format; upgrade autokernel-ci" if key == "version" else problem["msg"]
         raise CannotRun(f"{source}, {key}: {cause}") from error

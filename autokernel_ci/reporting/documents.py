@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from autokernel_ci.project import formatting
-from autokernel_ci.project.records import Experiment, Improvement
+from autokernel_ci.project.records import Improvement
 from autokernel_ci.project.results import format_results
 from autokernel_ci.reporting.markdown import Markdown, plain
 from autokernel_ci.reporting.progress import Progress, most_telling, progress_image
@@ -20,28 +20,26 @@ MAX_ROWS = 64  # of any table or list; the committed files hold the rest
 MAX_EXPERIMENTS = 25
 
 
-def report_files(improvement: Improvement, experiments: Sequence[Experiment]) -> dict[str, bytes]:
+def report_files(improvement: Improvement) -> dict[str, bytes]:
     """The files of a report's folder, by name."""
-    progress = Progress.of(experiments)
+    progress = Progress.of(improvement.experiments)
     return {
-        "report.md": _render("report.md.jinja", improvement, experiments, None, MAX_ROWS).encode(),
+        "report.md": _render("report.md.jinja", improvement, None, MAX_ROWS).encode(),
         "roofline.svg": roofline_image(improvement),
         **({"progress.svg": progress_image(progress)} if progress.last else {}),
-        "results.tsv": format_results(experiments).encode(),
+        "results.tsv": format_results(improvement.experiments).encode(),
         "improvement.json": f"{improvement.model_dump_json(indent=2)}\n".encode(),
     }
 
 
-def pull_request_text(
-    improvement: Improvement, experiments: Sequence[Experiment], link_base: str | None
-) -> tuple[str, str]:
+def pull_request_text(improvement: Improvement, link_base: str | None) -> tuple[str, str]:
     """The title and the body.
 
     `link_base` is the report folder's address on GitHub, `https://host/owner/name/blob/COMMIT/FOLDER`.
     Without it, links are relative to that folder.
     """
     rows = MAX_ROWS
-    while len(body := _render("pull_request.md.jinja", improvement, experiments, link_base, rows)) > MAX_BODY:
+    while len(body := _render("pull_request.md.jinja", improvement, link_base, rows)) > MAX_BODY:
         if rows == 1:
             break
         rows //= 2
@@ -57,18 +55,13 @@ def headline(improvement: Improvement) -> str:
     return f"Make {workload} {gain} faster on {device} with a kernel for {site}"[:256]
 
 
-def _render(
-    template: str,
-    improvement: Improvement,
-    experiments: Sequence[Experiment],
-    link_base: str | None,
-    rows: int,
-) -> str:
+def _render(template: str, improvement: Improvement, link_base: str | None, rows: int) -> str:
     def link(name: str, query: str = "") -> Markdown:
         if link_base is None:
             return Markdown(name)
         return Markdown(f"{quote(link_base.rstrip('/'), safe='/:%')}/{name}{query}")
 
+    experiments = improvement.experiments
     candidates = [row for row in experiments if row.experiment > 0]
     return (
         markdown_templates()
@@ -85,7 +78,6 @@ def _render(
             kept=sum(row.kept for row in candidates),
             verdicts=Counter(row.correctness for row in candidates),
             shown=most_telling(experiments, min(rows, MAX_EXPERIMENTS)),
-            plotted=bool(candidates) and (link_base is None or _has_progress_plot(improvement)),
             total=len(experiments),
         )
     )
@@ -94,8 +86,3 @@ def _render(
 def _apply_call(outputs: Sequence[str] | None) -> str:
     keywords = f", outputs={json.dumps(outputs, ensure_ascii=False)}" if outputs else ""
     return f"autokernel_ci.apply(model{keywords})"
-
-
-def _has_progress_plot(improvement: Improvement) -> bool:
-    """Whether its committed report has one. The plot is as old as this key of `improvement.json`."""
-    return "peak_mb" in improvement.model_fields_set

@@ -60,6 +60,7 @@ def improvement(**changes):
         "original_error": 0.0042,
         "stop_reason": "near the ceiling",
         "notes": ["Another process used the card."],
+        "experiments": experiments(),
     }
     return Improvement(**fields).model_copy(update=changes)
 
@@ -101,7 +102,8 @@ def night(day=0, device="h100", **changes):
         saved = original * share * (1 - after / before) if found else 0
         if found and day == 9 * index:
             timed = {"model_speedup": speedup(step, step - saved), "site_speedup": speedup(before, after)}
-            gains.append(improvement(site=f"prefill.{site}", device=device, device_name=name, **timed))
+            place = {"site": f"prefill.{site}", "device": device, "device_name": name}
+            gains.append(improvement(**place, **timed, experiments=[]))
         step -= saved if day >= 9 * index + 3 else 0
         sites.append(
             SiteOutcome(

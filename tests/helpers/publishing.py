@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from git_commands import git
 from github_server import github_server
-from made_up_nights import experiments, improvement, speedup
+from made_up_nights import improvement, speedup
 
 from autokernel_ci.github import api
 from autokernel_ci.github.branches import create_branch
@@ -50,9 +50,9 @@ def repository(tmp_path, server):
 
 def night(repository, site="rmsnorm", after=43_500, file="kernel.py", source=None, **changes):
     """A step goes from 51,200 µs to `after`, give or take 0.01×. Another time means another kernel."""
-    found = improvement(**{"site": site, "model_speedup": speedup(51_200, after)} | changes)
     files, out = {file: f"# {source or after}\n".encode()}, repository.top.parent / "out" / site
-    return create_branch(repository, repository.top / ROOT, "HEAD", found, experiments(), files, out)
+    found = improvement(**{"site": site, "model_speedup": speedup(51_200, after), "files": files} | changes)
+    return create_branch(repository, repository.top / ROOT, "HEAD", found, out)
 
 
 def run(repository, branches=None, obsolete=None, **settings):

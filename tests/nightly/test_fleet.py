@@ -48,7 +48,7 @@ def files(night, tmp_path):
 def arrivals(night, files):
     found = read_arrivals(Repository.open(night.repository.folder), files)
     failures = [*found.failures, *(failure for night in found.nights for failure in night.failures)]
-    return found, {proposal.improvement.site for proposal, _ in found.proposals}, "\n".join(failures)
+    return found, {gain.site for night in found.nights for gain in night.improvements}, "\n".join(failures)
 
 
 def test_the_plan_gives_the_costlier_site_more_time_and_each_a_job(night):
@@ -106,7 +106,7 @@ def test_files_that_no_step_writes_are_named_and_go_nowhere(night, files):
         (files / "gpu" / name).write_text("")
     found, sites, failures = arrivals(night, files)
     assert len(sites) == 2 and "conftest.py" in failures and ".gitattributes" in failures
-    assert all(set(proposal.files) == {"kernel.py", "binding.json"} for proposal, _ in found.proposals)
+    assert all(set(gain.files) == {"kernel.py", "binding.json"} for gain in found.nights[0].improvements)
     assert not any(".gitattributes" in journal for journal in found.journals.values())
 
 
@@ -152,7 +152,8 @@ def test_each_type_of_device_gets_its_own_proposals(night, files):
     for path in (files / "twin").glob("*.json"):
         path.write_text(path.read_text().replace(night.plan["device"], "other-card"))
     found, _, failures = arrivals(night, files)
-    assert not failures and len({(p.improvement.device, p.improvement.site) for p, _ in found.proposals}) == 4
+    gains = {(gain.device, gain.site) for each in found.nights for gain in each.improvements}
+    assert not failures and len(gains) == 4
 
 
 def test_a_job_refuses_another_commit_or_device_than_its_plan_is_for(night, files, tmp_path):
@@ -172,6 +173,5 @@ def test_a_fleet_night_on_a_gpu(tmp_path):
     repository.json("fleet", "plan", "--minutes", 0.4, "--out", files, env=env)
     repository.json("fleet", "optimize", files, "--job", 0, "--out", files, env=env)
     repository.json("fleet", "verify", files, "--out", files, env=env)
-    ((proposal, _),) = read_arrivals(Repository.open(repository.folder), files).proposals
-    gain = proposal.improvement
+    (gain,) = read_arrivals(Repository.open(repository.folder), files).nights[0].improvements
     assert gain.site == "chat.Norm" and "driver" in gain.versions and gain.peak_mb < gain.original_peak_mb

@@ -108,7 +108,7 @@ def test_a_gain_that_stalls_have_blurred_is_measured_once_more(conclude, first, 
     judge = StandIn("eager", {})
     readings = iter([speedup(first, 1).model_copy(update={"low": 0.87}), speedup(second, 1)])
     judge.speedup = lambda *_: next(readings)
-    assert bool(conclude(judge, MODULE, compares=False).proposals) == proposed
+    assert bool(conclude(judge, MODULE, compares=False).improvements) == proposed
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_the_best_way_is_advised_with_or_without_a_kernel(conclude, binding):
     done = conclude(judge, binding)
     assert judge.events == ["worker", "cuda-graph", "compile", BOTH]
     assert done.outcome.run_advice == RunAdvice(run=BOTH, speedup=speedup(100, 20))
-    gains = [(p.improvement.run_advice, p.improvement.compile_speedup) for p in done.proposals]
+    gains = [(p.run_advice, p.compile_speedup) for p in done.improvements]
     assert gains == [(done.outcome.run_advice, speedup(100, 60))] * bool(binding)
 
 
@@ -167,20 +167,20 @@ def test_a_way_that_fails_costs_nothing_else(conclude, ways, events, advised):
     done = conclude(judge, MODULE)
     assert judge.events == ["worker", *events]
     assert (done.outcome.run_advice and done.outcome.run_advice.run) == advised
-    assert len(done.proposals) == 1 and done.outcome.figures and not done.failures and not done.notes
+    assert len(done.improvements) == 1 and done.outcome.figures and not done.failures and not done.notes
 
 
 def test_compile_is_shown_but_not_advised_if_its_outputs_are_not_eager_s(conclude):
     done = conclude(StandIn("eager", {"cuda-graph": 100, "compile": "other masks"}), MODULE)
-    assert done.proposals[0].improvement.compile_speedup == speedup(100, 1) and not done.outcome.run_advice
-    assert done.proposals[0].improvement.notes == [conclusion.DIFFERS]
+    assert done.improvements[0].compile_speedup == speedup(100, 1) and not done.outcome.run_advice
+    assert done.improvements[0].notes == [conclusion.DIFFERS]
 
 
 @pytest.mark.parametrize("last", [OutOfTime(), DEAD])
 def test_what_was_timed_stands_when_time_or_workers_run_out(conclude, last):
     done = conclude(StandIn("compile", {"eager": 40, "cuda-graph": last}, most_workers=1), MODULE)
     assert done.outcome.run_advice.run == "eager" and not done.failures
-    assert done.proposals[0].improvement.eager_speedup == speedup(100, 40)
+    assert done.improvements[0].eager_speedup == speedup(100, 40)
 
 
 def test_drift_gets_its_second_opinion_first_and_accepting_a_baseline_times_no_other_way(conclude):
@@ -192,8 +192,8 @@ def test_drift_gets_its_second_opinion_first_and_accepting_a_baseline_times_no_o
 
 
 def test_a_graphed_workload_is_compared_with_compile_in_a_graph(conclude):
-    (proposal,) = conclude(StandIn("cuda-graph", {"eager": 400, BOTH: 90}), MODULE).proposals
-    body = pull_request_text(proposal.improvement, [], None)[1]
+    (gain,) = conclude(StandIn("cuda-graph", {"eager": 400, BOTH: 90}), MODULE).improvements
+    body = pull_request_text(gain, None)[1]
     assert "`torch.compile` alone, in a CUDA graph | 100 µs | 90.0 µs |" in body
     assert "in eager with no kernels | 100 µs | 400 µs |" in body and "run =" not in body
 
@@ -201,7 +201,7 @@ def test_a_graphed_workload_is_compared_with_compile_in_a_graph(conclude):
 def test_the_last_line_says_what_a_binding_needs(conclude):
     def last_line(binding):
         judge = StandIn("compile", dict.fromkeys(("eager", "cuda-graph", BOTH), 100))
-        body = pull_request_text(conclude(judge, binding).proposals[0].improvement, [], None)[1]
+        body = pull_request_text(conclude(judge, binding).improvements[0], None)[1]
         return next(line for line in body.splitlines() if line.startswith("Once merged"))
 
     assert last_line(MODULE).endswith("passed to `autokernel_ci.apply(model)`.")
@@ -220,7 +220,7 @@ def test_every_report_gives_the_figure_and_the_line_to_set(day):
     tell_workload(report, workload)
     told = ["\n".join(report.lines), night_summary([night(day, workloads=[workload])])]
     assert all(("beats this night's kernels" in text) == (day == 0) for text in told)
-    for text in [*told, pull_request_text(improvement(run_advice=GRAPH), [], None)[1]]:
+    for text in [*told, pull_request_text(improvement(run_advice=GRAPH), None)[1]]:
         (line,) = (line for line in text.splitlines() if 'set `run = "cuda-graph"`.' in line)
         assert "4.00× (3.99× to 4.01×)" in line and "fixed shapes and addresses" in line
     data = report.data["workloads"][0]["run_advice"]
@@ -233,7 +233,8 @@ def test_records_without_the_newer_keys_load():
         exclude={key: {"__all__": newer} for key in ("workloads", "improvements")}
     )
     assert "run_advice" not in stored and Night.model_validate_json(stored) == night()
-    assert Improvement.model_validate_json(improvement().model_dump_json(exclude=newer)) == improvement()
+    stored = improvement().model_dump_json(exclude=newer)
+    assert Improvement.model_validate_json(stored) == improvement(experiments=[])
     assert not WorkloadPlan.model_validate_json('{"name": "w", "sites": []}').idle
 
 

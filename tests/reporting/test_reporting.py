@@ -8,7 +8,7 @@ from made_up_nights import experiments, improvement, night, night_saying, search
 from markdown_it import MarkdownIt
 
 from autokernel_ci.project.formatting import duration, times
-from autokernel_ci.project.records import Cost, Improvement, Roofline
+from autokernel_ci.project.records import Cost, Improvement, Night, Roofline
 from autokernel_ci.project.results import parse_results
 from autokernel_ci.reporting import night_summary, pull_request_text, report_files
 
@@ -19,12 +19,14 @@ HOSTILE = (
 )
 
 
-def with_text(text, copies=1):
+def with_text(text, copies=1, rows=3):
     names = ("site", "target", "family", "backend", "workload", "run", "device", "device_name", "stop_reason")
     lists = {name: [text] * copies for name in ("cases", "guard", "notes", "overlaps")}
     tables = {name: {f"{n}{text}": text for n in range(copies)} for name in ("values", "versions")}
     cost = Cost(agent=text, model=text)
-    return improvement(**dict.fromkeys(names, text), **lists, **tables, cost=cost)
+    return improvement(
+        **dict.fromkeys(names, text), **lists, **tables, cost=cost, experiments=experiments(rows, text)
+    )
 
 
 def tags(markdown):
@@ -35,7 +37,7 @@ def test_the_first_screen_holds_what_a_reviewer_decides_on():
     gain = improvement(
         site="prefill.rmsnorm", eager_speedup=speedup(51_200, 56_100), peak_mb=4830, original_peak_mb=5210
     )
-    title, body = pull_request_text(gain, experiments(), LINK)
+    title, body = pull_request_text(gain, LINK)
     first, folded = body.split("<details>", 1)
     assert title == "Make prefill 1.18× faster on NVIDIA H100 with a kernel for prefill.rmsnorm"
     assert "| 51.2 ms | 43.5 ms | **1.18×** | 1.17× to 1.19× |" in first
@@ -51,20 +53,25 @@ def test_the_first_screen_holds_what_a_reviewer_decides_on():
         assert f"({LINK}/{file})" in folded
 
 
-def test_a_branch_from_the_first_release_links_only_to_the_files_that_it_has():
-    stored = json.loads(report_files(improvement(), [])["improvement.json"])
-    assert "progress.svg" in pull_request_text(Improvement(**stored), experiments(), LINK)[1]
-    assert "progress.svg" not in pull_request_text(Improvement(**stored), experiments(1), LINK)[1]
-    for key in ("eager_speedup", "peak_mb", "original_peak_mb", "overlaps"):
-        del stored[key]
-    body = pull_request_text(Improvement.model_validate_json(json.dumps(stored)), experiments(), LINK)[1]
-    assert "progress.svg" not in body and "roofline.svg" in body and "None" not in body
-    assert "**Peak memory** was not measured" in body
+def test_a_search_with_no_candidates_has_no_progress_plot_and_no_link_to_one():
+    gain = improvement(experiments=experiments(1))
+    body = pull_request_text(gain, LINK)[1]
+    assert "progress.svg" not in report_files(gain) and "progress.svg" not in body
+    assert "roofline.svg" in body and "None" not in body and "**Peak memory** was not measured" in body
+
+
+def test_files_and_experiments_are_neither_written_to_json_nor_read_from_it():
+    stored = json.loads(night(improvements=[improvement(files={"kernel.py": b"pass"})]).model_dump_json())
+    assert not {"files", "experiments"} & stored["improvements"][0].keys()
+    rows = [row.model_dump() for row in experiments()]
+    stored["improvements"][0] |= {"files": {"../../conftest.py": "pass"}, "experiments": rows}
+    (read,) = Night.model_validate_json(json.dumps(stored)).improvements
+    assert (read.files, read.experiments) == ({}, [])
 
 
 def test_torch_compile_is_reported_frankly():
     def body(compiled, **changes):
-        return pull_request_text(improvement(compile_speedup=compiled, **changes), experiments(), None)[1]
+        return pull_request_text(improvement(compile_speedup=compiled, **changes), None)[1]
 
     assert "alone | | | not measured" in body(None)
     assert "alone | | | not measured" not in body(None, run="compile")
@@ -77,7 +84,7 @@ def test_torch_compile_is_reported_frankly():
 
 def test_the_pull_request_and_the_report_state_the_cost():
     def line(cost):
-        body = pull_request_text(improvement(cost=cost), experiments(), None)[1]
+        body = pull_request_text(improvement(cost=cost), None)[1]
         return next((line for line in body.splitlines() if line.startswith("**Cost**")), None)
 
     paid = Cost(agent="claude", minutes=7.26, model="opus", input_tokens=1_204_000, output_tokens=31_500)
@@ -88,15 +95,15 @@ def test_the_pull_request_and_the_report_state_the_cost():
     )
     assert "$3.46 at the configured prices" in line(paid.model_copy(update={"dollars": 3.456}))
     assert "under" in line(paid.model_copy(update={"dollars": 0.001}))
-    assert line(paid) in report_files(improvement(cost=paid), experiments())["report.md"].decode()
+    assert line(paid) in report_files(improvement(cost=paid))["report.md"].decode()
 
 
 def test_hostile_text_changes_no_structure_and_refers_to_nothing():
-    title, body = pull_request_text(with_text(HOSTILE), experiments(text=HOSTILE), LINK)
-    assert tags(body) == tags(pull_request_text(with_text("calm"), experiments(), LINK)[1])
+    title, body = pull_request_text(with_text(HOSTILE), LINK)
+    assert tags(body) == tags(pull_request_text(with_text("calm"), LINK)[1])
     assert not re.search(r"@\w|#\d|GH-\d|://x|^::", f"{title}\n{body}", re.MULTILINE)
     assert "\n" not in title and "<" not in title
-    files = report_files(with_text(HOSTILE), experiments(text=HOSTILE))
+    files = report_files(with_text(HOSTILE))
     report = files["report.md"].decode()
     assert "@octocat" not in report and tags(report).count("img") == 2
     assert not any("img" in element.tag for element in ElementTree.fromstring(files["roofline.svg"]).iter())
@@ -141,24 +148,24 @@ def test_a_huge_night_fits_a_step_summary_whole():
 
 @pytest.mark.parametrize(("text", "copies"), [("8 warps", 1), ("&" * 2000, 200)], ids=["ordinary", "long"])
 def test_five_thousand_experiments_fit_and_the_best_are_shown(text, copies):
-    title, body = pull_request_text(with_text(text, copies), experiments(5000, text), LINK)
+    title, body = pull_request_text(with_text(text, copies, 5000), LINK)
     assert len(title) <= 256 and len(body) <= 60_000
     assert body.count("</details>") == 4 and "of 5000 rows" in body
     assert all(f"\n| {number} | " in body for number in (0, 1, 4999))
 
 
 def test_report_files_read_back_and_do_not_vary():
-    files = report_files(improvement(), experiments())
+    files = report_files(improvement())
     assert set(files) == {"report.md", "roofline.svg", "progress.svg", "results.tsv", "improvement.json"}
-    assert Improvement.model_validate_json(files["improvement.json"]) == improvement()
+    assert Improvement.model_validate_json(files["improvement.json"]) == improvement(experiments=[])
     assert parse_results(files["results.tsv"], "results.tsv") == experiments()
     assert "| Kernel | 26.0 µs | 2.58 TFLOP/s | 2.58 TB/s | 85% |" in files["report.md"].decode()
     with matplotlib.rc_context({"font.size": 30, "lines.linewidth": 9}):
-        assert report_files(improvement(), experiments()) == files
+        assert report_files(improvement()) == files
 
 
 def test_pictures_stay_small_and_have_both_themes():
-    files = report_files(improvement(), search(5000))
+    files = report_files(improvement(experiments=search(5000)))
     for svg in (files["roofline.svg"], files["progress.svg"]):
         assert len(svg) < 50_000 and ElementTree.fromstring(svg).tag.endswith("svg")
         assert b'style="fill: #ffffff"' in svg and b'[style*="fill: #ffffff"]{fill:#0d1117' in svg
@@ -170,7 +177,7 @@ def test_pictures_stay_small_and_have_both_themes():
 @pytest.mark.parametrize(("flops", "traffic"), [(0, 6.7e7), (1e9, 0), (0, 0), (1e12, 1e3)])
 def test_the_plot_copes_with_any_counts(flops, traffic):
     roofline = Roofline(flops=flops, bytes=traffic, peak_flops=668e12, peak_bytes=3.02e12)
-    svg = report_files(improvement(roofline=roofline, device_name="$^$"), [])["roofline.svg"]
+    svg = report_files(improvement(roofline=roofline, device_name="$^$", experiments=[]))["roofline.svg"]
     assert ElementTree.fromstring(svg).tag.endswith("svg")
     assert b"Original: 260" in svg and b"Kernel: 26.0" in svg
     assert (b"Floor:" in svg) == bool(flops or traffic)
