@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from autokernel_ci.setup.workflows import Settings, render
+from autokernel_ci.setup.workflows import WorkflowSettings, render
 
 ROOT = Path(__file__).resolve().parents[1]
 # The action at the root installs the repository that holds it.
-SETTINGS = Settings(source="", action="./", requirements="transformers>=5.17")
+SETTINGS = WorkflowSettings(source="", action="./", requirements="transformers>=5.17")
 FILES = {
-    "action.yml": render("action", Settings(source="")),
+    "action.yml": render("action", WorkflowSettings(source="")),
     ".github/workflows/nightly.yml": render("nightly", SETTINGS),
     ".github/workflows/gate.yml": render("gate", SETTINGS),
 }

@@ -40,8 +40,8 @@ def baseline(
 
 def _accept(project: "Project", device: str | None, report: Report) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
-    from autokernel_ci.github.chores import baseline_branch
     from autokernel_ci.github.delivery import Delivery
+    from autokernel_ci.github.maintenance import baseline_branch
     from autokernel_ci.measure.card import CardWatch
     from autokernel_ci.nightly.conclusion import Concluder, begin_night
     from autokernel_ci.project.baselines import Baseline
@@ -56,7 +56,7 @@ def _accept(project: "Project", device: str | None, report: Report) -> None:
         for name in project.workload_names():
             night = concluder.conclude(WorkloadPlan(name=name, sites=[]), {}).added_to(night)
     fail_with(*night.failures, *(f"{w.name} could not be measured" for w in night.workloads if not w.figures))
-    delivery = Delivery(repository, project, chores=[baseline_branch(repository, project, night)])
+    delivery = Delivery(repository, project, maintenance=[baseline_branch(repository, project, night)])
     delivery.publish_own()
     _show([Baseline.of(night, {})], report)
     tell_delivery(report, delivery, [night])

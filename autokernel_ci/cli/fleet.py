@@ -123,7 +123,7 @@ def optimize(
 
 def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", device: str) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
-    from autokernel_ci.github.memory import Memory
+    from autokernel_ci.github.data_branch import DataBranch
     from autokernel_ci.nightly.fleet import with_share_of_budget
     from autokernel_ci.nightly.turn import broken_off, take_assigned_turn
     from autokernel_ci.project.config import load_project
@@ -133,7 +133,7 @@ def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", devi
     planned = sum(a.seconds for handoff in source.all_in(source.top) for a in handoff.plan().assignments)
     project = with_share_of_budget(load_project(Path.cwd()), assignment.seconds / planned)
     repository = open_repository(project, made.night.commit)
-    Memory(repository, project).restore(only=f"{made.night.device}/{site}")
+    DataBranch(repository, project).restore(only=f"{made.night.device}/{site}")
     try:
         agent = make_agent(project, made.agent)
         with held_device(device) as chosen:

@@ -36,11 +36,11 @@ def init(
             write_changes,
         )
         from autokernel_ci.setup.source import concern, given_source, installed_source
-        from autokernel_ci.setup.workflows import ACTION, CHECK, Settings
+        from autokernel_ci.setup.workflows import ACTION, CHECK, WorkflowSettings
 
         folder = Path.cwd().resolve()
         top = repository_top(folder)
-        settings = Settings(
+        settings = WorkflowSettings(
             source=installed_source(top) if source is None else given_source(source, top),
             runners=tuple(runner or ["gpu"]),
             light_runner=light_runner,

@@ -11,7 +11,7 @@ from autokernel_ci.cli.running import AgentOption, DeviceOption, JsonOption, com
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
-    from autokernel_ci.interop.kernelbench.results import Finding
+    from autokernel_ci.interop.kernelbench.results import ProtocolResult
 
 app = typer.Typer(help="Judge, optimise and score KernelBench problems.", no_args_is_help=True)
 RESULTS = Path(".autokernel", "kernelbench", "results")
@@ -101,7 +101,7 @@ def run(
             ) from error
 
         from autokernel_ci.cli.context import held_device
-        from autokernel_ci.interop.kernelbench.runner import Runner
+        from autokernel_ci.interop.kernelbench.runner import TaskRunner
         from autokernel_ci.interop.kernelbench.solve import briefed_agent
         from autokernel_ci.judge.policy import isolation_notes
         from autokernel_ci.project.config import Config, Project, project_if_configured
@@ -112,7 +112,7 @@ def run(
         deadline_after(minutes)
         chosen_agent, visible = briefed_agent(project, agent), configured.visible() if configured else []
         with held_device(device) as chosen:
-            runner = Runner(project, visible, chosen_agent, chosen, minutes, out)
+            runner = TaskRunner(project, visible, chosen_agent, chosen, minutes, out)
             results = [runner.run(task) for task in tasks]
         report.data = {
             "results": [result.model_dump(mode="json") for result in results],
@@ -159,7 +159,7 @@ def score(
             report.lines += one.notes
 
 
-def _short(finding: "Finding | None") -> str:
+def _short(finding: "ProtocolResult | None") -> str:
     from autokernel_ci.project.formatting import times
 
     if finding is None:

@@ -74,12 +74,12 @@ def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"
             f"Branch {branch.name}: {interval(speedup)} on the whole model",
             f"  report: {branch.report}",
         ]
-    report.data |= {"chores": delivery.chores, "memory": delivery.remembered}
+    report.data |= {"chores": delivery.maintenance, "memory": delivery.data_status}
     report.lines += [f"To unbind, {u.site}: {u.reason}" for night in nights for u in night.unbindings]
-    report.lines += [f"Branch {name}" for name in delivery.chores]
+    report.lines += [f"Branch {name}" for name in delivery.maintenance]
     report.lines += [note for night in nights for note in night.notes]
-    if delivery.remembered["pushed"]:
-        report.lines.append(f"{delivery.remembered['branch']}: up to date on origin")
+    if delivery.data_status["pushed"]:
+        report.lines.append(f"{delivery.data_status['branch']}: up to date on origin")
     if delivery.published is not None:
         report.data["pull_requests"] = [vars(item) for item in delivery.published]
         report.lines += [f"{item.branch}: {item.action}, {item.url}" for item in delivery.published]

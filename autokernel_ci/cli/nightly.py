@@ -62,7 +62,7 @@ def nightly(
         if repository.has_uncommitted_changes():
             log.warning("There are uncommitted changes. They are measured, but no branch will hold them.")
         chosen_agent, delivery = make_agent(project, agent), Delivery(repository, project)
-        report.data = {"improvements": [], "sites": [], "workloads": [], "memory": delivery.remembered}
+        report.data = {"improvements": [], "sites": [], "workloads": [], "memory": delivery.data_status}
         nights = []
         plans: list[WorkloadPlan] = []
         turns: dict[str, Turn] = {}
@@ -70,7 +70,7 @@ def nightly(
             with held_device(device, deadline) as chosen:
                 night = begin_night(chosen, repository.head())
                 reviews = Reviews(repository, project, night.device)
-                delivery.memory.restore(deadline)
+                delivery.data_branch.restore(deadline)
                 for index, name in enumerate(names):
                     end = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
                     work = WorkloadNight(project, name, chosen, chosen_agent, end, reviews.read)
@@ -91,10 +91,10 @@ def nightly(
             if repository.has_uncommitted_changes():
                 night = night.extended(notes=[NO_CHORES])
             else:
-                delivery.commit_chores(night)
+                delivery.commit_maintenance(night)
             nights = [night]
         finally:  # failed ideas are worth keeping too
-            delivery.remember(nights)
+            delivery.save_data(nights)
             if not nights:
                 tell_delivery(report, delivery, nights)
         _finish(report, delivery, nights)
@@ -134,21 +134,21 @@ def publish(
         delivery.publish(None)
         if not (delivery.failures or delivery.published):
             report.lines = ["There is no branch to publish."]
-        delivery.push_memory()
+        delivery.push_data()
         tell_delivery(report, delivery, [])
         fail_with(*delivery.failures)
 
 
 def _publish_from(source: Path, delivery: "Delivery", report: Report) -> None:
-    from autokernel_ci.github.artifacts import read_arrivals
+    from autokernel_ci.github.artifacts import read_artifacts
 
-    arrivals = read_arrivals(delivery.repository, source)
-    delivery.failures += arrivals.failures
-    delivery.memory.fetch()
-    for night in arrivals.nights:
+    artifacts = read_artifacts(delivery.repository, source)
+    delivery.failures += artifacts.failures
+    delivery.data_branch.fetch()
+    for night in artifacts.nights:
         delivery.commit(night.improvements, night.commit)
-        delivery.commit_chores(night)
+        delivery.commit_maintenance(night)
         for workload in night.workloads:
             tell_workload(report, workload, bool(night.failures))
-    delivery.remember(arrivals.nights, arrivals.journals)
-    _finish(report, delivery, arrivals.nights)
+    delivery.save_data(artifacts.nights, artifacts.journals)
+    _finish(report, delivery, artifacts.nights)

@@ -23,7 +23,7 @@ def optimize(
     """Look for a faster kernel at one site, inside a time box."""
     with command(as_json) as report:
         from autokernel_ci.cli.context import find_problem, held_device
-        from autokernel_ci.github.memory import Memory
+        from autokernel_ci.github.data_branch import DataBranch
         from autokernel_ci.judge.policy import isolation_notes
         from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import SCRATCH, load_project
@@ -37,7 +37,7 @@ def optimize(
         chosen_agent = make_agent(project, agent)
         with held_device(device, deadline) as chosen:
             with suppress(CannotRun):  # it also works outside a git repository
-                Memory(Repository.open(project.folder), project).restore(deadline)
+                DataBranch(Repository.open(project.folder), project).restore(deadline)
             problem = find_problem(project, site, chosen)
             if obstacle := chosen_agent.obstacle(
                 problem.family, chosen.type, problem.needs_gradients, problem.target.pattern

@@ -24,7 +24,7 @@ def report(
 ) -> None:
     """Draw the dashboard of past nights: one HTML file, fit for GitHub Pages."""
     with command(as_json) as result:
-        from autokernel_ci.github.memory import BRANCH, Memory
+        from autokernel_ci.github.data_branch import BRANCH, DataBranch
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.formatting import count
         from autokernel_ci.project.git import Repository
@@ -32,7 +32,7 @@ def report(
         from autokernel_ci.reporting.dashboard import dashboard_page
 
         project = load_project(Path.cwd())
-        history = Memory(Repository.open(project.folder), project).history()
+        history = DataBranch(Repository.open(project.folder), project).history()
         nights = history.nights
         page = (out or project.scratch("dashboard")).absolute() / "index.html"
         _write(page, dashboard_page(project.folder.name, nights, history.experiments))

@@ -10,11 +10,11 @@ from pydantic import TypeAdapter
 from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, Side, one_process
-from autokernel_ci.judge.correctness.compare import Comparison, Expected
+from autokernel_ci.judge.correctness.compare import Expected, Comparison
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step
 from autokernel_ci.project.runs import compiles
-from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.runtime.binding import binding_files
 from autokernel_ci.sandbox.workers import Rejected
 
@@ -28,7 +28,7 @@ def changed_kernels(head: Side, built: Built, changed: list[str]) -> dict[str, s
     return {site: folder for site, folder in built.ran.items() if Path(folder) in touched}
 
 
-def unchecked_kernels(head: Checkout, changed: list[str], subjects: list[Subject]) -> list[str]:
+def unchecked_kernels(head: Checkout, changed: list[str], subjects: list[SubjectReport]) -> list[str]:
     """Changed kernels that no workload ran, such as those for another device."""
     touched = {(head.top / path).parent for path in changed}
     folders = [file.parent for file in binding_files(head.project.root / "kernels") if file.parent in touched]
@@ -43,7 +43,9 @@ def _label(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
 
 
-def check_kernels(subject: Subject, sides: list[Side], built: dict[str, Built], changed: list[str]) -> None:
+def check_kernels(
+    subject: SubjectReport, sides: list[Side], built: dict[str, Built], changed: list[str]
+) -> None:
     """`built` has no base if the workload is new, or broken there."""
     base, head = sides
     now, before = built["head"], built.get("base")
@@ -82,14 +84,14 @@ def check_kernels(subject: Subject, sides: list[Side], built: dict[str, Built], 
         subject.wrong_kernels[" or ".join(edited or now.ran)] = f"in the whole model, {fault}"
 
 
-def excuse_unbinding(subject: Subject, base: Side) -> None:
+def excuse_unbinding(subject: SubjectReport, base: Side) -> None:
     """The speed of a wrong kernel is no mark to hold its removal against."""
     found = _compare_model(base, subject.name, bound=True)
     if found.is_wrong and not _compare_model(base, subject.name, bound=False).fault:
         subject.status, subject.reason = "broken-base", f"its kernels give wrong outputs there: {found.fault}"
 
 
-def _examine(subject: Subject, head: Side, edited: dict[str, str]) -> None:
+def _examine(subject: SubjectReport, head: Side, edited: dict[str, str]) -> None:
     """The judge's trials, which reach sizes and values that the workload's inputs do not."""
     with one_process(head) as process:
         faults = process.read(_FAULTS, "examine", subject.name, edited)

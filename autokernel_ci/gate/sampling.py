@@ -11,7 +11,7 @@ from typing import Any
 
 from autokernel_ci.gate.processes import Side, together
 from autokernel_ci.gate.rule import Evidence, Pair
-from autokernel_ci.reporting.gate_report import Comparison
+from autokernel_ci.reporting.gate_report import GateComparison
 from autokernel_ci.sandbox.workers import OutOfTime
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def sample(
                     renewal.result()
 
 
-def comparisons(evidence: Evidence, kinds: Mapping[str, Any]) -> list[Comparison]:
+def comparisons(evidence: Evidence, kinds: Mapping[str, Any]) -> list[GateComparison]:
     rows = []
     for name, limit in evidence.limits.items():
         if estimate := evidence.estimate(name):
@@ -60,7 +60,7 @@ def comparisons(evidence: Evidence, kinds: Mapping[str, Any]) -> list[Comparison
                 statistics.median(base for base, _ in evidence.figures(name)),
                 math.exp(estimate.mean),
             )
-            row = Comparison(
+            row = GateComparison(
                 name=name,
                 kind=kinds[name],
                 verdict=evidence.ruling(name),

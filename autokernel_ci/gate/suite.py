@@ -10,7 +10,7 @@ from autokernel_ci.gate.processes import Failed, Side, cores, one_process
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit, Pair
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
-from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.sandbox.workers import OutOfTime
 
 NAME = "pytest-benchmark suite"
@@ -22,11 +22,11 @@ class _Run(BaseModel):
     files: dict[str, str]
 
 
-def gate_suite(revisions: Revisions, sides: list[Side], allowance: Allowance) -> Subject:
+def gate_suite(revisions: Revisions, sides: list[Side], allowance: Allowance) -> SubjectReport:
     before, after = (side.checkout.project.config.gate.benchmarks for side in sides)
     if not after:
-        return Subject(name=NAME, status="removed")
-    subject = Subject(name=NAME)
+        return SubjectReport(name=NAME, status="removed")
+    subject = SubjectReport(name=NAME)
     try:
         head = _run(sides[1], cores())
         if not head.times:
@@ -45,7 +45,12 @@ def gate_suite(revisions: Revisions, sides: list[Side], allowance: Allowance) ->
 
 
 def _compare(
-    subject: Subject, base: _Run, head: _Run, revisions: Revisions, sides: list[Side], allowance: Allowance
+    subject: SubjectReport,
+    base: _Run,
+    head: _Run,
+    revisions: Revisions,
+    sides: list[Side],
+    allowance: Allowance,
 ) -> None:
     subject.notes += [f"{test} is new." for test in head.times if test not in base.times]
     subject.doubts += [f"{test} no longer runs." for test in base.times if test not in head.times]

@@ -13,7 +13,7 @@ from autokernel_ci.gate.processes import Failed, Side, together
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
-from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.sandbox.workers import OutOfTime
 
 LEAST_BYTES = 1 << 20  # a smaller growth in peak memory is within the allocator's rounding
@@ -21,11 +21,11 @@ _SITE_TIMES = TypeAdapter(SiteTimes)
 log = logging.getLogger(__name__)
 
 
-def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance: Allowance) -> Subject:
-    subject, pairs = Subject(name=name), Pairs(sides, name)
+def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance: Allowance) -> SubjectReport:
+    subject, pairs = SubjectReport(name=name), Pairs(sides, name)
     before, after = (side.checkout.project.config.workloads.get(name) for side in sides)
     if after is None:
-        return Subject(name=name, status="removed")
+        return SubjectReport(name=name, status="removed")
     if revisions.base_problem:
         subject.status, subject.reason = "broken-base", revisions.base_problem
     elif before is None:
@@ -56,7 +56,7 @@ def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance:
     return subject
 
 
-def _build(subject: Subject, pairs: Pairs) -> None:
+def _build(subject: SubjectReport, pairs: Pairs) -> None:
     """HEAD must run, whether or not there is a base to compare it with."""
     log.info("%s: building", subject.name)
     if subject.status == "compared":
@@ -75,7 +75,7 @@ def _build(subject: Subject, pairs: Pairs) -> None:
         subject.status, subject.reason = "changed", f"its inputs were {before} and are now {after}."
 
 
-def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Allowance) -> None:
+def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, allowance: Allowance) -> None:
     base, head = pairs.built["base"], pairs.built["head"]
     config = revisions.base_config
     threshold = config.threshold_of(subject.name)
@@ -103,7 +103,7 @@ def _compare(subject: Subject, pairs: Pairs, revisions: Revisions, allowance: Al
     _clear_bystanders(subject)
 
 
-def _clear_bystanders(subject: Subject) -> None:
+def _clear_bystanders(subject: SubjectReport) -> None:
     """Neighbours slow an unchanged kernel through the caches, so only a slower step's profile blames it."""
     blamed = {cause.site for cause in subject.causes}
     for row in subject.comparisons:

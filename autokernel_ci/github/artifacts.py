@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autokernel_ci.github.branches import PREFIX
-from autokernel_ci.github.proposal import is_chore
+from autokernel_ci.github.proposal import is_maintenance
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
@@ -15,46 +15,46 @@ from autokernel_ci.runtime.errors import CannotRun
 
 
 @dataclass
-class Arrivals:
+class Artifacts:
     nights: list[Night] = field(default_factory=list)  # their improvements have their files
     journals: dict[str, dict[str, bytes]] = field(default_factory=dict)  # by <device>/<site>
     failures: list[str] = field(default_factory=list)
 
 
-def read_arrivals(repository: Repository, folder: Path) -> Arrivals:
+def read_artifacts(repository: Repository, folder: Path) -> Artifacts:
     """Whatever is damaged or missing is named in `failures`, and costs only itself."""
     handoffs = Handoff.all_in(folder)
     if not handoffs:
         raise CannotRun(f"{folder} holds no <label>/plan.json, so no plan job has finished")
-    arrivals = Arrivals()
+    artifacts = Artifacts()
     for handoff in handoffs:
         try:
-            _read(repository, handoff, arrivals)
+            _read(repository, handoff, artifacts)
         except CannotRun as error:
-            arrivals.failures.append(f"{handoff.label}: {error}")
+            artifacts.failures.append(f"{handoff.label}: {error}")
         if unexpected := handoff.unexpected():
             names = ", ".join(map(repr, unexpected[:5])) + ", …" * (len(unexpected) > 5)
-            arrivals.failures.append(f"{handoff.label}: ignored files that no step writes: {names}")
-    return arrivals
+            artifacts.failures.append(f"{handoff.label}: ignored files that no step writes: {names}")
+    return artifacts
 
 
-def _read(repository: Repository, handoff: Handoff, arrivals: Arrivals) -> None:
+def _read(repository: Repository, handoff: Handoff, artifacts: Artifacts) -> None:
     plan = handoff.plan()
     device, commit = plan.night.device, plan.night.commit
     if not re.fullmatch(r"[0-9a-f]{40,64}", commit) or not (
         repository.resolve(commit) and repository.contains("HEAD", commit)
     ):
         raise CannotRun(f"its night ran on {commit[:12]!r}, which is not in this checkout's history")
-    if any(night.device == device for night in arrivals.nights):
+    if any(night.device == device for night in artifacts.nights):
         raise CannotRun(f"another label's runners are {device} too; give each GPU type one label")
-    if is_chore(f"{PREFIX}{device}/site") or device == "unbind":
+    if is_maintenance(f"{PREFIX}{device}/site") or device == "unbind":
         raise CannotRun(f"{device!r} is not a device")
 
     finished, failures = handoff.turns(plan)
     turns = {site: item.turn for site, item in finished.items()}
     for site in (assignment.site for assignment in plan.assignments):
         try:
-            arrivals.journals[f"{device}/{site}"] = handoff.journal(site)
+            artifacts.journals[f"{device}/{site}"] = handoff.journal(site)
         except CannotRun as error:
             failures.append(f"{site}: {error}")
     night = _night(handoff, plan, turns, failures)
@@ -66,7 +66,7 @@ def _read(repository: Repository, handoff: Handoff, arrivals: Arrivals) -> None:
             accepted.append(handoff.with_files(improvement))
         except CannotRun as error:
             failures.append(str(error))
-    arrivals.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))
+    artifacts.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))
 
 
 def _night(handoff: Handoff, plan: Plan, turns: dict[str, Turn], failures: list[str]) -> Night:

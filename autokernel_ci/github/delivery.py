@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from autokernel_ci.github import chores
+from autokernel_ci.github import maintenance
 from autokernel_ci.github.branches import PREFIX, Branch, create_branch
-from autokernel_ci.github.memory import BRANCH, Memory
+from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.github.pull_requests import Published, publish
 from autokernel_ci.github.remote import find_token
 from autokernel_ci.project.actions_files import append_to
@@ -24,13 +24,13 @@ class Delivery:
     repository: Repository
     project: Project
     kernels: list[tuple[Branch, Improvement]] = field(default_factory=list)
-    chores: list[str] = field(default_factory=list)
+    maintenance: list[str] = field(default_factory=list)
     published: list[Published] | None = None  # None without a token
     failures: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.memory = Memory(self.repository, self.project)
-        self.remembered: dict[str, Any] = {"branch": BRANCH, "pushed": False}
+        self.data_branch = DataBranch(self.repository, self.project)
+        self.data_status: dict[str, Any] = {"branch": BRANCH, "pushed": False}
         self._obsolete: dict[str, str] = {}
         self._commits: list[str] = []
 
@@ -43,34 +43,36 @@ class Delivery:
                     (create_branch(self.repository, self.project.root, base, gain, out), gain)
                 )
 
-    def commit_chores(self, night: Night) -> None:
+    def commit_maintenance(self, night: Night) -> None:
         """Also notes what the night has made obsolete. It must have run on its commit, as committed."""
         self._commits.append(night.commit)
         previous = None
         with self._noting("could not read the night before: {}"):
-            previous = self.memory.night_before(night)
+            previous = self.data_branch.night_before(night)
         for unbinding in night.unbindings:
             with self._noting(f"could not propose unbinding {unbinding.site}: {{}}"):
-                self.chores.append(chores.unbind_branch(self.repository, self.project, night, unbinding))
-        if chores.wants_baseline(night, previous):
+                self.maintenance.append(
+                    maintenance.unbind_branch(self.repository, self.project, night, unbinding)
+                )
+        if maintenance.wants_baseline(night, previous):
             with self._noting("could not propose a baseline: {}"):
-                self.chores.append(chores.baseline_branch(self.repository, self.project, night))
+                self.maintenance.append(maintenance.baseline_branch(self.repository, self.project, night))
         self._obsolete |= {f"{PREFIX}{night.device}/{site}": why for site, why in night.obsolete.items()}
-        self._obsolete |= chores.lapsed_chores(night, previous)
+        self._obsolete |= maintenance.obsolete_branches(night, previous)
 
-    def remember(self, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]] = {}) -> None:
+    def save_data(self, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]] = {}) -> None:
         with self._noting(f"could not commit to {BRANCH}, which holds the nights' experiments: {{}}", True):
-            self.memory.save(nights, journals)
-            self.push_memory()
+            self.data_branch.save(nights, journals)
+            self.push_data()
 
-    def push_memory(self) -> None:
+    def push_data(self) -> None:
         with self._noting(f"could not push {BRANCH}, which holds the nights' experiments: {{}}", True):
-            self.remembered["pushed"] = self.memory.push()
+            self.data_status["pushed"] = self.data_branch.push()
 
     def publish_own(self) -> None:
         """The branches that were made here, if there is a token."""
         if find_token():
-            self.publish([*(branch.name for branch, _ in self.kernels), *self.chores])
+            self.publish([*(branch.name for branch, _ in self.kernels), *self.maintenance])
 
     def publish(self, branches: Sequence[str] | None) -> None:
         settings = self.project.config.pull_requests
@@ -97,10 +99,10 @@ class Delivery:
             self.failures.append(f"could not write the step summary: {error}")
 
     @contextmanager
-    def _noting(self, words: str, of_memory: bool = False) -> Iterator[None]:
+    def _noting(self, words: str, of_data_branch: bool = False) -> Iterator[None]:
         try:
             yield
         except CannotRun as error:
             self.failures.append(words.replace("{}", str(error), 1))
-            if of_memory:
-                self.remembered["error"] = self.failures[-1]
+            if of_data_branch:
+                self.data_status["error"] = self.failures[-1]

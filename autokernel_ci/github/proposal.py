@@ -16,12 +16,12 @@ from autokernel_ci.runtime.errors import CannotRun
 
 MAX_TITLE, MAX_BODY = 256, 60_000
 _PART = r"[\w-][\w.-]*"
-_CHORE = re.compile(rf"{PREFIX}(?:unbind/{_PART}/{_PART}|baselines/{_PART})")
+_MAINTENANCE = re.compile(rf"{PREFIX}(?:unbind/{_PART}/{_PART}|baselines/{_PART})")
 _NEWS = re.compile(r"\nAutokernel-News: *(\S+)\s*\Z")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelProposal:
     commit: str
     improvement: Improvement
     kernel_folder: str
@@ -29,14 +29,17 @@ class Kernel:
     tree: str | None  # of the kernel's folder: its sources and its binding
 
     def says_the_same(self, other: "Proposal | None") -> bool:
-        return isinstance(other, Kernel) and self.tree == other.tree
+        return isinstance(other, KernelProposal) and self.tree == other.tree
 
     def repeats(self, other: "Proposal | None") -> bool:
         """Whether both come from one measurement, as when a night is published twice."""
-        return isinstance(other, Kernel) and (self.tree, self.improvement) == (other.tree, other.improvement)
+        return isinstance(other, KernelProposal) and (self.tree, self.improvement) == (
+            other.tree,
+            other.improvement,
+        )
 
     def supersedes(self, other: "Proposal") -> bool:
-        assert isinstance(other, Kernel)
+        assert isinstance(other, KernelProposal)
         return self.tree != other.tree and clearly_better(self.improvement, [other.improvement])
 
     def is_in(self, repository: Repository, default: str) -> bool:
@@ -53,16 +56,19 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Chore:
+class MaintenanceProposal:
     commit: str
     message: str  # without the trailer
     news: str
 
     def says_the_same(self, other: "Proposal | None") -> bool:
-        return isinstance(other, Chore) and self.news == other.news
+        return isinstance(other, MaintenanceProposal) and self.news == other.news
 
     def repeats(self, other: "Proposal | None") -> bool:
-        return isinstance(other, Chore) and (self.news, self.message) == (other.news, other.message)
+        return isinstance(other, MaintenanceProposal) and (self.news, self.message) == (
+            other.news,
+            other.message,
+        )
 
     def supersedes(self, other: "Proposal") -> bool:
         return not self.says_the_same(other)
@@ -76,31 +82,31 @@ class Chore:
         return title[:MAX_TITLE], f"{body.strip()[:MAX_BODY]}\n\n<!-- autokernel-ci: {self.commit} -->\n"
 
 
-Proposal = Kernel | Chore
+Proposal = KernelProposal | MaintenanceProposal
 
 
-def is_chore(branch: str) -> bool:
-    return bool(_CHORE.fullmatch(branch))
+def is_maintenance(branch: str) -> bool:
+    return bool(_MAINTENANCE.fullmatch(branch))
 
 
 def is_our_name(branch: str) -> bool:
-    return is_chore(branch) or bool(NAME.fullmatch(branch))
+    return is_maintenance(branch) or bool(NAME.fullmatch(branch))
 
 
 def device_of(branch: str) -> str | None:
     """None unless it is a kernel's branch."""
-    return branch.split("/")[1] if NAME.fullmatch(branch) and not is_chore(branch) else None
+    return branch.split("/")[1] if NAME.fullmatch(branch) and not is_maintenance(branch) else None
 
 
 def read_proposal(repository: Repository, root: Path, branch: str, commit: str) -> Proposal:
-    if is_chore(branch):
+    if is_maintenance(branch):
         message = message_of(repository, commit)
         if not (news := _NEWS.search(message)):
             raise CannotRun("its commit does not end with an Autokernel-News trailer")
-        return Chore(commit, message[: news.start()].strip(), news[1])
+        return MaintenanceProposal(commit, message[: news.start()].strip(), news[1])
     kernels, reports = (folder_of(repository, root, kind, branch) for kind in ("kernels", "reports"))
     improvement = read_report(repository, commit, reports)
-    return Kernel(commit, improvement, kernels, reports, _object(repository, commit, kernels))
+    return KernelProposal(commit, improvement, kernels, reports, _object(repository, commit, kernels))
 
 
 def overlap(one: Improvement, other: Improvement) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 
 from autokernel_ci.github.branches import PREFIX
-from autokernel_ci.github.manners import Action, Manners
 from autokernel_ci.github.proposal import is_our_name
+from autokernel_ci.github.publisher import Action, Publisher
 from autokernel_ci.github.remote import find_token, require_token
 from autokernel_ci.project.config import PullRequests
 from autokernel_ci.project.git import Repository
@@ -52,19 +52,19 @@ def publish(
     if not (branches or obsolete or (find_token() and (settings.labels or settings.reviewers))):
         return []
     token = require_token("publishing")
+    from autokernel_ci.github.labels import add_labels_and_reviewers
     from autokernel_ci.github.origin import Origin  # a night with no token needs no PyGithub
-    from autokernel_ci.github.routing import route
 
     origin = Origin(repository, root, token)
     if not all(repository.contains(origin.default, commit) for commit in found_at):
         obsolete = {}
-    manners = Manners(origin, settings, obsolete)
-    manners.publish(branches)
+    publisher = Publisher(origin, settings, obsolete)
+    publisher.publish(branches)
     for pull in origin.open.values():
-        route(origin.github, pull, settings)
+        add_labels_and_reviewers(origin.github, pull, settings)
 
-    order = dict.fromkeys([*branches, *manners.done])
-    published = [Published(branch, *manners.done[branch]) for branch in order if branch in manners.done]
-    if manners.failures:
-        raise PublishFailed(manners.failures, published)
+    order = dict.fromkeys([*branches, *publisher.done])
+    published = [Published(branch, *publisher.done[branch]) for branch in order if branch in publisher.done]
+    if publisher.failures:
+        raise PublishFailed(publisher.failures, published)
     return published

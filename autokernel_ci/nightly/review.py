@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from autokernel_ci.github.branches import PREFIX, folder_of
+from autokernel_ci.github.pull_status import read_pull_status
 from autokernel_ci.github.remote import find_token
-from autokernel_ci.github.standing import read_standing
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.nightly.survey import Review
 from autokernel_ci.project.config import Project
@@ -34,20 +34,20 @@ class Reviews:
         if not find_token():
             return Review()
         try:
-            standing = read_standing(self.repository, self.project, self.device, sites)
+            status = read_pull_status(self.repository, self.project, self.device, sites)
         except CannotRun as error:
             self.notes = [f"The open pull requests were not read before the search: {error}"]
             log.info("%s", self.notes[0])
             return Review()
-        for site, claim in standing.open.items():
-            if claim.workload not in self.project.config.workloads and site not in standing.blocked:
+        for site, claim in status.open.items():
+            if claim.workload not in self.project.config.workloads and site not in status.blocked:
                 self.orphans[site] = "its workload is no longer in the config"
         kernels = {
             site: self._kernel(site, commit)
-            for site, commit in standing.commits.items()
+            for site, commit in status.commits.items()
             if site not in self.orphans
         }
-        return Review(standing.blocked, kernels, standing.room + len(self.orphans))
+        return Review(status.blocked, kernels, status.room + len(self.orphans))
 
     def _kernel(self, site: str, commit: str) -> tuple[Candidate, Binding] | None:
         folder = folder_of(self.repository, self.project.root, "kernels", f"{PREFIX}{self.device}/{site}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from autokernel_ci.project.formatting import MISSING, duration, number
-from autokernel_ci.reporting.gate_report import LABEL, Comparison, GateReport, Subject
+from autokernel_ci.reporting.gate_report import LABEL, GateComparison, GateReport, SubjectReport
 from autokernel_ci.reporting.markdown import code, prose
 
 HEADER = ["workload", "measure", "base", "head", "change", "95% interval", "limit", "pairs", "verdict"]
@@ -91,7 +91,7 @@ def markdown(reports: Sequence[GateReport]) -> str:
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT].rpartition("\n")[0] + "\n\n…\n"
 
 
-def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
+def _findings(subject: SubjectReport, report: GateReport) -> Iterator[Finding]:
     name = subject.name
     slow: Level = "warning" if report.accepted else "error"
     unsure: Level = "error" if report.fail_on_inconclusive else "warning"
@@ -118,13 +118,13 @@ def _findings(subject: Subject, report: GateReport) -> Iterator[Finding]:
         yield Finding(unsure, f"{name}: {doubt}")
 
 
-def _measure(row: Comparison) -> str:
+def _measure(row: GateComparison) -> str:
     return {"time": "step time", "memory": "peak memory", "kernel": f"kernel {row.name}"}.get(
         row.kind, row.name
     )
 
 
-def _amount(row: Comparison, value: float) -> str:
+def _amount(row: GateComparison, value: float) -> str:
     return f"{number(value / 2**20)} MiB" if row.kind == "memory" else duration(value)
 
 
@@ -132,7 +132,7 @@ def _change(ratio: float) -> str:
     return f"{round(100 * (ratio - 1), 1) + 0:+.1f}%"
 
 
-def _ruling(row: Comparison, accepted: bool) -> str:
+def _ruling(row: GateComparison, accepted: bool) -> str:
     if row.verdict == "regression" and accepted:
         return "accepted"
     return "unchanged code" if row.verdict == "inconclusive" and not row.decides else row.verdict

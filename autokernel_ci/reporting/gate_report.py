@@ -12,7 +12,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Comparison(_Record):
+class GateComparison(_Record):
     name: str  # "time", "memory", a kernel's site, or a test
     kind: Literal["time", "memory", "kernel", "benchmark"]
     verdict: Verdict
@@ -31,7 +31,7 @@ class Cause(_Record):
     added_us: float  # in one eager step
 
 
-class Subject(_Record):
+class SubjectReport(_Record):
     """A workload, or the pytest-benchmark suite."""
 
     name: str
@@ -39,7 +39,7 @@ class Subject(_Record):
         "compared"
     )
     reason: str = ""
-    comparisons: list[Comparison] = []
+    comparisons: list[GateComparison] = []
     causes: list[Cause] = []
     checked_kernels: list[str] = []  # the changed ones that ran, as device/site
     wrong_kernels: dict[str, str] = {}
@@ -70,7 +70,7 @@ class GateReport(_Record):
     fail_on_inconclusive: bool = False
     error: str | None = None
     seconds: float = 0
-    workloads: list[Subject] = Field(default_factory=list)
+    workloads: list[SubjectReport] = Field(default_factory=list)
     notes: list[str] = []
 
     def conclude(self, accept_slowdown: bool) -> None:

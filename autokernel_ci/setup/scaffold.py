@@ -16,7 +16,7 @@ from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.setup.config_file import with_workload
 from autokernel_ci.setup.installed import find_workflows, project_folder
-from autokernel_ci.setup.workflows import ACTION, GATE, NIGHTLY, Settings, render
+from autokernel_ci.setup.workflows import ACTION, GATE, NIGHTLY, WorkflowSettings, render
 
 _WORKLOAD_NAMES = ("workloads.py", "autokernel_workloads.py")
 _HEADER = '"""What autokernel-ci makes faster, and guards. Put your own model and inputs here."""\n'
@@ -40,7 +40,7 @@ def repository_top(folder: Path) -> Path:
     return folder
 
 
-def plan_changes(top: Path, settings: Settings) -> list[Change]:
+def plan_changes(top: Path, settings: WorkflowSettings) -> list[Change]:
     changes = _config(top / settings.folder)
     found = find_workflows(top)
     for template, name in ("nightly", NIGHTLY), ("gate", GATE), ("action", ACTION):

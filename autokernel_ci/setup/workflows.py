@@ -26,7 +26,7 @@ PINNED = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkflowSettings:
     source: str
     runners: tuple[str, ...] = ("gpu",)
     light_runner: str = "ubuntu-latest"
@@ -60,7 +60,7 @@ class Settings:
                 )
 
 
-def render(template: str, settings: Settings) -> str:
+def render(template: str, settings: WorkflowSettings) -> str:
     """`template` is nightly, gate or action."""
     from jinja2 import Environment, PackageLoader, StrictUndefined  # every command loads this module
 

@@ -10,7 +10,7 @@ from autokernel_ci.cli import gate as command
 from autokernel_ci.cli.running import Report
 from autokernel_ci.gate.actions import MAX_REPORT_BYTES, Event, annotation, read_reports, write_report
 from autokernel_ci.reporting.gate import markdown
-from autokernel_ci.reporting.gate_report import Comparison, GateReport, Subject
+from autokernel_ci.reporting.gate_report import GateComparison, GateReport, SubjectReport
 from autokernel_ci.runtime.errors import CannotRun
 
 
@@ -23,8 +23,8 @@ def timed(verdict, name="chat", **more):
         "threshold": 0.03,
         "pairs": 8,
     }
-    return Subject(
-        name=name, comparisons=[Comparison(name="time", kind="time", verdict=verdict, **figures)], **more
+    return SubjectReport(
+        name=name, comparisons=[GateComparison(name="time", kind="time", verdict=verdict, **figures)], **more
     )
 
 
@@ -64,15 +64,15 @@ def event_file(folder, event):
         (concluded(timed("pass")), "pass", 0, False),
         (concluded(timed("pass"), accept=True), "pass", 0, False),
         (concluded(timed("pass", stopped_bindings={"a": "b"})), "pass", 0, True),
-        (concluded(timed("pass"), Subject(name="a", status="removed")), "pass", 0, True),
+        (concluded(timed("pass"), SubjectReport(name="a", status="removed")), "pass", 0, True),
         (
-            concluded(Subject(name="a", status="removed"), Subject(name="b", status="new")),
+            concluded(SubjectReport(name="a", status="removed"), SubjectReport(name="b", status="new")),
             "inconclusive",
             0,
             True,
         ),
         (
-            concluded(timed("pass"), Subject(name="a", status="removed"), fail_on_inconclusive=True),
+            concluded(timed("pass"), SubjectReport(name="a", status="removed"), fail_on_inconclusive=True),
             "inconclusive",
             1,
             True,
@@ -81,9 +81,14 @@ def event_file(folder, event):
         (concluded(timed("inconclusive"), timed("regression")), "regression", 1, True),
         (concluded(timed("regression"), accept=True), "pass", 0, True),
         (concluded(timed("regression", wrong_kernels={"a": "b"}), accept=True), "regression", 1, True),
-        (concluded(timed("regression"), Subject(name="a", status="crashed"), accept=True), "error", 2, True),
-        (concluded(Subject(name="a", status="broken-base")), "inconclusive", 0, True),
-        (concluded(Subject(name="a", status="changed")), "inconclusive", 0, True),
+        (
+            concluded(timed("regression"), SubjectReport(name="a", status="crashed"), accept=True),
+            "error",
+            2,
+            True,
+        ),
+        (concluded(SubjectReport(name="a", status="broken-base")), "inconclusive", 0, True),
+        (concluded(SubjectReport(name="a", status="changed")), "inconclusive", 0, True),
         (concluded(timed("inconclusive"), fail_on_inconclusive=True), "inconclusive", 1, True),
         (concluded(timed("inconclusive"), fail_on_inconclusive=True, accept=True), "inconclusive", 0, True),
     ],

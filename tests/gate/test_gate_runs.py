@@ -16,7 +16,7 @@ from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
 from autokernel_ci.gate.workloads import _clear_bystanders
 from autokernel_ci.project.workload import import_factory
-from autokernel_ci.reporting.gate_report import Cause, Comparison, GateReport, Subject
+from autokernel_ci.reporting.gate_report import Cause, GateComparison, GateReport, SubjectReport
 from autokernel_ci.sandbox.workers import OutOfTime
 
 WIDE = "[tool.autokernel.gate]\nthreshold = 0.5\n"
@@ -304,10 +304,10 @@ def test_removing_a_wrong_kernel_is_no_regression(tmp_path):
 def test_an_unchanged_kernel_is_blamed_only_if_the_profile_names_it():
     row = {"kind": "kernel", "verdict": "regression", "base": 1, "head": 2, "ratio": 2, "interval": None}
     rows = [
-        Comparison(name=name, decides=name == "w.Edited", threshold=0.03, pairs=8, **row)
+        GateComparison(name=name, decides=name == "w.Edited", threshold=0.03, pairs=8, **row)
         for name in ("w.Edited", "w.Named", "w.Bystander")
     ]
-    subject = Subject(name="w", comparisons=rows, causes=[Cause(site="w.Named", paths=[], added_us=1)])
+    subject = SubjectReport(name="w", comparisons=rows, causes=[Cause(site="w.Named", paths=[], added_us=1)])
     _clear_bystanders(subject)
     assert [row.verdict for row in subject.comparisons] == ["regression", "regression", "inconclusive"]
 

@@ -7,7 +7,7 @@ from token_model import HONEST, LOOP, NORM, project
 
 from autokernel_ci.gate import kernels
 from autokernel_ci.judge.correctness.compare import Comparison
-from autokernel_ci.reporting.gate_report import Subject
+from autokernel_ci.reporting.gate_report import SubjectReport
 
 # Right for as long as `apply` compares it with the original.
 WEIGHTLESS = "calls = []\n" + NORM.format("(w if calls.append(0) or len(calls) < 4 else 1)")
@@ -34,6 +34,6 @@ def test_a_changed_kernel_that_cannot_be_checked_is_an_error(edited, verdict, mo
     monkeypatch.setattr(kernels, "_compare_model", lambda *_, **__: Comparison("could not check: ties"))
     built = SimpleNamespace(ran={"w.Norm": "kernels/cpu/w.Norm"}, unused={}, broken={})
     kernels.check_kernels(
-        subject := Subject(name="w"), [None, SimpleNamespace(tidy=str)], {"head": built}, []
+        subject := SubjectReport(name="w"), [None, SimpleNamespace(tidy=str)], {"head": built}, []
     )
     assert subject.verdict() == verdict

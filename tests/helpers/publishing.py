@@ -12,7 +12,7 @@ from made_up_nights import improvement, speedup
 from autokernel_ci.github import api
 from autokernel_ci.github.branches import create_branch
 from autokernel_ci.github.pull_requests import publish
-from autokernel_ci.github.standing import read_standing
+from autokernel_ci.github.pull_status import read_pull_status
 from autokernel_ci.project.config import Config, Project, PullRequests
 from autokernel_ci.project.git import Repository
 from autokernel_ci.reporting import documents
@@ -60,9 +60,9 @@ def run(repository, branches=None, obsolete=None, **settings):
     return [item.action for item in publish(repository, repository.top / ROOT, branches, **options)]
 
 
-def standing(repository, *sites, **settings):
+def pull_status(repository, *sites, **settings):
     config = Config.model_validate({"root": ROOT, "pull-requests": _settings(settings)})
-    return read_standing(repository, Project(repository.top, config), "h100", sites)
+    return read_pull_status(repository, Project(repository.top, config), "h100", sites)
 
 
 def fresh_clone(server, name="runner"):

@@ -55,7 +55,7 @@ def task(forward, shapes=((8, 16),), init="pass"):
 
 
 def runner_in(folder, agent, device=CPU):
-    return runner.Runner(Project(folder, CONFIG), [], agent, device, 1, folder / "out")
+    return runner.TaskRunner(Project(folder, CONFIG), [], agent, device, 1, folder / "out")
 
 
 def test_a_solution_for_positive_inputs_passes_their_protocol_and_fails_ours(tmp_path):

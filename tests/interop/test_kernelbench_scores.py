@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 import pytest
 from forked_command import run_forked
 
-from autokernel_ci.interop.kernelbench.results import Finding, Result, read_results, write_result
+from autokernel_ci.interop.kernelbench.results import ProtocolResult, Result, read_results, write_result
 from autokernel_ci.interop.kernelbench.scores import scores
 from autokernel_ci.runtime.errors import CannotRun
 
 
 def right(speedup, over_compile=None):
-    return Finding(correctness="PASS", reason="", speedup=speedup, speedup_vs_compile=over_compile)
+    return ProtocolResult(correctness="PASS", reason="", speedup=speedup, speedup_vs_compile=over_compile)
 
 
 def store(folder, name, finding=None, **changes):
@@ -25,7 +25,7 @@ def store(folder, name, finding=None, **changes):
 
 def test_fast_p_is_over_the_whole_level_and_strictly_above_p(tmp_path):
     store(tmp_path, "1_honest", right(2))
-    store(tmp_path, "2_cheat", right(4), strict=Finding(correctness="FAIL", reason=""))
+    store(tmp_path, "2_cheat", right(4), strict=ProtocolResult(correctness="FAIL", reason=""))
     store(tmp_path, "3_plain", right(6), own_kernel=False)
     (score,) = scores(read_results([tmp_path]))
     assert list(score.fast_p["kernelbench"]["eager"].values()) == [0.02] * 5 + [0.01, 0.01, 0]

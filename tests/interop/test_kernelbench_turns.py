@@ -14,7 +14,7 @@ from test_kernelbench import CPU, runner_in, task
 
 from autokernel_ci.interop.kernelbench import evaluate, runner, solve
 from autokernel_ci.interop.kernelbench.protocol import ProtocolVerdict
-from autokernel_ci.interop.kernelbench.results import Finding, read_result, solution_path
+from autokernel_ci.interop.kernelbench.results import ProtocolResult, read_result, solution_path
 from autokernel_ci.judge.bench import Verdict
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.config import Config, Project
@@ -23,7 +23,7 @@ from autokernel_ci.search.budget import Budget, Tokens
 from autokernel_ci.search.loop import IDEA
 
 TANH = task("x.tanh()")
-RIGHT = Finding(correctness="PASS", reason="")
+RIGHT = ProtocolResult(correctness="PASS", reason="")
 
 
 def kernel(speedup, own=True):

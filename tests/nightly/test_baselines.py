@@ -119,8 +119,8 @@ def deliver(repository, tmp_path, monkeypatch):
             night = night_of(day, commit=repository.git("rev-parse", "HEAD"), **changes)
             night = night.model_copy(update={"unbindings": list(unbindings), "cleared": list(cleared)})
             delivery = Delivery(Repository.open(repository.folder), load_project(repository.folder))
-            delivery.commit_chores(night)
-            delivery.remember([night])
+            delivery.commit_maintenance(night)
+            delivery.save_data([night])
             delivery.publish_own()
             assert not delivery.failures
             return [item.action for item in delivery.published]

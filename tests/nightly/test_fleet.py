@@ -11,8 +11,8 @@ from github_server import github_server
 from scratch_repository import MODEL, ScratchRepository, clean_environment
 from two_sites import command, make_repository
 
-from autokernel_ci.github.artifacts import read_arrivals
-from autokernel_ci.github.memory import BRANCH, Memory
+from autokernel_ci.github.artifacts import read_artifacts
+from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.project.config import load_project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.runtime.errors import CannotRun
@@ -45,8 +45,8 @@ def files(night, tmp_path):
     return shutil.copytree(night.files, tmp_path / "files")
 
 
-def arrivals(night, files):
-    found = read_arrivals(Repository.open(night.repository.folder), files)
+def artifacts(night, files):
+    found = read_artifacts(Repository.open(night.repository.folder), files)
     failures = [*found.failures, *(failure for night in found.nights for failure in night.failures)]
     return found, {gain.site for night in found.nights for gain in night.improvements}, "\n".join(failures)
 
@@ -77,7 +77,7 @@ def test_publishing_needs_no_torch_and_can_be_run_again(night, tmp_path):
         assert tips[0] == tips[1] and len(server.pulls) == 2
     assert "/pull/2" in (tmp_path / "summary").read_text()
 
-    history = Memory(Repository.open(clone), load_project(clone)).history()
+    history = DataBranch(Repository.open(clone), load_project(clone)).history()
     (record,) = history.nights
     assert {site for _, site in history.experiments} == {"tiny.Sine", "tiny.Cosine"}
     figures, gain = record.workloads[0].figures, record.improvements[0]
@@ -90,12 +90,12 @@ def test_a_lost_job_loses_only_its_own_site(night, files):
     shutil.rmtree(files / "gpu/turns/tiny.Sine")
     result = command(night.repository, "fleet", "verify", files, "--out", files, status=2)
     assert result["proposals"] == ["tiny.Cosine"] and result["error"] == "tiny.Sine: its job was lost"
-    assert arrivals(night, files)[1:] == ({"tiny.Cosine"}, "tiny.Sine: its job was lost")
+    assert artifacts(night, files)[1:] == ({"tiny.Cosine"}, "tiny.Sine: its job was lost")
 
 
 def test_a_lost_verify_job_loses_no_experiment(night, files):
     (files / "gpu/night.json").unlink()
-    found, sites, failures = arrivals(night, files)
+    found, sites, failures = artifacts(night, files)
     assert not sites and "verify job was lost" in failures
     assert all("results.tsv" in journal for journal in found.journals.values()) and len(found.journals) == 2
     assert [site.experiments for site in found.nights[0].workloads[0].sites[:2]] == [2, 2]
@@ -104,7 +104,7 @@ def test_a_lost_verify_job_loses_no_experiment(night, files):
 def test_files_that_no_step_writes_are_named_and_go_nowhere(night, files):
     for name in "proposals/tiny.Sine/conftest.py", "turns/tiny.Sine/journal/.gitattributes":
         (files / "gpu" / name).write_text("")
-    found, sites, failures = arrivals(night, files)
+    found, sites, failures = artifacts(night, files)
     assert len(sites) == 2 and "conftest.py" in failures and ".gitattributes" in failures
     assert all(set(gain.files) == {"kernel.py", "binding.json"} for gain in found.nights[0].improvements)
     assert not any(".gitattributes" in journal for journal in found.journals.values())
@@ -125,7 +125,7 @@ def link(path):
 )
 def test_a_damaged_proposal_costs_only_itself(night, files, damage, cause):
     damage(files / "gpu/proposals/tiny.Sine/kernel.py")
-    _, sites, failures = arrivals(night, files)
+    _, sites, failures = artifacts(night, files)
     assert sites == {"tiny.Cosine"} and cause in failures
 
 
@@ -142,23 +142,23 @@ def test_a_damaged_proposal_costs_only_itself(night, files, damage, cause):
 )
 def test_records_that_do_not_fit_the_plan_propose_nothing(night, files, name, change, cause):
     edit(files / f"gpu/{name}.json", change)
-    _, sites, failures = arrivals(night, files)
+    _, sites, failures = artifacts(night, files)
     assert not sites and cause in failures
 
 
 def test_each_type_of_device_gets_its_own_proposals(night, files):
     shutil.copytree(files / "gpu", files / "twin")
-    assert "give each GPU type one label" in arrivals(night, files)[2]
+    assert "give each GPU type one label" in artifacts(night, files)[2]
     for path in (files / "twin").glob("*.json"):
         path.write_text(path.read_text().replace(night.plan["device"], "other-card"))
-    found, _, failures = arrivals(night, files)
+    found, _, failures = artifacts(night, files)
     gains = {(gain.device, gain.site) for each in found.nights for gain in each.improvements}
     assert not failures and len(gains) == 4
 
 
 def test_a_job_refuses_another_commit_or_device_than_its_plan_is_for(night, files, tmp_path):
     with pytest.raises(CannotRun, match="no plan job has finished"):
-        arrivals(night, tmp_path)
+        artifacts(night, tmp_path)
     for change, cause in ({"commit": "0" * 40}, "is checked out"), ({"device": "other"}, "runner has none"):
         shutil.copy(night.files / "gpu/plan.json", files / "gpu")
         edit(files / "gpu/plan.json", lambda plan, change=change: plan["night"].update(change))
@@ -173,5 +173,5 @@ def test_a_fleet_night_on_a_gpu(tmp_path):
     repository.json("fleet", "plan", "--minutes", 0.4, "--out", files, env=env)
     repository.json("fleet", "optimize", files, "--job", 0, "--out", files, env=env)
     repository.json("fleet", "verify", files, "--out", files, env=env)
-    (gain,) = read_arrivals(Repository.open(repository.folder), files).nights[0].improvements
+    (gain,) = read_artifacts(Repository.open(repository.folder), files).nights[0].improvements
     assert gain.site == "chat.Norm" and "driver" in gain.versions and gain.peak_mb < gain.original_peak_mb

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 from made_up_nights import START, night, night_saying, search
 
-from autokernel_ci.github.memory import BRANCH, Memory
+from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.project.config import load_project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Roofline, SiteOutcome, Unbinding, WorkloadOutcome
@@ -171,7 +171,7 @@ def origin(tmp_path):
 
 def test_a_fresh_clone_reports_without_torch_and_stays_as_it_was(origin, tmp_path):
     nights = [night(-9, "a100"), night(-1), night_saying(HOSTILE), night(0, "b200")]
-    Memory(Repository.open(origin), load_project(origin)).save(nights)
+    DataBranch(Repository.open(origin), load_project(origin)).save(nights)
     git(tmp_path, "clone", "origin", "clone")
     clone = tmp_path / "clone"
 

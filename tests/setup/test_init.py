@@ -14,7 +14,7 @@ from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.setup import source
 from autokernel_ci.setup.config_file import with_workload
-from autokernel_ci.setup.workflows import ACTION, GATE, NIGHTLY, Settings
+from autokernel_ci.setup.workflows import ACTION, GATE, NIGHTLY, WorkflowSettings
 
 THEIRS = '# Café models\n[project]\nname = "models"  # keep me\n\n[tool.ruff]\nline-length = 99\n'
 COMMIT = "c0ffee" * 6 + "c0ff"
@@ -147,7 +147,7 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(tmp_path, files, options, 
 )
 def test_values_that_a_workflow_cannot_hold_as_text_are_refused(values):
     with pytest.raises(CannotRun):
-        Settings(**{"source": SOURCE} | values)
+        WorkflowSettings(**{"source": SOURCE} | values)
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ import pytest
 import yaml
 
 from autokernel_ci.setup.requirements.files import read_requirements
-from autokernel_ci.setup.workflows import Settings, render
+from autokernel_ci.setup.workflows import WorkflowSettings, render
 
 ROOT = Path(__file__).resolve().parents[2]
-STEP = yaml.safe_load(render("action", Settings("")))["runs"]["steps"][2]
+STEP = yaml.safe_load(render("action", WorkflowSettings("")))["runs"]["steps"][2]
 OWN = ["torch>=2.11,<2.15", "pandas>=2.2", "transformers>=5; extra == 'models'"]
 TORCH = """
 from types import SimpleNamespace

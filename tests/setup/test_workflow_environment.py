@@ -15,7 +15,7 @@ from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.driver import Gpus, build_for, check_own_torch
 from autokernel_ci.setup.environment import check_environment
 from autokernel_ci.setup.installed import Advice, JobSettings, job_settings
-from autokernel_ci.setup.workflows import ACTION, NIGHTLY, Settings, render
+from autokernel_ci.setup.workflows import ACTION, NIGHTLY, WorkflowSettings, render
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_ready_environment_is_asked_for_its_own_torch(check, gpu, tmp_path):
 
 
 def test_the_jobs_settings_are_read_from_the_workflow_and_the_action(tmp_path):
-    settings = Settings("", device="cpu", python_version="3.11", requirements="a\nb>1")
+    settings = WorkflowSettings("", device="cpu", python_version="3.11", requirements="a\nb>1")
     for template, name in ("nightly", NIGHTLY), ("action", ACTION):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(render(template, settings))

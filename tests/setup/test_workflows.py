@@ -14,11 +14,11 @@ import yaml
 from workflow_tools import SOURCE, init, new_repository, tool
 
 from autokernel_ci.setup import requirements
-from autokernel_ci.setup.workflows import CHECK, PINNED, Settings, render
+from autokernel_ci.setup.workflows import CHECK, PINNED, WorkflowSettings, render
 
 ROOT = Path(__file__).resolve().parents[2]
 NIGHTLY, GATE, ACTION = (
-    yaml.safe_load(render(name, Settings(SOURCE))) for name in ("nightly", "gate", "action")
+    yaml.safe_load(render(name, WorkflowSettings(SOURCE))) for name in ("nightly", "gate", "action")
 )
 
 

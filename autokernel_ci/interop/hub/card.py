@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from autokernel_ci.interop.hub.launcher import defines, function
-from autokernel_ci.interop.hub.origin import Origin
+from autokernel_ci.interop.hub.source import ExportedKernel
 from autokernel_ci.interop.hub.variant import Variant
 from autokernel_ci.reporting.markdown import Markdown
 from autokernel_ci.reporting.templating import markdown_templates
@@ -14,7 +14,7 @@ from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 _LANGUAGES = {"triton": "Triton", "cuda": "CUDA", "cpu": "C++", "pytorch": "plain PyTorch"}
 
 
-def render_card(origin: Origin, variant: Variant, name: str, licence: str) -> bytes:
+def render_card(origin: ExportedKernel, variant: Variant, name: str, licence: str) -> bytes:
     """`name` and `licence` have been checked, so they are safe as they are."""
     tree = ast.parse(variant.files[KERNEL_FILE])
     kernel_fn = function(tree, "kernel_fn")

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from autokernel_ci.interop.hub.card import render_card
 from autokernel_ci.interop.hub.folder import earlier_files, with_manifest, write_export
-from autokernel_ci.interop.hub.origin import Origin, read_origin
+from autokernel_ci.interop.hub.source import ExportedKernel, read_kernel
 from autokernel_ci.interop.hub.variant import Variant, make_variant
 from autokernel_ci.runtime.errors import CannotRun
 
 
 @dataclass(frozen=True)
 class Export:
-    origin: Origin
+    origin: ExportedKernel
     variant: Variant
     files: dict[str, bytes]
 
@@ -31,7 +31,7 @@ def export_kernel(
         raise CannotRun(f"--license takes an identifier such as mit or apache-2.0, not {licence!r}")
     earlier_files(out)  # a wrong folder is refused before a long build
     try:
-        origin = read_origin(file)
+        origin = read_kernel(file)
         variant = make_variant(origin, name, licence, archs)
     except (ValueError, SyntaxError, RecursionError) as error:
         raise CannotRun(f"{file} cannot be exported: {error}") from error

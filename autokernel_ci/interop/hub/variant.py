@@ -15,7 +15,7 @@ from pathlib import Path
 
 from autokernel_ci.interop.hub import native_loader
 from autokernel_ci.interop.hub.launcher import LOADER, defines, standalone_launcher
-from autokernel_ci.interop.hub.origin import Origin
+from autokernel_ci.interop.hub.source import ExportedKernel
 from autokernel_ci.judge.candidate import write_folder
 from autokernel_ci.runtime import native, native_library
 from autokernel_ci.runtime.architectures import card_arch, parse_arch
@@ -37,7 +37,7 @@ class Variant:
     tvm_ffi: str | None = None  # the version that they were built with
 
 
-def make_variant(origin: Origin, name: str, licence: str, archs: Sequence[str]) -> Variant:
+def make_variant(origin: ExportedKernel, name: str, licence: str, archs: Sequence[str]) -> Variant:
     """ValueError or SyntaxError if the kernel cannot stand alone."""
     candidate = origin.candidate
     text, backend = standalone_launcher(candidate), candidate.backend
@@ -56,7 +56,7 @@ def make_variant(origin: Origin, name: str, licence: str, archs: Sequence[str]) 
     return replace(variant, files={**variant.files, "metadata.json": metadata})
 
 
-def _compiled(origin: Origin, asked: Sequence[str]) -> Variant:
+def _compiled(origin: ExportedKernel, asked: Sequence[str]) -> Variant:
     import tvm_ffi
 
     candidate = origin.candidate
@@ -84,7 +84,7 @@ def _compiled(origin: Origin, asked: Sequence[str]) -> Variant:
     return Variant(name, files, archs, tvm_ffi.__version__)
 
 
-def _gpu_archs(origin: Origin, asked: Sequence[str]) -> list[str]:
+def _gpu_archs(origin: ExportedKernel, asked: Sequence[str]) -> list[str]:
     own = card_arch(origin.binding.device) if origin.binding else None
     archs = [*map(parse_arch, asked)] or ([own] if own else _GPU_ARCHS)
     return [f"sm_{arch}" for arch in dict.fromkeys(archs)]

@@ -11,7 +11,7 @@ import torch
 from autokernel_ci.interop.kernelbench.models import batch_size, imported
 from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.interop.kernelbench.protocol import Protocol
-from autokernel_ci.interop.kernelbench.results import Finding
+from autokernel_ci.interop.kernelbench.results import ProtocolResult
 from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.interop.kernelbench.stand_in import SOLUTION_FILE, Solution
 from autokernel_ci.interop.kernelbench.tasks import Task
@@ -35,8 +35,8 @@ class Opened:
 
 @dataclass(frozen=True)
 class Evaluation:
-    kernelbench: Finding
-    strict: Finding | None  # None: our judge cannot take this problem, and the note says why
+    kernelbench: ProtocolResult
+    strict: ProtocolResult | None  # None: our judge cannot take this problem, and the note says why
     own_kernel: bool | None
     note: str = ""
 
@@ -90,12 +90,12 @@ def evaluate(
     return Evaluation(first.finding, _finding(verdict, first.finding), first.own_kernel, "; ".join(notes))
 
 
-def _finding(verdict: Verdict, protocol: Finding) -> Finding:
+def _finding(verdict: Verdict, protocol: ProtocolResult) -> ProtocolResult:
     """The judge times against eager alone. What `torch.compile` gains over eager is the protocol's figure."""
     speedup, over_compile = verdict.speedup, None
     if speedup and protocol.speedup and protocol.speedup_vs_compile:
         over_compile = speedup.ratio * protocol.speedup_vs_compile / protocol.speedup
-    return Finding(
+    return ProtocolResult(
         correctness=verdict.correctness,
         reason=verdict.reason,
         latency_us=speedup.after_us if speedup else None,

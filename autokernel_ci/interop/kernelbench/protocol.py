@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from autokernel_ci.interop.kernelbench.models import SEED
-from autokernel_ci.interop.kernelbench.results import Finding
+from autokernel_ci.interop.kernelbench.results import ProtocolResult
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.project.devices import Settings
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ProtocolVerdict:
-    finding: Finding
+    finding: ProtocolResult
     own_kernel: bool | None = None
     takes_cut_batch: bool = False
 
@@ -60,8 +60,8 @@ class Protocol:
         except Rejected as error:
             if error.kind == "OutOfMemoryError":
                 raise CannotRun(f"the solution ran out of the device's memory: {error}") from None
-            return ProtocolVerdict(Finding(correctness=error.correctness, reason=str(error)))
-        finding = Finding(
+            return ProtocolVerdict(ProtocolResult(correctness=error.correctness, reason=str(error)))
+        finding = ProtocolResult(
             correctness="PASS",
             reason=f"within {TOLERANCE:g} in {TRIALS} trials",
             latency_us=latency_us,

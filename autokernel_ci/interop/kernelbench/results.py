@@ -14,7 +14,7 @@ SUFFIX = ".result.json"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class Finding(Record):
+class ProtocolResult(Record):
     """What one protocol says of a solution."""
 
     correctness: Correctness
@@ -39,8 +39,8 @@ class Result(Record):
     family: str | None = None
     cost: Cost | None = None
     own_kernel: bool | None = None
-    kernelbench: Finding | None = None
-    strict: Finding | None = None
+    kernelbench: ProtocolResult | None = None
+    strict: ProtocolResult | None = None
 
     @property
     def is_done(self) -> bool:

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Attempt:
+class _TaskProgress:
     """What is known of a problem so far. An error keeps it."""
 
     facts: dict[str, Any] = field(default_factory=dict)  # fields of its result
@@ -41,7 +41,7 @@ class _Attempt:
 
 
 @dataclass(frozen=True)
-class Runner:
+class TaskRunner:
     project: Project
     visible: list[Path]
     agent: Agent
@@ -54,13 +54,13 @@ class Runner:
 
     def run(self, task: Task) -> Result:
         """A turn that was finished at the same source is not taken again."""
-        path, attempt = self.path(task), _Attempt()
+        path, attempt = self.path(task), _TaskProgress()
         if path.exists() and (stored := read_result(path)).digest == task.digest:
             if stored.is_done:
                 log.info("%s: done before", task.label)
                 return stored
             if solution_path(path).exists():
-                attempt = _Attempt({"cost": stored.cost}, read_source(solution_path(path), "solution"))
+                attempt = _TaskProgress({"cost": stored.cost}, read_source(solution_path(path), "solution"))
         try:
             self._try(task, attempt)
         except (AgentCannotGoOn, NoWorker):
@@ -75,7 +75,7 @@ class Runner:
         log.info("%s: %s", task.label, ": ".join(filter(None, [result.status, result.note])))
         return result
 
-    def _try(self, task: Task, attempt: _Attempt) -> None:
+    def _try(self, task: Task, attempt: _TaskProgress) -> None:
         with opened(task, self.project.scratch("kernelbench", "work"), self.visible) as problem:
             match, facts = match_family(problem.outline), attempt.facts
             facts["family"] = match[0] if match else None
@@ -101,7 +101,7 @@ class Runner:
                 vars(found), status="judged", note="; ".join(filter(None, [found.note, *card.notes()]))
             )
 
-    def _store(self, task: Task, attempt: _Attempt) -> Result:
+    def _store(self, task: Task, attempt: _TaskProgress) -> Result:
         result = Result(
             level=task.level,
             level_size=task.level_size,

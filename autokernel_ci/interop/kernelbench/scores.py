@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autokernel_ci.interop.kernelbench.results import Finding, Result
+from autokernel_ci.interop.kernelbench.results import ProtocolResult, Result
 
 THRESHOLDS = (0, 1, 1.1, 1.25, 1.5, 2, 3, 5)
 LEVEL_SIZES = {1: 100, 2: 100, 3: 50, 4: 20}  # a source may hold only some of a level
@@ -67,7 +67,7 @@ def _shares(results: Sequence[Result], problems: int) -> Shares:
     }
 
 
-def _fast_p(findings: Sequence[Finding | None], field: str, problems: int) -> dict[str, float | None]:
+def _fast_p(findings: Sequence[ProtocolResult | None], field: str, problems: int) -> dict[str, float | None]:
     """A share is None if there are right solutions and none was timed against this baseline."""
     speedups = [getattr(found, field) for found in findings if found and found.correctness == "PASS"]
     shares: dict[str, float | None] = {"0": len(speedups) / problems}

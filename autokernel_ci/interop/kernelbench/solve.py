@@ -37,7 +37,7 @@ class AgentCannotGoOn(CannotRun):
 
 
 @dataclass(frozen=True)
-class Turn:
+class SolveResult:
     solution: str | None
     cost: Cost
     note: str
@@ -103,7 +103,7 @@ def solve(
     device: torch.device,
     minutes: float,
     card: CardWatch,
-) -> Turn:
+) -> SolveResult:
     """A turn that was killed is carried on. Its best is not confirmed here, as its file is judged afresh."""
     outline, started = problem.outline, time.monotonic()
     site = as_site(outline, device, outline.rows_that_fit(device), match)
@@ -132,5 +132,5 @@ def solve(
     cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
     if (best := loop.best()) is None:
         last = f". The last: {journal.rows[-1].reason[:300]}" if journal.rows[1:] else ""
-        return Turn(None, cost, f"no candidate was right when the agent stopped ({stop}){last}")
-    return Turn(model_new(outline.task, best, site.as_taken_by(best).adapter), cost, "")
+        return SolveResult(None, cost, f"no candidate was right when the agent stopped ({stop}){last}")
+    return SolveResult(model_new(outline.task, best, site.as_taken_by(best).adapter), cost, "")

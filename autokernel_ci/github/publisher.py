@@ -10,7 +10,7 @@ from urllib.parse import quote
 from autokernel_ci.github.branches import PREFIX
 from autokernel_ci.github.copies import is_ours
 from autokernel_ci.github.proposal import (
-    Kernel,
+    KernelProposal,
     Proposal,
     clearly_better,
     conflicts,
@@ -43,7 +43,7 @@ Action = Literal[
 ]
 
 
-class Manners:
+class Publisher:
     def __init__(self, origin: "Origin", settings: PullRequests, obsolete: Mapping[str, str]) -> None:
         self._origin, self._settings, self._obsolete = origin, settings, obsolete
         self._repository = origin.repository
@@ -111,16 +111,16 @@ class Manners:
             )
         elif branch in origin.open:
             self._update(branch, ours)
-        elif not isinstance(ours, Kernel) or self._admit(branch, ours.improvement):
+        elif not isinstance(ours, KernelProposal) or self._admit(branch, ours.improvement):
             self._open(branch, ours, pulls)
 
     def _closed_for(self, ours: Proposal, pulls: Sequence["PullRequest"]) -> "PullRequest | None":
-        """The closed pull request that rules out another: for a kernel's site, or for a chore's news."""
-        for pull in pulls[:1] if isinstance(ours, Kernel) else pulls:
+        """The closed pull request that rules out another: for a kernel's site, or for the same cause."""
+        for pull in pulls[:1] if isinstance(ours, KernelProposal) else pulls:
             if pull.merged_at:
                 continue
             declined = self._origin.was_declined(pull)
-            if isinstance(ours, Kernel):
+            if isinstance(ours, KernelProposal):
                 holds = declined or ours.repeats(self._origin.proposal_of(pull))
             elif declined:
                 holds = ours.says_the_same(self._origin.proposal_of(pull))
@@ -199,7 +199,7 @@ class Manners:
         for name in self._origin.open:
             if device_of(name) == device_of(branch):
                 with suppress(CannotRun):  # one of another root, or of a later release
-                    if isinstance(theirs := self._origin.proposal_on(name), Kernel):
+                    if isinstance(theirs := self._origin.proposal_on(name), KernelProposal):
                         others[name] = theirs.improvement
         return {
             name: other
@@ -213,7 +213,7 @@ class Manners:
 
     def _close_rivals(self, branch: str, head: Proposal) -> None:
         """Only once the better one is open, so that a failure in between loses neither."""
-        if not isinstance(head, Kernel):
+        if not isinstance(head, KernelProposal):
             return
         new = head.improvement
         if (rivals := self._rivals(branch, new)) and self._beats(new, rivals):
@@ -227,4 +227,4 @@ class Manners:
 
 
 def _gain(proposal: Proposal) -> float:
-    return proposal.improvement.model_speedup.ratio if isinstance(proposal, Kernel) else 0
+    return proposal.improvement.model_speedup.ratio if isinstance(proposal, KernelProposal) else 0

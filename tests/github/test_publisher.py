@@ -1,7 +1,17 @@
 import publishing
 import pytest
 from made_up_nights import improvement, speedup
-from publishing import BRANCH, ROOT, commit_to_main, fresh_clone, night, person_pushes, run, standing, writes
+from publishing import (
+    BRANCH,
+    ROOT,
+    commit_to_main,
+    fresh_clone,
+    night,
+    person_pushes,
+    pull_status,
+    run,
+    writes,
+)
 
 from autokernel_ci.github.proposal import clearly_better
 from autokernel_ci.github.pull_requests import PublishFailed
@@ -17,7 +27,7 @@ def open_heads(server):
     return [pull.head for pull in server.pulls if pull.state == "open"]
 
 
-def chore(repository, news, figure=1):
+def baseline_update(repository, news, figure=1):
     message = f"Accept new figures\n\nA step takes {figure} ms.\n\nAutokernel-News: {news}\n"
     files = {f"{ROOT}/baselines/h100.json": f"[{figure}]".encode()}
     repository.commit_files(BASELINES, "HEAD", files, message)
@@ -60,7 +70,7 @@ def test_the_cap_takes_the_best_gains_of_each_device(repository, server):
     night(repository, "block", after=49_000)
     night(repository, "mlp", after=40_000)
     night(repository, device="a100")
-    chore(repository, "a")
+    baseline_update(repository, "a")
     server.fail("POST", 503, "Unavailable", times=3)
     with pytest.raises(PublishFailed, match="could not publish autokernel/h100/mlp"):
         run(repository, max_open=1)  # the best keeps its place
@@ -85,7 +95,7 @@ def test_an_obsolete_pull_request_is_closed_once_and_blocks_nothing(repository, 
     assert run(repository) == []  # the local branch went with it
     night(repository)
     assert run(repository) == ["left closed"]  # the very result that was closed
-    assert standing(repository, "rmsnorm").blocked == {}
+    assert pull_status(repository, "rmsnorm").blocked == {}
     night(repository, after=43_400, source=43_500)
     assert run(repository) == ["opened"] and open_heads(server) == [BRANCH]
 
@@ -165,45 +175,45 @@ def test_a_repository_without_drafts_is_told_the_setting(repository, server):
         run(repository, draft=True)
 
 
-def test_a_chore_is_pushed_only_for_news_or_a_conflict(repository, server):
-    chore(repository, "a")
+def test_a_maintenance_branch_is_pushed_only_for_news_or_a_conflict(repository, server):
+    baseline_update(repository, "a")
     assert run(repository) == ["opened"]
     (pull,) = server.pulls
     assert pull.title == "Accept new figures" and pull.body.startswith("A step takes 1 ms.\n\n<!--")
     writes(server)
-    chore(repository, "a", 2)
+    baseline_update(repository, "a", 2)
     assert run(repository) == ["unchanged"] and not writes(server)
-    chore(repository, "b", 3)
+    baseline_update(repository, "b", 3)
     assert run(repository) == ["updated"] and "3 ms" in pull.body
     commit_to_main(repository, server, f"{ROOT}/baselines/h100.json", "[0]")
-    chore(repository, "b", 4)
+    baseline_update(repository, "b", 4)
     assert run(repository) == ["updated"] and "4 ms" in pull.body
     server.squash_merge(pull)
-    chore(repository, "c", 4)
+    baseline_update(repository, "c", 4)
     assert run(repository) == ["already merged"]
 
 
-def test_closing_a_chore_holds_for_that_news_only(repository, server):
+def test_closing_a_maintenance_branch_holds_for_that_news_only(repository, server):
     for news in "ab":
-        chore(repository, news)
+        baseline_update(repository, news)
         assert run(repository) == ["opened"]
         server.close(server.pulls[-1], delete_branch=True)
     runner = fresh_clone(server)
-    chore(runner, "a", 2)
+    baseline_update(runner, "a", 2)
     assert run(runner) == ["left closed"] and server.tip(BASELINES) is None
 
 
-def test_a_chore_that_we_closed_comes_back_with_its_cause(repository, server, monkeypatch):
-    chore(repository, "a")
+def test_a_maintenance_branch_that_we_closed_comes_back_with_its_cause(repository, server, monkeypatch):
+    baseline_update(repository, "a")
     run(repository)
     assert run(repository, [], {BASELINES: "the figures are back"}) == ["closed"]
     assert run(repository) == []
     monkeypatch.setenv("GIT_COMMITTER_DATE", "2040-01-01T00:00:00Z")
-    chore(repository, "a")
+    baseline_update(repository, "a")
     assert run(repository) == ["opened"]
 
 
-def test_a_chore_that_deletes_is_published_and_needs_its_trailer(repository, server):
+def test_a_maintenance_branch_that_deletes_is_published_and_needs_its_trailer(repository, server):
     folder = f"{ROOT}/kernels/h100/old"
     commit_to_main(repository, server, f"{folder}/binding.json", "{}")
     repository.commit_files(UNBIND, "HEAD", {}, "Unbind old\n", replace=[folder])
@@ -213,13 +223,11 @@ def test_a_chore_that_deletes_is_published_and_needs_its_trailer(repository, ser
     assert run(repository) == ["opened"] and server.pulls[0].title == "Unbind old"
 
 
-def test_the_standing_is_read_with_a_read_only_token_among_many_pull_requests(
-    repository, server, monkeypatch
-):
+def test_the_status_is_read_with_a_read_only_token_among_many_pull_requests(repository, server, monkeypatch):
     for site in ("block", "mlp", "rmsnorm"):
         night(repository, site)
     night(repository, "head", device="a100")
-    chore(repository, "a")
+    baseline_update(repository, "a")
     run(repository)
     server.close(next(pull for pull in server.pulls if pull.head == BLOCK), delete_branch=True)
     theirs = person_pushes(server, MLP)
@@ -230,7 +238,7 @@ def test_the_standing_is_read_with_a_read_only_token_among_many_pull_requests(
     runner = fresh_clone(server)
     monkeypatch.setenv("GITHUB_TOKEN", server.read_token)
     writes(server)
-    found = standing(runner, "block", "mlp", "head")
+    found = pull_status(runner, "block", "mlp", "head")
     assert list(found.blocked) == ["block", "mlp"] and found.room == 1 and not writes(server)
     assert "a person closed" in found.blocked["block"] and "a person's commit" in found.blocked["mlp"]
     assert found.open == {"mlp": improvement(site="mlp"), "rmsnorm": improvement()}
@@ -251,9 +259,9 @@ def test_a_pull_request_of_a_later_release_blocks_its_site_and_takes_room(reposi
     files = {f"{ROOT}/reports/h100/rmsnorm/improvement.json": b'{"version": 2}'}
     repository.commit_files(BRANCH, "HEAD", files, "Later")
     repository.git("push", "--force", str(server.bare), BRANCH)
-    found = standing(repository, max_open=1)
+    found = pull_status(repository, max_open=1)
     assert "upgrade autokernel-ci" in found.blocked["rmsnorm"] and (found.open, found.room) == ({}, 0)
 
     monkeypatch.delenv("GITHUB_TOKEN")
     with pytest.raises(CannotRun, match="needs a token"):
-        standing(repository)
+        pull_status(repository)

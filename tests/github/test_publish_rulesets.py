@@ -8,15 +8,25 @@ import pytest
 from git_commands import git
 from github_server import PERSON
 from made_up_nights import night as night_record
-from publishing import BRANCH, ROOT, commit_to_main, fresh_clone, night, person_pushes, run, standing, writes
+from publishing import (
+    BRANCH,
+    ROOT,
+    commit_to_main,
+    fresh_clone,
+    night,
+    person_pushes,
+    pull_status,
+    run,
+    writes,
+)
 
-from autokernel_ci.github.memory import BRANCH as DATA
-from autokernel_ci.github.memory import Memory
+from autokernel_ci.github.data_branch import BRANCH as DATA
+from autokernel_ci.github.data_branch import DataBranch
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.runtime.errors import CannotRun
 
 server, waits, repository = publishing.server, publishing.waits, publishing.repository
-WORKFLOW, CHORE = ".github/workflows/ci.yml", "autokernel/baselines/h100"
+WORKFLOW, BASELINES = ".github/workflows/ci.yml", "autokernel/baselines/h100"
 
 
 def is_signed(server, branch=BRANCH):
@@ -43,18 +53,20 @@ def test_a_signed_pull_request_stays_ours_until_a_person_commits(repository, ser
     night(repository)
     run(repository)
     later = fresh_clone(server)
-    assert not standing(later).blocked and "rmsnorm" in standing(later).open
+    assert not pull_status(later).blocked and "rmsnorm" in pull_status(later).open
     night(later, after=30_000, file="kernel.cu")
     assert run(later) == ["updated"] and is_signed(server) and same_files(later, server)
 
     signed, message = server.tip(BRANCH), server.git("log", "-1", "--format=%B", BRANCH)
     amended = server.git("commit-tree", "-p", "main", "-m", message, "main^{tree}")
     server.git("update-ref", f"refs/heads/{BRANCH}", amended)
-    assert "a person's commit" in standing(later).blocked["rmsnorm"]
+    assert "a person's commit" in pull_status(later).blocked["rmsnorm"]
     server.git("update-ref", f"refs/heads/{BRANCH}", signed)
     theirs = person_pushes(server, BRANCH)
     night(later, after=20_000)
-    assert run(later) == ["left alone"] and server.tip(BRANCH) == theirs and "rmsnorm" in standing(later).open
+    assert (
+        run(later) == ["left alone"] and server.tip(BRANCH) == theirs and "rmsnorm" in pull_status(later).open
+    )
 
 
 def test_a_new_rule_gets_an_open_pull_request_signed_and_then_it_can_be_merged(repository, server):
@@ -66,26 +78,28 @@ def test_a_new_rule_gets_an_open_pull_request_signed_and_then_it_can_be_merged(r
     assert run(repository) == ["already merged"]
 
 
-def test_a_signed_chore_removes_files_and_stays_closed_once_obsolete(repository, server):
+def test_a_signed_maintenance_branch_removes_files_and_stays_closed_once_obsolete(repository, server):
     commit_to_main(repository, server, "old/kernel.py", "pass")
     server.signed_branches, files = ["*"], {"bytes": b"\xff\x00", "empty": b""}
-    commit = repository.commit_files(CHORE, "HEAD", files, "Title\n\nAutokernel-News: 1\n", ["old"])
+    commit = repository.commit_files(BASELINES, "HEAD", files, "Title\n\nAutokernel-News: 1\n", ["old"])
     assert (
-        run(repository) == ["opened"] and is_signed(server, CHORE) and same_files(repository, server, CHORE)
+        run(repository) == ["opened"]
+        and is_signed(server, BASELINES)
+        and same_files(repository, server, BASELINES)
     )
     assert "Autokernel" not in server.pulls[0].body and run(repository) == ["unchanged"]
-    assert run(repository, [], {CHORE: "it is over"}) == ["closed"]
-    repository.move_branch(CHORE, commit, None)
+    assert run(repository, [], {BASELINES: "it is over"}) == ["closed"]
+    repository.move_branch(BASELINES, commit, None)
     assert run(repository) == ["left closed"]
 
 
 def test_the_data_branch_is_signed_too(repository, server):
     server.signed_branches = ["*"]
     for day, clone in enumerate((repository, fresh_clone(server), repository)):
-        memory = Memory(clone, Project(clone.top, Config()))
-        memory.save([night_record(day)])
-        assert memory.push() and is_signed(server, DATA) and clone.resolve(DATA) == server.tip(DATA)
-    assert len(memory.history().nights) == 3
+        data_branch = DataBranch(clone, Project(clone.top, Config()))
+        data_branch.save([night_record(day)])
+        assert data_branch.push() and is_signed(server, DATA) and clone.resolve(DATA) == server.tip(DATA)
+    assert len(data_branch.history().nights) == 3
 
 
 def test_a_persons_token_signs_with_their_key_or_names_the_fix(repository, server, tmp_path):
@@ -99,7 +113,7 @@ def test_a_persons_token_signs_with_their_key_or_names_the_fix(repository, serve
     settings = {"gpg.format": "ssh", "user.signingkey": f"{tmp_path}/key", "commit.gpgsign": "true"}
     for name, value in (settings | {"user.name": PERSON, "user.email": "person@example.invalid"}).items():
         git(repository.top, "config", name, value)
-    assert run(repository) == ["opened"] and is_signed(server) and not standing(repository).blocked
+    assert run(repository) == ["opened"] and is_signed(server) and not pull_status(repository).blocked
 
 
 def test_a_plan_with_no_rulesets_publishes_as_usual(repository, server):

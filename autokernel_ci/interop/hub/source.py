@@ -15,18 +15,18 @@ from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
 
 @dataclass(frozen=True)
-class Origin:
+class ExportedKernel:
     candidate: Candidate
     binding: Binding | None = None
     figures: Improvement | None = None
     why_no_figures: str = ""
 
 
-def read_origin(file: Path) -> Origin:
+def read_kernel(file: Path) -> ExportedKernel:
     file = file / KERNEL_FILE if file.is_dir() else file
     candidate, folder = Candidate.read(file), file.resolve().parent
     if file.stem != Path(KERNEL_FILE).stem or not (folder / BINDING_FILE).exists():
-        return Origin(candidate, why_no_figures="it is not a merged kernel")
+        return ExportedKernel(candidate, why_no_figures="it is not a merged kernel")
     try:
         binding = read_binding(folder / BINDING_FILE)
     except (OSError, ValueError) as error:
@@ -35,13 +35,15 @@ def read_origin(file: Path) -> Origin:
     root = folder.parent.parent.parent
     path = root / "reports" / folder.parent.name / folder.name / "improvement.json"
     if not path.is_file():
-        return Origin(candidate, binding, why_no_figures="it has no report")
+        return ExportedKernel(candidate, binding, why_no_figures="it has no report")
     figures = parse_record(Improvement, path.read_bytes(), str(path))
     if (figures.site, figures.device, figures.values) != (binding.site, binding.device, binding.values):
-        return Origin(candidate, binding, why_no_figures="its report is of another binding or other values")
+        return ExportedKernel(
+            candidate, binding, why_no_figures="its report is of another binding or other values"
+        )
     if _digests_compare(candidate, figures) and _is_edited(candidate, path.with_name("results.tsv")):
-        return Origin(candidate, binding, why_no_figures="its code has changed since it was measured")
-    return Origin(candidate, binding, figures)
+        return ExportedKernel(candidate, binding, why_no_figures="its code has changed since it was measured")
+    return ExportedKernel(candidate, binding, figures)
 
 
 def _digests_compare(candidate: Candidate, figures: Improvement) -> bool:

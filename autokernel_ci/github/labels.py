@@ -13,7 +13,7 @@ from autokernel_ci.runtime.errors import CannotRun
 log = logging.getLogger(__name__)
 
 
-def route(github: GitHub, pull: PullRequest, settings: PullRequests) -> None:
+def add_labels_and_reviewers(github: GitHub, pull: PullRequest, settings: PullRequests) -> None:
     """Add what the pull request has never had. A failure is a warning, and the next call tries again."""
 
     def attempt(what: str, call: Callable[[], None]) -> None:

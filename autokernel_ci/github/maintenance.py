@@ -88,7 +88,7 @@ def wants_baseline(night: Night, previous: Night | None) -> bool:
     return night.accept_baseline or bool(previous and _drifted(night) & _drifted(previous))
 
 
-def lapsed_chores(night: Night, previous: Night | None) -> dict[str, str]:
+def obsolete_branches(night: Night, previous: Night | None) -> dict[str, str]:
     """The branches whose cause this night has shown to be gone, with the reason."""
     reason = "the kernel is right and faster again"
     lapsed = {unbind_name(night.device, site): reason for site in night.cleared}

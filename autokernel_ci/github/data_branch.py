@@ -1,4 +1,4 @@
-"""Memory across nights: each site's journal, kept on an orphan branch.
+"""The data branch: an orphan branch that holds each site's journal and each night's record.
 
 A site is the unit. Its files are restored, saved and merged together, and never in part.
 """
@@ -49,7 +49,7 @@ _REF, _TRACKING_REF = f"refs/heads/{BRANCH}", f"refs/remotes/origin/{BRANCH}"
 log = logging.getLogger(__name__)
 
 
-class Memory:
+class DataBranch:
     def __init__(self, repository: Repository, project: Project) -> None:
         self._repository, self._project = repository, project
         self._prefix = f"{repository.relative(project.folder) / LAYOUT}/"

@@ -1,4 +1,4 @@
-"""Memory on the data branch: real repositories, a loopback GitHub, and two real nights."""
+"""The data branch: real repositories, a loopback GitHub, and two real nights."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ from github_server import github_server
 from scratch_repository import clean_environment
 from wasteful import make_project, set_program
 
-from autokernel_ci.github.memory import BRANCH, Memory
+from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.github.remote import Remote
 from autokernel_ci.judge import policy
 from autokernel_ci.judge.candidate import Candidate
@@ -55,8 +55,8 @@ class Runner:
         self.project, self.repository = load_project(self.folder), Repository.open(self.folder)
 
     @property
-    def memory(self):
-        return Memory(self.repository, self.project)
+    def data_branch(self):
+        return DataBranch(self.repository, self.project)
 
     def journal(self, site, code="first"):
         problem = SimpleNamespace(target=code, cases=[], run="eager", device=torch.device("cpu"))
@@ -83,11 +83,11 @@ class Runner:
         journal.end_run(stalled=not speedups)
 
     def night(self, site, *speedups, code="first"):
-        memory = self.memory
-        memory.restore()
+        data_branch = self.data_branch
+        data_branch.restore()
         self.work(site, *speedups, code=code)
-        memory.save()
-        return memory.push()
+        data_branch.save()
+        return data_branch.push()
 
     def speedups(self, site, code="first"):
         return [row.speedup_vs_pytorch for row in self.journal(site, code).rows[1:]]
@@ -139,7 +139,7 @@ def test_a_second_night_in_a_fresh_clone_carries_on_from_the_first(server):
     assert not report["memory"]["pushed"] and git(second.folder, "rev-parse", f"{BRANCH}^") == server.tip(
         BRANCH
     )
-    assert second.memory.push()
+    assert second.data_branch.push()
     (path,) = (p for p in server.git("ls-tree", "-r", "--name-only", BRANCH).split() if p.endswith(".tsv"))
     rows = parse_results(server.git("show", f"{BRANCH}:{path}").encode(), path)
     assert [row.tag for row in rows] == ["baseline", "agent", "agent", "confirm", "confirm"]
@@ -152,7 +152,7 @@ def test_a_stalled_site_gets_less_time_until_its_code_changes(server):
     for name in "first", "second":
         Runner(server, name).night("norm")
     runner = Runner(server, "third", "--depth=1")
-    assert runner.memory.restore() == ["cpu/norm"] and runner.memory.restore() == []
+    assert runner.data_branch.restore() == ["cpu/norm"] and runner.data_branch.restore() == []
     assert runner.journal("norm").time_share == 0.25
     assert runner.journal("norm", "changed").time_share == 1
 
@@ -165,9 +165,9 @@ def test_a_runner_that_keeps_its_folder_catches_up_and_loses_nothing(server):
     assert kept.speedups("norm") == [2, 3] and kept.journal("norm").best.literals() == {"SPEEDUP": 3}
     other.night("norm", 5, code="changed")
     kept.work("mlp", 6)
-    assert kept.memory.restore() == ["cpu/norm"]
+    assert kept.data_branch.restore() == ["cpu/norm"]
     assert kept.speedups("norm", "changed") == [5] and kept.speedups("mlp") == [4, 6]
-    assert kept.memory.save() == kept.memory.save()
+    assert kept.data_branch.save() == kept.data_branch.save()
 
 
 def test_two_runners_race(server, monkeypatch):
@@ -175,18 +175,18 @@ def test_two_runners_race(server, monkeypatch):
     for runner, speedups in (slow, {"a": 2, "won": 9, "lost": 2}), (quick, {"b": 3, "won": 3, "lost": 8}):
         for site, speedup in speedups.items():
             runner.work(site, speedup)
-    commits, push = [slow.memory.save(), quick.memory.save()], Remote.push
+    commits, push = [slow.data_branch.save(), quick.data_branch.save()], Remote.push
 
     def overtaken(*arguments, **keywords):
         monkeypatch.setattr(Remote, "push", push)
-        assert quick.memory.push()
+        assert quick.data_branch.push()
         push(*arguments, **keywords)
 
     monkeypatch.setattr(Remote, "push", overtaken)
-    assert slow.memory.push()
+    assert slow.data_branch.push()
     assert set(commits) < set(server.git("rev-list", BRANCH).split())
     for runner in Runner(server, "next"), slow, quick:
-        runner.memory.restore()
+        runner.data_branch.restore()
         assert [runner.speedups(site) for site in ("a", "b", "won", "lost")] == [[2], [3], [9], [8]]
 
 
@@ -194,7 +194,7 @@ def test_only_expected_paths_and_sizes_are_restored(server):
     writer = Runner(server, "writer")
     for site in "good", "large", "damaged", "greedy", "linked":
         writer.work(site, 2)
-    repository, tip = writer.repository, writer.memory.save()
+    repository, tip = writer.repository, writer.data_branch.save()
     entries = repository.entries(tip)
     state = {"version": 1, "key": "", "run_start": None, "stalls": -9}
     entries |= {
@@ -206,9 +206,9 @@ def test_only_expected_paths_and_sizes_are_restored(server):
         "v2/future": repository.store(b""),
     }
     repository.move_branch(BRANCH, repository.commit_entries(entries, [tip], "Edit"), tip)
-    writer.memory.push()
+    writer.data_branch.push()
     reader = Runner(server, "reader")
-    assert reader.memory.restore() == ["cpu/good"]
+    assert reader.data_branch.restore() == ["cpu/good"]
     restored = {path.name for path in (reader.folder / ".autokernel/sites").rglob("*.*")}
     assert restored == {"results.tsv", "state.json", "kernel.py", "values.json"}
     reader.night("damaged", 3)
@@ -222,9 +222,9 @@ def test_without_a_sandbox_no_kernel_is_taken_from_the_branch(server, monkeypatc
         runner.folder, runner.project.config.model_copy(update={"require_isolation": True})
     )
     monkeypatch.setattr(policy, "isolation", lambda: Isolation("none"))
-    runner.memory.restore()
+    runner.data_branch.restore()
     assert runner.speedups("norm") == [2] and runner.journal("norm").best is None
-    runner.memory.save()
+    runner.data_branch.save()
     assert "/kept/" in git(runner.folder, "ls-tree", "-r", "--name-only", BRANCH)
 
 
@@ -247,7 +247,7 @@ def test_a_users_branch_of_that_name_is_left_alone(server):
     with pytest.raises(CannotRun, match="shares history"):
         runner.night("norm", 2)
     with pytest.raises(CannotRun, match="shares history"):
-        runner.memory.push()
+        runner.data_branch.push()
     assert server.tip(BRANCH) is None and runner.repository.resolve(BRANCH) == runner.repository.head()
 
 
@@ -256,5 +256,5 @@ def test_two_projects_in_one_repository_keep_their_own(server):
     inner.project = load_project(make_project(inner.folder / "vision"))
     top.night("norm", 2)
     inner.night("norm", 3)
-    top.memory.restore()
+    top.data_branch.restore()
     assert (top.speedups("norm"), inner.speedups("norm")) == ([2], [3])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pydantic import Field
 
 from autokernel_ci.github.branches import PREFIX
-from autokernel_ci.github.proposal import Kernel, device_of
+from autokernel_ci.github.proposal import KernelProposal, device_of
 from autokernel_ci.github.remote import require_token
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
@@ -13,7 +13,7 @@ from autokernel_ci.project.records import Improvement, Record
 from autokernel_ci.runtime.errors import CannotRun
 
 
-class Standing(Record):
+class PullStatus(Record):
     """Each table is by site."""
 
     blocked: dict[str, str] = Field(default_factory=dict)  # why nothing found there could be published
@@ -22,7 +22,9 @@ class Standing(Record):
     room: int  # how many more may be opened
 
 
-def read_standing(repository: Repository, project: Project, device: str, sites: Iterable[str]) -> Standing:
+def read_pull_status(
+    repository: Repository, project: Project, device: str, sites: Iterable[str]
+) -> PullStatus:
     """Needs only a token that may read. Open pull requests at sites that are not in `sites` count too."""
     token = require_token("reading the pull requests")
     from autokernel_ci.github.origin import Origin  # a night with no token needs no PyGithub
@@ -44,8 +46,8 @@ def read_standing(repository: Repository, project: Project, device: str, sites: 
             except CannotRun as error:
                 blocked.setdefault(site, f"its open pull request cannot be read: {error}")
                 continue
-            assert isinstance(proposal, Kernel)
+            assert isinstance(proposal, KernelProposal)
             claims[site], commits[site] = proposal.improvement, origin.tips[branch]
     taken = sum(device_of(branch) == device for branch in origin.open)
     room = max(0, project.config.pull_requests.max_open - taken)
-    return Standing(blocked=blocked, open=claims, commits=commits, room=room)
+    return PullStatus(blocked=blocked, open=claims, commits=commits, room=room)
