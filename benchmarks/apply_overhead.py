@@ -26,7 +26,7 @@ from autokernel_ci.runtime.apply import match
 from autokernel_ci.runtime.binding import binding_files
 from autokernel_ci.runtime.swap import attach, attached
 
-sys.path.append(str(LIBRARY / "tests"))
+sys.path.append(str(LIBRARY / "tests" / "helpers"))
 from binding_helpers import KERNELS, profiled  # type: ignore[import-not-found]
 from stock_models import llama  # type: ignore[import-not-found]
 

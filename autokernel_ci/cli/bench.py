@@ -52,7 +52,9 @@ def extract(
 
 
 def bench(
-    file: Annotated[Path, typer.Argument(help="A kernel file, or the C++ or CUDA source beside one.")],
+    file: Annotated[
+        Path, typer.Argument(help="A kernel file, its C++ or CUDA source, or a merged kernel's folder.")
+    ],
     site: Annotated[str | None, typer.Option(help="Judge it at this site of your model.")] = None,
     family: Annotated[str | None, typer.Option(help="Judge it against this family's reference.")] = None,
     seed: Annotated[

@@ -9,7 +9,9 @@ from autokernel_ci.cli.running import JsonOption, command
 
 
 def export(
-    file: Annotated[Path, typer.Argument(help="A kernel file, or the C++ or CUDA source beside one.")],
+    file: Annotated[
+        Path, typer.Argument(help="A kernel file, its C++ or CUDA source, or a merged kernel's folder.")
+    ],
     name: Annotated[str, typer.Option(help="Lowercase letters, digits and dashes.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder, or an earlier export.")],
     arch: Annotated[

@@ -62,6 +62,7 @@ def _verify(
     from autokernel_ci.project.formatting import duration, interval
     from autokernel_ci.project.records import UNCHECKED
     from autokernel_ci.runtime.binding import binding_files
+    from autokernel_ci.runtime.store import kernel_folders
     from autokernel_ci.sandbox.workers import Rejected
 
     result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
@@ -70,7 +71,9 @@ def _verify(
         return result | {"reason": fault}
     log.info("%s: checking and timing the whole model", name)
     counts: list[str] = []
-    folders = [path.parent for path in binding_files(kernels)]
+    folders = [
+        *dict.fromkeys(f for path in binding_files(kernels) for f in kernel_folders(path) if f.is_dir())
+    ]
     with ModelJudge(project, name, device, folders) as judge, judge.verifier() as verifier:
         base = verifier.add("original", [])
         try:

@@ -10,12 +10,13 @@ from pydantic import TypeAdapter
 from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, Side, one_process
-from autokernel_ci.judge.correctness.compare import Expected, Comparison
+from autokernel_ci.judge.correctness.compare import Comparison, Expected
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.runtime.binding import binding_files
+from autokernel_ci.runtime.store import kernel_folders
 from autokernel_ci.sandbox.workers import Rejected
 
 _FAULTS = TypeAdapter(dict[str, str | None])
@@ -23,15 +24,21 @@ log = logging.getLogger(__name__)
 
 
 def changed_kernels(head: Side, built: Built, changed: list[str]) -> dict[str, str]:
-    """Those that ran, and whose folders the change touches."""
-    touched = {(head.checkout.top / path).parent for path in changed}
+    """Those that ran, and whose bindings or sources the change touches."""
+    touched = _touched_kernels(head.checkout, changed)
     return {site: folder for site, folder in built.ran.items() if Path(folder) in touched}
+
+
+def _touched_kernels(head: Checkout, changed: list[str]) -> list[Path]:
+    """The folders of their bindings."""
+    touched = {(head.top / path).parent for path in changed}
+    files = binding_files(head.project.root / "kernels")
+    return [file.parent for file in files if not touched.isdisjoint(kernel_folders(file))]
 
 
 def unchecked_kernels(head: Checkout, changed: list[str], subjects: list[SubjectReport]) -> list[str]:
     """Changed kernels that no workload ran, such as those for another device."""
-    touched = {(head.top / path).parent for path in changed}
-    folders = [file.parent for file in binding_files(head.project.root / "kernels") if file.parent in touched]
+    folders = _touched_kernels(head, changed)
     checked = {label for subject in subjects for label in subject.checked_kernels}
     wrong = {site for subject in subjects for site in subject.wrong_kernels}
     return [
@@ -52,8 +59,9 @@ def check_kernels(
     edited = changed_kernels(head, now, changed)
     touched = {str(head.checkout.top / path) for path in changed}
     unreadable = {Path(key).parent.name: why for key, why in now.unused.items() if key in touched}
+    touched_sites = {folder.name for folder in _touched_kernels(head.checkout, changed)}
     for site, fault in (now.broken | unreadable).items():
-        if before and site in before.broken and not any(f"/{site}/" in path for path in changed):
+        if before and site in before.broken and site not in touched_sites:
             subject.notes.append(f"the kernel for {site} is broken at the base too: {head.tidy(fault)}")
         else:
             subject.wrong_kernels[site] = head.tidy(fault)

@@ -1,4 +1,4 @@
-"""One branch for each improvement: a single commit that touches only its own two folders."""
+"""One branch for each improvement: a single commit that touches its own two folders, and adds its sources."""
 
 import re
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from autokernel_ci.project.results import parse_results
 from autokernel_ci.project.stored import parse_record
 from autokernel_ci.reporting import pull_request_text, report_files
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.store import stored_files
 
 PREFIX = "autokernel/"
 NAME = re.compile(rf"{PREFIX}[\w-][\w.-]*/[\w-][\w.-]*")  # device, then site
@@ -36,7 +37,11 @@ def create_branch(
     for file, content in {**report, "pull_request.md": f"# {title}\n\n{body}".encode()}.items():
         (out / file).write_bytes(content)
 
-    files = {f"{kernels}/{file}": content for file, content in improvement.files.items()}
+    try:
+        stored = stored_files(name.removeprefix(PREFIX), improvement.files)
+    except ValueError as error:
+        raise CannotRun(f"the binding for {improvement.site} cannot be stored: {error}") from error
+    files = {str(repository.relative(root) / "kernels" / path): content for path, content in stored.items()}
     files |= {f"{reports}/{file}": content for file, content in report.items()}
     step = improvement.model_speedup
     message = (

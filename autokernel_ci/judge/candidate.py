@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.includes import standalone
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE, Scalar, constants
+from autokernel_ci.runtime.store import normalized, source_files
 
 if TYPE_CHECKING:
     from autokernel_ci.runtime.binding import Binding
@@ -29,8 +30,14 @@ class Candidate:
 
     @classmethod
     def read(cls, path: Path) -> "Candidate":
-        """`path` is the Python file, or the native source beside it."""
+        """`path` is the Python file, or the native source beside it, or the folder of a merged kernel.
+
+        `kernel.py` in that folder names the merged kernel too, although its sources are stored elsewhere.
+        """
+        path = path / KERNEL_FILE if path.is_dir() else path
         launcher = path.with_suffix(".py") if path.suffix in _NATIVE else path
+        if launcher.name == KERNEL_FILE and not launcher.exists() and path.with_name(BINDING_FILE).exists():
+            return cls._stored(path.with_name(BINDING_FILE))
         for needed in (path, launcher):
             if not needed.is_file():
                 raise CannotRun(f"there is no kernel file {needed}")
@@ -39,6 +46,15 @@ class Candidate:
         }
         sources = {name: source for name, source in sources.items() if source.is_file()}
         return cls({name: _within_limit(source) for name, source in sources.items()})
+
+    @classmethod
+    def _stored(cls, binding_file: Path) -> "Candidate":
+        try:
+            return cls(
+                {name: normalized(_within_limit(file)) for name, file in source_files(binding_file).items()}
+            )
+        except (OSError, ValueError) as error:
+            raise CannotRun(f"{binding_file} cannot be used: {error}") from error
 
     def with_values(self, values: Mapping[str, Scalar]) -> "Candidate":
         return replace(self, values=dict(values))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from autokernel_ci.github.branches import PREFIX, folder_of
 from autokernel_ci.github.pull_status import read_pull_status
@@ -12,10 +13,10 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.nightly.survey import Review
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.handoff import KERNEL
 from autokernel_ci.runtime.binding import Binding, parse_binding
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
+from autokernel_ci.runtime.store import SOURCE_FILES, check_source, listed_sources, parse_document
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +52,19 @@ class Reviews:
 
     def _kernel(self, site: str, commit: str) -> tuple[Candidate, Binding] | None:
         folder = folder_of(self.repository, self.project.root, "kernels", f"{PREFIX}{self.device}/{site}")
-        names = self.repository.git("ls-tree", "--name-only", commit, "--", f"{folder}/").splitlines()
-        files = {
-            name: self.repository.read_file(commit, path) or b""
-            for path in names
-            if KERNEL.fullmatch(name := path.rpartition("/")[2])
-        }
-        with suppress(ValueError, KeyError):
-            binding = parse_binding(files.pop(BINDING_FILE))
+        with suppress(ValueError):
+            content = self.repository.read_file(commit, f"{folder}/{BINDING_FILE}") or b""
+            binding, files = parse_binding(content), self._sources(commit, folder, content)
             return (Candidate(files, binding.values), binding) if KERNEL_FILE in files else None
         return None
+
+    def _sources(self, commit: str, folder: str, binding: bytes) -> dict[str, bytes]:
+        listed, files = listed_sources(parse_document(binding)), {}
+        for name in listed or SOURCE_FILES:
+            path = PurePosixPath(folder).parents[1] / listed[name] if listed else f"{folder}/{name}"
+            content = self.repository.read_file(commit, str(path))
+            if listed:
+                check_source(listed[name], content)
+            if content is not None:
+                files[name] = content
+        return files

@@ -22,7 +22,7 @@ from autokernel_ci.runtime.errors import BindingWarning, DrawsNumbers, Untraceab
 from autokernel_ci.runtime.fingerprint import has_fingerprint, is_in_mode
 from autokernel_ci.runtime.guard import is_plain
 from autokernel_ci.runtime.invocation import Invocation, Tensors, first_places
-from autokernel_ci.runtime.kernel_file import KERNEL_FILE, source_names
+from autokernel_ci.runtime.kernel_file import source_names
 from autokernel_ci.runtime.layout import Order, laid_out, memory_order
 from autokernel_ci.runtime.modes import has_function_mode, unobserved
 from autokernel_ci.runtime.python_state import HOOKS
@@ -65,7 +65,7 @@ class _Variant:
 class Admission:
     def __init__(self, kernel: "BoundKernel") -> None:
         self._kernel, self._binding = kernel, kernel.binding
-        self._kernel_names = source_names(kernel.path.with_name(KERNEL_FILE))
+        self._kernel_names = source_names(kernel.launcher)
         self._variants: list[_Variant] = []
         self._variants_made, self._is_quiet = 0, False
         self.mismatch = ""  # why the code is not the binding's, for as long as no call has matched

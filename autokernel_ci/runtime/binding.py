@@ -1,6 +1,5 @@
 """The binding format: this site, on this device, runs this kernel with these values under this guard."""
 
-import json
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,10 +10,7 @@ from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.guard import Guard
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, Scalar
 from autokernel_ci.runtime.pattern import Pattern
-
-VERSION = 2
-MAX_BYTES = 1 << 20
-_WIDTH = 100
+from autokernel_ci.runtime.store import VERSION, format_document, parse_document, read_document
 
 
 @dataclass(frozen=True)
@@ -65,17 +61,15 @@ class Binding:
     adapter: Adapter | None  # None: `kernel_fn` takes the site's own arguments
     guard: Guard
     outputs: tuple[str, ...] | None = None  # it works only if the model returns no others
-    traces: tuple[tuple[str, ...], ...] | None = None  # of the code that was judged; version 1 has none
+    traces: tuple[tuple[str, ...], ...] | None = None  # of the judged code; None if fingerprints stand for it
 
     def dumps(self) -> str:
+        """For a flat folder, where the sources lie beside it."""
         target: dict[str, Any] = vars(self.target) | {
             "references": [vars(ref) for ref in self.target.references]
         }
-        version = 1 if self.traces is None else VERSION
-        data = {"version": version, **vars(self), "target": target, "guard": self.guard.to_json()}
-        if self.traces is None:
-            del data["traces"]
-        else:
+        data = {"version": VERSION, **vars(self), "target": target, "guard": self.guard.to_json()}
+        if self.traces is not None:
             del target["fingerprints"]
         data["adapter"] = self.adapter.to_json() if self.adapter else None
         del target["pattern"]
@@ -83,42 +77,26 @@ class Binding:
             target["pattern"] = self.target.pattern.to_json()
         if not self.outputs:
             del data["outputs"]
-        return _layout(data) + "\n"
-
-
-def _layout(value: Any, indent: str = "", label: str = "") -> str:
-    """JSON for a reviewer: whatever fits on a line is on one."""
-    line = indent + label + json.dumps(value)
-    if len(line) < _WIDTH or not isinstance(value, (dict, list, tuple)):
-        return line
-    if isinstance(value, dict):
-        ends, items = "{}", [_layout(v, indent + "  ", f"{json.dumps(k)}: ") for k, v in value.items()]
-    else:
-        ends, items = "[]", [_layout(item, indent + "  ") for item in value]
-    return "\n".join([indent + label + ends[0], ",\n".join(items), indent + ends[1]])
+        return format_document(data) + "\n"
 
 
 def read_binding(path: Path) -> Binding:
     """Raises ValueError, with the cause, for a file that this release cannot use."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-    return parse_binding(path.read_bytes())
+    return _from_document(read_document(path))
 
 
 def parse_binding(content: bytes) -> Binding:
+    return _from_document(parse_document(content))
+
+
+def _from_document(data: Mapping[str, Any]) -> Binding:
     try:
-        data: Any = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not valid JSON ({error})") from error
-    try:
-        if data["version"] not in range(1, VERSION + 1):
-            raise ValueError(f"it has format {data['version']}; upgrade autokernel-ci to read it")
         target = data["target"]
         if target["kind"] not in ("module", "function", "region"):
             raise ValueError(f"sites of kind {target['kind']!r} need a newer autokernel-ci")
         if not (isinstance(data["site"], str) and isinstance(data["device"], str)):
             raise TypeError("site and device must be strings")
-        traces = tuple(map(tuple, data["traces"])) if data["version"] > 1 else None
+        traces = None if data["traces"] is None else tuple(map(tuple, data["traces"]))
         if not all(isinstance(line, str) for lines in traces or () for line in lines):
             raise TypeError("a trace must be a list of strings")
         return Binding(

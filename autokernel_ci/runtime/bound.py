@@ -20,6 +20,7 @@ from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.invocation import Invocation
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
 from autokernel_ci.runtime.layout import Order, laid_out
+from autokernel_ci.runtime.store import source_files
 from autokernel_ci.runtime.swap import DECLINED, replaced_forward, scope, set_scope
 
 _live: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
@@ -78,7 +79,9 @@ class BoundKernel:
         """Unless it `is_checked`, it takes each call that its guard accepts, as the judge needs."""
         self.path, self.owner, self.is_checked = path, owner, is_checked
         self.binding = read_binding(path)
-        self.source = load_kernel(path.with_name(KERNEL_FILE), self.binding.values)
+        files = source_files(path)
+        self.launcher, native = files.pop(KERNEL_FILE), next(iter(files.values()), None)
+        self.source = load_kernel(self.launcher, self.binding.values, native)
         self.kernel_fn: Callable[..., Any] = self.source.kernel_fn
         self.supports: Callable[..., Any] | None = getattr(self.source, "supports", None)
         self.locations = [rebind.locate(reference, owner) for reference in self.binding.target.references]

@@ -1,6 +1,6 @@
 """Digests of a site's source and settings.
 
-The profiler tells sites apart by them. A binding of version 1 has no trace, and knows its code by them.
+The profiler tells sites apart by them. A binding that has no trace knows its code by them.
 """
 
 import ast

@@ -32,10 +32,13 @@ def source_names(path: Path) -> set[str]:
     return strings | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
 
-def load_kernel(path: Path, values: Mapping[str, Scalar] | None = None) -> ModuleType:
+def load_kernel(
+    path: Path, values: Mapping[str, Scalar] | None = None, native: Path | None = None
+) -> ModuleType:
     """Run the file as a new private module, with `values` in place of its constants.
 
     The values go in before the file runs, so code at its top level, such as a C++ build, sees them.
+    A kernel looks for its C++ or CUDA source beside `__file__`, so that is set to lie beside `native`.
     """
     tree = ast.parse(decode_source(path.read_bytes()), str(path))
     assignments = constants(tree)
@@ -44,7 +47,7 @@ def load_kernel(path: Path, values: Mapping[str, Scalar] | None = None) -> Modul
             raise ValueError(f"{path.name} has no constant named {name}")
         assignments[name].value = ast.copy_location(ast.Constant(value), assignments[name])
     module = ModuleType(f"_autokernel_kernel_{next(_loads)}")
-    module.__file__ = str(path)
+    module.__file__ = str((native or path).with_name(path.name))
     sys.modules[module.__name__] = module  # Dynamo finds a function's globals by module name
     linecache.checkcache(str(path))  # Triton reads its kernels' source through this cache
     exec(compile(tree, str(path), "exec", dont_inherit=True), module.__dict__)

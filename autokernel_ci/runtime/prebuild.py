@@ -15,6 +15,7 @@ from autokernel_ci.runtime.defines import native_defines
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+from autokernel_ci.runtime.store import source_files
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,14 @@ def prebuild_kernels(kernels: Path, archs: Sequence[str]) -> Iterator[Prebuilt]:
 
 
 def _prebuild(path: Path, archs: Sequence[str]) -> Iterator[Prebuilt]:
-    binding, launcher = read_binding(path), path.with_name(KERNEL_FILE)
+    binding, files = read_binding(path), source_files(path)
+    launcher = files[KERNEL_FILE]
     targets: Sequence[str | None]
-    if (source := launcher.with_suffix(".cu")).is_file():
+    if source := files.get("kernel.cu"):
         targets = [known] if (known := card_arch(binding.device)) else archs
         if not targets:
             raise ValueError(f"give the compute capability of {binding.device} with --arch, such as 9.0")
-    elif (source := launcher.with_suffix(".cpp")).is_file():
+    elif source := files.get("kernel.cpp"):
         is_for_other_cpu = binding.device.startswith("cpu-") and binding.device != _this_cpu()
         targets = [] if is_for_other_cpu else [None]
     else:

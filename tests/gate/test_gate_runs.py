@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from binding_helpers import profiled
+from binding_helpers import profiled, store
 from gate_repository import History, workloads
 
 from autokernel_ci.gate import pairs
@@ -252,7 +252,9 @@ def kernel_run(tmp_path_factory):
     # Right on the workload's own inputs, which are small, so the whole model cannot tell.
     wrong = KERNEL.format(0.01, "x.abs().clamp(max=9) * 2")
     renamed = (history.top / "pyproject.toml").read_text().replace("workloads.w]", "workloads.renamed]")
-    history.commit({"pyproject.toml": renamed, "gated.py": models, files["Edited"]: wrong})
+    history.write({files["Edited"]: wrong})
+    store(Path(files["Edited"]).with_name("binding.json"))
+    history.commit({"pyproject.toml": renamed, "gated.py": models})
     return gate_in_process(history)
 
 
@@ -289,6 +291,21 @@ def test_an_unchanged_kernel_that_a_change_elsewhere_makes_wrong(tmp_path):
     assert "w.Kept" in sites and "in the whole model" in fault
     assert report.exit_status == 1
     assert report.notes[0] == "No workload ran these changed kernels here: another-card/w.Kept."
+
+
+def test_an_edit_to_a_stored_source_alone_is_a_changed_kernel(tmp_path):
+    history, files = bound_history(tmp_path)
+    binding = Path(files["Kept"]).with_name("binding.json")
+    (source,) = store(binding)
+    elsewhere = json.dumps(json.loads(binding.read_text()) | {"device": "another-card"})
+    base = history.commit(
+        {"kernels/another-card/w.Other/binding.json": elsewhere.replace("w.Kept", "w.Other")}
+    )
+    history.git("branch", "--force", "main", base)
+    history.commit({str(source): source.read_text() + "# edited\n"})
+    report = gate_in_process(history)
+    assert "has been edited" in report.workloads[0].wrong_kernels["w.Kept"] and report.exit_status == 1
+    assert report.notes[0] == "No workload ran these changed kernels here: another-card/w.Other."
 
 
 def test_removing_a_wrong_kernel_is_no_regression(tmp_path):

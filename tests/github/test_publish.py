@@ -17,16 +17,20 @@ server, waits, repository = publishing.server, publishing.waits, publishing.repo
 
 
 def test_a_nights_branches_merge_together_and_replace_only_their_own_folders(repository):
-    first, second = night(repository, file="old.py"), night(repository, "rmsnorm.q")
+    first, second = night(repository), night(repository, "rmsnorm.q")
     assert first.name == BRANCH and "1.18× faster" in first.report.read_text()
     assert first.report.with_name("pull_request.md").read_text().startswith("# Make prefill")
     for branch in (second, first):
         git(repository.top, "merge", "--no-edit", branch.name)
+    (repository.top / "fast path/kernels/h100/rmsnorm/old.py").write_text("pass")
+    git(repository.top, "add", ".")
+    git(repository.top, "commit", "-m", "Leave a file")
 
     night(repository, after=40_000)
     assert git(repository.top, "diff", "--name-status", "--no-renames", "HEAD", BRANCH).splitlines() == [
-        "A\tfast path/kernels/h100/rmsnorm/kernel.py",
+        "M\tfast path/kernels/h100/rmsnorm/binding.json",
         "D\tfast path/kernels/h100/rmsnorm/old.py",
+        "A\tfast path/kernels/sources/custom-9c6fb295b8ef235f/kernel.py",
         "M\tfast path/reports/h100/rmsnorm/improvement.json",
         "M\tfast path/reports/h100/rmsnorm/report.md",
     ]

@@ -152,7 +152,7 @@ def test_an_edit_to_the_kernel_as_well_is_not_undone_and_the_error_names_the_wor
     repository, server, overtaken
 ):
     overtaken(WORKFLOW)
-    overtaken(f"{ROOT}/kernels/h100/rmsnorm/kernel.py")
+    overtaken(f"{ROOT}/kernels/h100/rmsnorm/binding.json")
     with pytest.raises(
         CannotRun, match=rf"a workflow has changed on the default branch.*{WORKFLOW}"
     ) as raised:

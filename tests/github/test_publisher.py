@@ -59,7 +59,7 @@ def test_only_a_real_gain_or_a_conflict_is_pushed(repository, server):
         night(repository, **result)  # within noise, the same kernel, a slower one
         assert run(repository) == ["unchanged"] and not writes(server)
 
-    commit_to_main(repository, server, f"{ROOT}/kernels/h100/rmsnorm/kernel.py", "# by hand")
+    commit_to_main(repository, server, f"{ROOT}/kernels/h100/rmsnorm/binding.json", "{}")
     assert run(repository) == ["unchanged"]  # ours conflicts as well
     night(repository, after=48_000)
     assert run(repository) == ["updated"] and "1.07×" in server.pulls[0].title
@@ -243,9 +243,7 @@ def test_the_status_is_read_with_a_read_only_token_among_many_pull_requests(repo
     assert "a person closed" in found.blocked["block"] and "a person's commit" in found.blocked["mlp"]
     assert found.open == {"mlp": improvement(site="mlp"), "rmsnorm": improvement()}
     assert found.commits == {"mlp": theirs, "rmsnorm": server.tip(BRANCH)}
-    assert (
-        runner.read_file(found.commits["rmsnorm"], f"{ROOT}/kernels/h100/rmsnorm/kernel.py") == b"# 43500\n"
-    )
+    assert runner.read_file(found.commits["rmsnorm"], f"{ROOT}/kernels/h100/rmsnorm/binding.json")
 
     monkeypatch.setenv("GITHUB_TOKEN", server.env["GITHUB_TOKEN"])
     night(runner, "head")

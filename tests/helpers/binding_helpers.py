@@ -1,6 +1,8 @@
 """Makes bindings from a real profile, with plain PyTorch kernels and no judge."""
 
 import importlib.util
+import json
+import shutil
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from autokernel_ci.profiling.sites import Profile, Site, profile_workload
 from autokernel_ci.project.config import WorkloadConfig
 from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.project.workload import Workload
+from autokernel_ci.runtime.store import stored_files
 
 CPU = torch.device("cpu")
 MARK = "conj_physical"  # leaves real values as they are, and shows where a kernel is in a graph
@@ -71,7 +74,7 @@ class Profiled:
     def bind(self, root, *names, source=None, starter=None, traced=True, **guard) -> Path:
         """Writes a binding for each named site under `root`, and returns the last one's file.
 
-        Unless it is `traced`, a binding is of version 1.
+        Unless it is `traced`, a binding knows its code by fingerprints, as those of version 1 do.
         """
         for site in map(self.site, names):
             problem = site_problem(site, self.profile, self.workload)
@@ -86,6 +89,26 @@ class Profiled:
                 root / "kernels" / binding.device / site.id, candidate.with_binding(binding)
             )
         return folder / "binding.json"
+
+
+def store(binding_file):
+    """Turns a flat folder into what a pull request holds. Returns the paths of its sources."""
+    folder, kernels = binding_file.parent, binding_file.parents[2]
+    flat = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    shutil.rmtree(folder)
+    files = stored_files(str(folder.relative_to(kernels)), flat)
+    for path, content in files.items():
+        write_folder((kernels / path).parent, {Path(path).name: content})
+    return [kernels / path for path in files if path.startswith("sources/")]
+
+
+def unstore(binding_file):
+    """What the docs tell a user to do before editing a merged kernel. Returns its kernel.py."""
+    document = json.loads(binding_file.read_text())
+    for path in document.pop("sources"):
+        shutil.copy(binding_file.parents[2] / path, binding_file.parent)
+    binding_file.write_text(json.dumps(document))
+    return binding_file.with_name("kernel.py")
 
 
 def workload_of(model, *inputs, device=CPU, reset=None, **config):

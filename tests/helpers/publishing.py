@@ -50,7 +50,8 @@ def repository(tmp_path, server):
 
 def night(repository, site="rmsnorm", after=43_500, file="kernel.py", source=None, **changes):
     """A step goes from 51,200 µs to `after`, give or take 0.01×. Another time means another kernel."""
-    files, out = {file: f"# {source or after}\n".encode()}, repository.top.parent / "out" / site
+    files = {name: f"# {source or after}\n".encode() for name in ("kernel.py", file)}
+    files, out = files | {"binding.json": b'{"version": 3}'}, repository.top.parent / "out" / site
     found = improvement(**{"site": site, "model_speedup": speedup(51_200, after), "files": files} | changes)
     return create_branch(repository, repository.top / ROOT, "HEAD", found, out)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from binding_helpers import unstore
 from forked_command import run_forked
 from hub_server import REPO, TOKEN, Hub
 from workflow_tools import missing
@@ -98,6 +99,7 @@ def load(out):
 def merged(tmp_path):
     """A copy of one of this repository's merged kernels, and of its report."""
     site = sorted(ROOT.glob("reports/*/*RMSNorm*"))[0].relative_to(ROOT / "reports")
+    shutil.copytree(ROOT / "kernels/sources", tmp_path / "kernels/sources")
     return [shutil.copytree(ROOT / top / site, tmp_path / top / site) for top in ("kernels", "reports")]
 
 
@@ -194,14 +196,14 @@ def test_a_merged_kernel_has_its_values_and_figures(tmp_path, merged):
 
 
 def test_figures_from_another_version_of_python_are_kept(tmp_path, merged):
-    with (merged[0] / "kernel.py").open("a") as file:
+    with unstore(merged[0] / "binding.json").open("a") as file:
         file.write("NAME = f'{__name__}'\n")  # the digest of such a file depends on the version
     edit_json(merged[1] / "improvement.json", versions={"python": "3.99.0"})
     assert export_kernel(merged[0], "norm", tmp_path / "out").origin.figures
 
 
 def test_an_edited_kernel_loses_its_figures(tmp_path, merged):
-    with (merged[0] / "kernel.py").open("a") as file:
+    with unstore(merged[0] / "binding.json").open("a") as file:
         file.write("DTYPES = ()\n")
     assert "code has changed" in export_kernel(merged[0], "norm", tmp_path / "out").origin.why_no_figures
 

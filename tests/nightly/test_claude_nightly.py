@@ -116,7 +116,7 @@ def test_a_conversation_through_three_bad_kernels_ends_in_a_branch(repository):
     (improvement,) = json.loads(done.stdout)["improvements"]
     assert improvement["speedup"] > 2
     branch, folder = improvement["branch"], improvement["branch"].removeprefix("autokernel/")
-    assert b"torch.tanh(x) + x" in git(repository, "show", f"{branch}:kernels/{folder}/kernel.py")
+    assert b"torch.tanh(x) + x" in git(repository, "show", branch, "--", "kernels/sources")
     rows = parse_results(git(repository, "show", f"{branch}:reports/{folder}/results.tsv"), "results.tsv")
     verdicts = [(row.correctness, row.kept) for row in rows[1:]]
     assert verdicts == [("CRASH", False), ("FAIL", False), ("PASS", False), ("PASS", True), ("PASS", True)]

@@ -1,11 +1,13 @@
 """Real nights, from a model to pull requests and back into the model."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from binding_helpers import unstore
 from github_server import github_server
 from scratch_repository import CONFIG, MODEL, ScratchRepository
 
@@ -53,8 +55,11 @@ def test_each_gain_is_a_pull_request(night):
 def test_a_branch_holds_its_own_kernel_binding_and_report(night):
     for branch in night.branches:
         own = branch.removeprefix("autokernel/")
+        launcher, native = json.loads(night.repository.git("show", f"{branch}:kernels/{own}/binding.json"))[
+            "sources"
+        ]
         assert set(night.repository.git("diff", "--name-only", "main", branch).splitlines()) == {
-            *(f"kernels/{own}/{name}" for name in ("kernel.py", "kernel.cpp", "binding.json")),
+            *(f"kernels/{path}" for path in (f"{own}/binding.json", launcher, native)),
             *(
                 f"reports/{own}/{name}"
                 for name in ("report.md", "roofline.svg", "progress.svg", "results.tsv", "improvement.json")
@@ -81,7 +86,8 @@ def test_branches_merge_in_any_order_and_the_model_is_then_faster(night):
     verdict = repository.json("verify")
     assert verdict["correct"] and verdict["interval"][0] > 1
 
-    (kernel,) = repository.folder.glob("kernels/*/chat.Norm/kernel.py")
+    (binding,) = repository.folder.glob("kernels/*/chat.Norm/binding.json")
+    kernel = unstore(binding)
     kernel.write_text(kernel.read_text() + "\ndef kernel_fn(x, weight, eps): return x * weight")
     verdict = repository.json("verify", status=1)
     assert not verdict["correct"] and "chat.Norm: it differs from the original" in verdict["reason"]
@@ -89,6 +95,7 @@ def test_branches_merge_in_any_order_and_the_model_is_then_faster(night):
 
 def test_a_merged_kernel_that_no_longer_engages_gets_a_new_binding(night):
     repository = night.repository
+    repository.git("clean", "--force", "kernels")
     repository.git(
         "switch", "--discard-changes", "--create", "flattened", max(night.branches)
     )  # that of Norm

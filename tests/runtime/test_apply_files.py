@@ -10,9 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from autokernel_ci import BindingWarning, apply, hits
-from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.runtime import rebind
-from autokernel_ci.runtime.binding import binding_files, read_binding
+from autokernel_ci.runtime.binding import read_binding
 
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
 
@@ -57,11 +56,6 @@ def test_a_binding_is_compact_and_reads_back_the_same(found, tmp_path):
         assert read_binding(path).dumps() == text
         assert len(text.splitlines()) < 70
         assert max(map(len, text.splitlines())) <= 100
-
-
-def test_bindings_of_version_1_read_back_whole():
-    stored = [path for path in binding_files(LIBRARY / "kernels") if '"version": 1' in path.read_text()]
-    assert stored and all(read_binding(path).dumps() == path.read_text() for path in stored)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -193,7 +187,7 @@ def setting(*keys, value):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (setting("version", value=3), "format 3; upgrade autokernel-ci"),
+        (setting("version", value=4), "format 4; upgrade autokernel-ci"),
         (setting("target", "kind", value="loop"), "need a newer autokernel-ci"),
         (lambda text: "", "not valid JSON"),
         (lambda text: "<<<<<<< HEAD\n" + text, "not valid JSON.*line 1"),

@@ -1,4 +1,5 @@
 import ast
+import functools
 import json
 import os
 import shutil
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from binding_helpers import store
 from forked_command import run_forked
 
 from autokernel_ci.judge.candidate import write_folder
@@ -34,12 +36,14 @@ def cache(tmp_path, monkeypatch):
 def merge(root, device, source):
     binding = json.loads(min(ROOT.glob("kernels/*/*/binding.json")).read_text())
     binding |= {"site": "site", "device": device, "values": VALUES}
+    del binding["sources"]
     files = {
         "kernel.py": LAUNCHER,
         source: b"int value = VALUE;",
         "binding.json": json.dumps(binding).encode(),
     }
-    return write_folder(root / "kernels" / device / "site", files) / "kernel.py"
+    launcher, native = store(write_folder(root / "kernels" / device / "site", files) / "binding.json")
+    return functools.partial(load_kernel, launcher, native=native)
 
 
 def enter_final_image(tmp_path, monkeypatch):
@@ -51,7 +55,7 @@ def enter_final_image(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("needs_nvcc")
 def test_cuda_loads_with_no_compiler_on_another_cpu(tmp_path, monkeypatch):
-    launcher = merge(tmp_path, "nvidia-h100-80gb-hbm3", "kernel.cu")
+    load = merge(tmp_path, "nvidia-h100-80gb-hbm3", "kernel.cu")
     done = run_forked(["prebuild", "--json"], tmp_path, os.environ)
     (built,) = json.loads(done.stdout)["built"]
     assert (done.returncode, built["site"], built["arch"]) == (0, "site", "90a")
@@ -59,23 +63,23 @@ def test_cuda_loads_with_no_compiler_on_another_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(native, "_cpu_model", lambda: ["another"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
-    load_kernel(launcher, VALUES)
+    load(VALUES)
     with pytest.raises(native.BuildError, match="no nvcc"):
-        load_kernel(launcher, {"VALUE": 3})
+        load({"VALUE": 3})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     with pytest.raises(native.BuildError, match="no nvcc"):
-        load_kernel(launcher, VALUES)
+        load(VALUES)
 
 
 def test_cpp_loads_with_no_compiler_only_on_the_same_cpu(tmp_path, monkeypatch):
-    launcher = merge(tmp_path, device_slug(torch.device("cpu")), "kernel.cpp")
+    load = merge(tmp_path, device_slug(torch.device("cpu")), "kernel.cpp")
     merge(tmp_path, "cpu-riscv64", "kernel.cpp")
     assert len(list(prebuild_kernels(tmp_path / "kernels", []))) == 1
     enter_final_image(tmp_path, monkeypatch)
-    load_kernel(launcher, VALUES)
+    load(VALUES)
     monkeypatch.setattr(native, "_cpu_model", lambda: ["another"])
     with pytest.raises(native.BuildError, match=r"no C\+\+ compiler"):
-        load_kernel(launcher, VALUES)
+        load(VALUES)
 
 
 def test_errors_name_the_fix(tmp_path):

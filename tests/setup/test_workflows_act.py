@@ -84,7 +84,7 @@ def gate(github, branch, files):
 def test_night_one_opens_a_pull_request_and_draws_the_dashboard(github):
     pull = kernel_pull(github.server)
     assert pull.state == "open" and "faster" in pull.title
-    kernel = f"kernels/{pull.head.removeprefix('autokernel/')}/kernel.py"
+    (kernel,) = github.server.git("ls-tree", "-r", "--name-only", pull.head, "kernels/sources").splitlines()
     assert github.server.git("show", f"{pull.head}:{kernel}") == wasteful.FAST.strip()
     assert github.server.tip("main") == git(github.work, "rev-parse", "HEAD")
     assert "tiny.Wasteful" in (github.night.artifacts / "dashboard/index.html").read_text()
