@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from transformers.models.convnextv2.modeling_convnextv2 import ConvNextV2GRN
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.site_judge import open_judge
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY
 
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     model = torch.nn.Sequential(ConvNextV2GRN(384)).to(device, torch.bfloat16)
     x = torch.randn(64, 56, 56, 384, device=device, dtype=torch.bfloat16)
     problem = problem_at(model, (x,), "ConvNextV2GRN", device=device)
-    with tempfile.TemporaryDirectory() as scratch, Judge(problem, Path(scratch)) as judge:
+    with tempfile.TemporaryDirectory() as scratch, open_judge(problem, Path(scratch)) as judge:
         verdict = judge.judge(Candidate.read(LIBRARY / "docs/agent-run/kernel.py"), kernel(COMPILED))
     print(f"{verdict.correctness}: {verdict.reason}")
     print(f"over eager: {verdict.speedup}\nover torch.compile: {verdict.over_best}")

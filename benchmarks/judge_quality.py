@@ -16,14 +16,14 @@ from pathlib import Path
 
 import torch
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.judge.site_judge import Judge, open_judge
 from autokernel_ci.profiling.families import families
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS, starter_path, starter_paths
 from autokernel_ci.runtime.device import device_name
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents.space import Space
 from autokernel_ci.search.loop import is_gain
 
@@ -38,7 +38,7 @@ SPEED_SECONDS = 55
 def judge_of(family: str) -> Iterator[Judge]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Judge(family_problem(family, DEVICE), Path(scratch)) as judge,
+        open_judge(family_problem(family, DEVICE), Path(scratch)) as judge,
     ):
         yield judge
 

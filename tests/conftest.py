@@ -57,7 +57,7 @@ def _seeded(monkeypatch):
 
     torch.manual_seed(1)  # not 0, which workloads are built with
     monkeypatch.setattr(
-        "autokernel_ci.judge.bench.secrets", SimpleNamespace(randbits=random.Random(0).getrandbits)
+        "autokernel_ci.judge.site_judge.secrets", SimpleNamespace(randbits=random.Random(0).getrandbits)
     )
 
 

@@ -42,8 +42,10 @@ def _accept(project: "Project", device: str | None, report: Report) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
     from autokernel_ci.github.delivery import Delivery
     from autokernel_ci.github.maintenance import baseline_branch
+    from autokernel_ci.judge.whole_job.job_judge import open_job_judge
     from autokernel_ci.measure.card import CardWatch
-    from autokernel_ci.nightly.conclusion import Concluder, begin_night
+    from autokernel_ci.nightly.conclusion import begin_night, conclude
+    from autokernel_ci.nightly.whole_job import WholeJob
     from autokernel_ci.project.baselines import Baseline
     from autokernel_ci.project.plans import WorkloadPlan
 
@@ -52,9 +54,13 @@ def _accept(project: "Project", device: str | None, report: Report) -> None:
         fail_with("there are uncommitted changes, and a baseline is of a commit; commit or stash them first")
     with held_device(device) as chosen:
         night = begin_night(chosen, repository.head()).model_copy(update={"accept_baseline": True})
-        concluder = Concluder(project, chosen, night, CardWatch(chosen), math.inf, compares=False)
         for name in project.workload_names():
-            night = concluder.conclude(WorkloadPlan(name=name, sites=[]), {}).added_to(night)
+            with open_job_judge(project, name, chosen) as judge:
+                job, plan = (
+                    WholeJob(project, judge, math.inf, compares=False),
+                    WorkloadPlan(name=name, sites=[]),
+                )
+                night = conclude(job, night, CardWatch(chosen), plan, {}).added_to(night)
     fail_with(*night.failures, *(f"{w.name} could not be measured" for w in night.workloads if not w.figures))
     delivery = Delivery(repository, project, maintenance=[baseline_branch(repository, project, night)])
     delivery.publish_own()

@@ -10,7 +10,7 @@ from autokernel_ci.cli.running import DeviceOption, JsonOption, Report, command
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
-    from autokernel_ci.judge.bench import Verdict
+    from autokernel_ci.judge.site_judge import Verdict
 
 
 def extract(
@@ -72,10 +72,10 @@ def bench(
     """Check one kernel against the original, and time both."""
     with command(as_json) as report:
         from autokernel_ci.cli.context import find_problem, held_device
-        from autokernel_ci.judge.bench import Judge
         from autokernel_ci.judge.candidate import Candidate
         from autokernel_ci.judge.policy import check_may_run, isolation_notes
         from autokernel_ci.judge.problem import family_problem
+        from autokernel_ci.judge.site_judge import open_judge
         from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import load_project, project_if_configured
 
@@ -94,7 +94,7 @@ def bench(
                 else family_problem(family or "", chosen, backward)
             )
             card = CardWatch(chosen)
-            with Judge(problem, Path(scratch), project.visible() if project else (), timeout) as judge:
+            with open_judge(problem, Path(scratch), project.visible() if project else (), timeout) as judge:
                 verdict = judge.judge(candidate, seed=seed)
             card.sample()
         _describe(

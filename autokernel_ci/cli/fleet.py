@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -125,7 +124,8 @@ def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", devi
     from autokernel_ci.cli.context import held_device, open_repository
     from autokernel_ci.github.data_branch import DataBranch
     from autokernel_ci.nightly.fleet import with_share_of_budget
-    from autokernel_ci.nightly.turn import broken_off, take_assigned_turn
+    from autokernel_ci.nightly.fleet_steps import search_assigned
+    from autokernel_ci.nightly.turns import broken_off
     from autokernel_ci.project.config import load_project
     from autokernel_ci.search.agents import make_agent
 
@@ -137,18 +137,18 @@ def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", devi
     try:
         agent = make_agent(project, made.agent)
         with held_device(device) as chosen:
-            finished = take_assigned_turn(project, assignment, chosen, agent)
+            turn = search_assigned(project, assignment, chosen, agent)
     except CannotRun as error:
-        finished = broken_off(site, str(error))
+        turn = broken_off(site, str(error))
     finally:  # a cancelled job hands its experiments on too
         target.write_journal(site, project.scratch("sites", made.night.device, site))
-    target.write_turn(finished)
+    target.write_turn(turn)
 
 
 def _tell_turns(report: Report, made: "Plan", target: "Handoff", sites: list[str]) -> None:
     from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 
-    turns = {site: finished.turn for site in sites if (finished := target.turn(site))}
+    turns = {site: turn for site in sites if (turn := target.turn(site))}
     report.data = {"turns": [turn.model_dump() for turn in turns.values()]}
     report.lines = [f"{site}: {turn.outcome}" for site, turn in turns.items()]
     failures = [turn.failure for turn in turns.values() if turn.failure]
@@ -174,12 +174,10 @@ def verify(
     """Try the winners that arrived on the whole model, and check the merged kernels and the baseline."""
     with command(as_json) as report, failure_in_summary(report):
         from autokernel_ci.cli.context import held_device, open_repository
-        from autokernel_ci.measure.card import CardWatch
-        from autokernel_ci.nightly.conclusion import Concluder, begin_night
         from autokernel_ci.nightly.fleet import cards_for
+        from autokernel_ci.nightly.fleet_steps import verify_arrived
         from autokernel_ci.project.config import load_project
         from autokernel_ci.project.handoff import Handoff
-        from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 
         deadline = deadline_after(minutes)
         project, source, target = load_project(Path.cwd()), Handoff(folder, runner), Handoff(out, runner)
@@ -188,29 +186,9 @@ def verify(
         check_own_torch(device)
         cards = cards_for(made.night.device, device)
         with held_device(cards[0] if cards else device, deadline) as chosen:
-            here = begin_night(chosen, made.night.commit)
-            if here.device != made.night.device:
-                raise CannotRun(f"the plan is for {made.night.device}, and this runner has {here.device}")
-            night = made.night.model_copy(
-                update={"versions": here.versions, "accept_baseline": accept_baseline}
-            )
-            finished, lost = source.turns(made)
-            night = night.extended(failures=lost)
-            for index, workload in enumerate(made.workloads):
-                end = time.monotonic() + (deadline - time.monotonic()) / (len(made.workloads) - index)
-                own = {site.id: finished[site.id] for site in workload.sites if site.id in finished}
-                try:
-                    conclusion = Concluder(project, chosen, night, CardWatch(chosen), end).conclude(
-                        workload, own
-                    )
-                except CannotRun as error:
-                    night = night.extended(failures=[str(error)])
-                else:
-                    night = conclusion.added_to(night)
-                    tell_workload(report, conclusion.outcome, conclusion.cut_short or bool(lost))
-                target.write_night(night)
-        night = failed_if_nothing_tried(night, made.workloads, {s: item.turn for s, item in finished.items()})
-        target.write_night(night)
+            night, conclusions = verify_arrived(project, chosen, source, target, deadline, accept_baseline)
+        for conclusion in conclusions:
+            tell_workload(report, conclusion.outcome, conclusion.cut_short)
         report.data["proposals"] = [improvement.site for improvement in night.improvements]
         report.lines += night.notes
         fail_night(report, *night.failures)

@@ -1,7 +1,6 @@
 """`nightly` and `publish`."""
 
 import logging
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,17 +22,12 @@ from autokernel_ci.cli.running import (
     command,
     deadline_after,
 )
-from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
     from autokernel_ci.github.delivery import Delivery
-    from autokernel_ci.nightly.conclusion import Conclusion
-    from autokernel_ci.project.plans import Turn, WorkloadPlan
     from autokernel_ci.project.records import Night
 
 BRANCH_SECONDS = 6  # kept back for drawing reports and committing
-NO_CHORES = "With uncommitted changes, a night closes nothing and proposes no unbinding or baseline."
-DIRTY = "Measured with uncommitted changes, which this branch does not hold."
 log = logging.getLogger(__name__)
 
 
@@ -48,62 +42,28 @@ def nightly(
     with command(as_json) as report, failure_in_summary(report):
         from autokernel_ci.cli.context import held_device, open_repository
         from autokernel_ci.github.delivery import Delivery
-        from autokernel_ci.nightly.conclusion import begin_night
-        from autokernel_ci.nightly.night import WorkloadNight
-        from autokernel_ci.nightly.review import Reviews
+        from autokernel_ci.nightly.night import LocalNight
         from autokernel_ci.project.config import load_project
-        from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
         from autokernel_ci.search.agents import make_agent
 
         deadline = deadline_after(minutes) - BRANCH_SECONDS
         project = load_project(Path.cwd())
-        names = project.workload_names(workload)
-        repository = open_repository(project)
+        names, repository = project.workload_names(workload), open_repository(project)
         if repository.has_uncommitted_changes():
             log.warning("There are uncommitted changes. They are measured, but no branch will hold them.")
-        chosen_agent, delivery = make_agent(project, agent), Delivery(repository, project)
+        delivery = Delivery(repository, project)
+        work, nights = LocalNight(project, make_agent(project, agent), delivery), []
         report.data = {"improvements": [], "sites": [], "workloads": [], "memory": delivery.data_status}
-        nights = []
-        plans: list[WorkloadPlan] = []
-        turns: dict[str, Turn] = {}
         try:
             with held_device(device, deadline) as chosen:
-                night = begin_night(chosen, repository.head())
-                reviews = Reviews(repository, project, night.device)
-                delivery.data_branch.restore(deadline)
-                for index, name in enumerate(names):
-                    end = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
-                    work = WorkloadNight(project, name, chosen, chosen_agent, end, reviews.read)
-                    try:
-                        conclusion = work.run(night)
-                    except CannotRun as error:  # the other workloads still get their night
-                        night = night.extended(failures=[str(error)])
-                        continue
-                    _commit(conclusion, night, delivery)
-                    work.end()
-                    night = conclusion.added_to(night)
-                    plans, turns = [*plans, conclusion.plan], turns | conclusion.turns
-                    tell_workload(report, conclusion.outcome, conclusion.cut_short)
-                    if work.tampered:
-                        break
-            night = night.extended(notes=reviews.notes, obsolete=reviews.orphans)
-            night = failed_if_nothing_tried(night, plans, turns)
-            if repository.has_uncommitted_changes():
-                night = night.extended(notes=[NO_CHORES])
-            else:
-                delivery.commit_maintenance(night)
-            nights = [night]
+                nights = [work.run(names, chosen, deadline)]
         finally:  # failed ideas are worth keeping too
             delivery.save_data(nights)
+            for conclusion in work.conclusions:
+                tell_workload(report, conclusion.outcome, conclusion.cut_short)
             if not nights:
                 tell_delivery(report, delivery, nights)
         _finish(report, delivery, nights)
-
-
-def _commit(conclusion: "Conclusion", night: "Night", delivery: "Delivery") -> None:
-    dirty = [DIRTY] * delivery.repository.has_uncommitted_changes()
-    noted = [gain.model_copy(update={"notes": [*gain.notes, *dirty]}) for gain in conclusion.improvements]
-    delivery.commit(noted, night.commit)
 
 
 def _finish(report: Report, delivery: "Delivery", nights: list["Night"]) -> None:

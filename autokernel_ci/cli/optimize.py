@@ -25,12 +25,12 @@ def optimize(
         from autokernel_ci.cli.context import find_problem, held_device
         from autokernel_ci.github.data_branch import DataBranch
         from autokernel_ci.judge.policy import isolation_notes
+        from autokernel_ci.judge.site_judge import problem_pool
         from autokernel_ci.measure.card import CardWatch
-        from autokernel_ci.project.config import SCRATCH, load_project
+        from autokernel_ci.project.config import load_project
         from autokernel_ci.project.git import Repository
         from autokernel_ci.search.agents import make_agent
-        from autokernel_ci.search.hindrance import end_run, has_tried, hindrance_of
-        from autokernel_ci.search.site import CONFIRM_SECONDS, optimise_site
+        from autokernel_ci.search.site import CONFIRM_SECONDS, SiteSearch, end_run
 
         project = load_project(Path.cwd())
         deadline = deadline_after(project.config.site_minutes if minutes is None else minutes)
@@ -45,30 +45,29 @@ def optimize(
                 raise CannotRun(f"{problem.id}: {obstacle}")
             card = CardWatch(chosen)
             reserve = min(CONFIRM_SECONDS, (deadline - time.monotonic()) / 4)
-            result = optimise_site(project, problem, chosen_agent, card, deadline - reserve, deadline)
-        journal, winner = result.journal, result.winner
+            with problem_pool(problem, project.scratch("work"), project.visible()) as pool:
+                search = SiteSearch(project, problem, pool, card, chosen_agent, deadline)
+                search.run(deadline - reserve)
+                turn = search.finish()
+        journal, winner = search.journal, turn.winner
         report.data = {
             "site": problem.id,
-            "experiments": len(journal.this_run),
-            "stop_reason": result.stop_reason,
-            "stop_detail": result.stop_detail,
-            "cost": result.cost.model_dump(),
-            "speedup": winner and winner.speedup.ratio,
-            "summary": result.summary,
+            "experiments": turn.experiments,
+            "stop_reason": search.stop.reason,
+            "stop_detail": str(search.stop),
+            "cost": turn.cost and turn.cost.model_dump(),
+            "speedup": winner and winner.site_speedup.ratio,
+            "summary": search.summary,
             "results": str(journal.results),
-            "kernels": winner and str(winner.folder.parents[1]),
+            "kernels": winner and str(search.kernels_folder),
             "notes": [*card.notes(), *isolation_notes()],
         }
         report.lines = [
-            f"{problem.id}: {result.summary}",
-            f"{len(journal.this_run)} experiments, stopped by {result.stop_detail}. See {journal.results}",
+            f"{problem.id}: {search.summary}",
+            f"{turn.experiments} experiments, stopped by {search.stop}. See {journal.results}",
             *([f"Try it with autokernel_ci.apply(model, root={report.data['kernels']!r})"] if winner else []),
             *report.data["notes"],
         ]
-        scratch = project.folder / SCRATCH
-        hindrance = None if has_tried(result, scratch) else hindrance_of(result, scratch)
-        end_run(result, hindered=hindrance is not None)
-        if result.stop_reason == "agent error":
-            raise CannotRun(result.stop_detail)
-        if hindrance and hindrance.of_machine:
-            raise CannotRun(hindrance.cause)
+        end_run(journal, search.stop, turn)
+        if turn.failure:
+            raise CannotRun(turn.failure.removeprefix(f"{problem.id}: "))

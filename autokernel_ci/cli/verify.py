@@ -58,12 +58,12 @@ def _verify(
     project: "Project", name: str, device: "torch.device", kernels: Path, lines: list[str]
 ) -> dict[str, Any]:
     from autokernel_ci.judge.timing import Untimed
-    from autokernel_ci.judge.whole_job.verifier import ModelJudge
+    from autokernel_ci.judge.whole_job.job_judge import open_job_judge
     from autokernel_ci.project.formatting import duration, interval
     from autokernel_ci.project.records import UNCHECKED
     from autokernel_ci.runtime.binding import binding_files
     from autokernel_ci.runtime.store import kernel_folders
-    from autokernel_ci.sandbox.workers import Rejected
+    from autokernel_ci.sandbox.errors import Rejected
 
     result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
     if fault := _unreadable(kernels):
@@ -74,7 +74,7 @@ def _verify(
     folders = [
         *dict.fromkeys(f for path in binding_files(kernels) for f in kernel_folders(path) if f.is_dir())
     ]
-    with ModelJudge(project, name, device, folders) as judge, judge.verifier() as verifier:
+    with open_job_judge(project, name, device, folders) as judge, judge.verifier() as verifier:
         base = verifier.add("original", [])
         try:
             side = verifier.add("bound", binding_files(kernels))

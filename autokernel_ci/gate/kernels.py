@@ -17,7 +17,7 @@ from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.runtime.binding import binding_files
 from autokernel_ci.runtime.store import kernel_folders
-from autokernel_ci.sandbox.workers import Rejected
+from autokernel_ci.sandbox.errors import Rejected
 
 _FAULTS = TypeAdapter(dict[str, str | None])
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from autokernel_ci.gate.processes import Failed, Process, Side, cores, one_process, together
 from autokernel_ci.gate.rule import MIN_PAIRS, Pair, pair_figures
 from autokernel_ci.sandbox.caps import default_memory_bytes
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 
 PAIR_SECONDS = {"cuda": 0.25, "cpu": 1.2}  # of turns, after the first two of each side
 CONTEXT_BYTES = 1 << 30  # what CUDA itself takes in each process

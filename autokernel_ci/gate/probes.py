@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autokernel_ci.gate.stopwatch import Stopwatch
+from autokernel_ci.measure.step_timer import Stopwatch
 from autokernel_ci.profiling.attribution import Stack, attribute_time
 from autokernel_ci.profiling.functions import called_functions
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
@@ -132,11 +132,11 @@ def site_times(workload: Workload, kernels: Sequence[Any], stopwatch: Stopwatch)
 
 def examine(project: Project, workload: Workload, folders: Mapping[str, str]) -> dict[str, str | None]:
     # Imported here, since few runs need them and every measuring process would wait for them.
-    from autokernel_ci.judge.bench import Judge
     from autokernel_ci.judge.candidate import Candidate
     from autokernel_ci.judge.problem import site_problem
+    from autokernel_ci.judge.site_judge import open_judge
     from autokernel_ci.profiling.sites import profile_workload
-    from autokernel_ci.sandbox.workers import Rejected
+    from autokernel_ci.sandbox.errors import Rejected
 
     profile = profile_workload(workload)
     faults: dict[str, str | None] = dict.fromkeys(folders)
@@ -149,7 +149,7 @@ def examine(project: Project, workload: Workload, folders: Mapping[str, str]) ->
             binding = read_binding(folder / BINDING_FILE)
             candidate = Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
             problem = site_problem(site, profile, workload).as_bound_by(binding)
-            with Judge(problem, Path(tempfile.mkdtemp()), project.visible()) as judge:
+            with open_judge(problem, Path(tempfile.mkdtemp()), project.visible()) as judge:
                 try:
                     faults[bound] = "".join(judge.check(candidate, 1))
                 except Rejected as error:

@@ -20,8 +20,9 @@ from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.sandbox import wire
 from autokernel_ci.sandbox.advice import HiddenFiles
 from autokernel_ci.sandbox.environment import download_folders
+from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.sandbox.process import Sandbox
-from autokernel_ci.sandbox.workers import OutOfTime, how_it_ended, worker_environment
+from autokernel_ci.sandbox.workers import how_it_ended, worker_environment
 
 BUILD_SECONDS = 1800  # torch.compile of a large model
 SPARE_CORES = 8  # with this many, interpreters for a confirmation start ahead

@@ -12,7 +12,7 @@ from typing import Any
 from autokernel_ci.gate.processes import Side, together
 from autokernel_ci.gate.rule import Evidence, Pair
 from autokernel_ci.reporting.gate_report import GateComparison
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 
 log = logging.getLogger(__name__)
 

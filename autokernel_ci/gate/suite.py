@@ -11,7 +11,7 @@ from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit, Pair
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 
 NAME = "pytest-benchmark suite"
 log = logging.getLogger(__name__)

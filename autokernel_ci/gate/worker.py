@@ -18,10 +18,10 @@ import torch
 
 from autokernel_ci.gate import probes
 from autokernel_ci.gate.imports import Redirect
-from autokernel_ci.gate.stopwatch import Stopwatch
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
+from autokernel_ci.measure.step_timer import Stopwatch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
 from autokernel_ci.project.runs import replays

@@ -14,7 +14,7 @@ from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 
 LEAST_BYTES = 1 << 20  # a smaller growth in peak memory is within the allocator's rounding
 _SITE_TIMES = TypeAdapter(SiteTimes)

@@ -50,8 +50,7 @@ def _read(repository: Repository, handoff: Handoff, artifacts: Artifacts) -> Non
     if is_maintenance(f"{PREFIX}{device}/site") or device == "unbind":
         raise CannotRun(f"{device!r} is not a device")
 
-    finished, failures = handoff.turns(plan)
-    turns = {site: item.turn for site, item in finished.items()}
+    turns, failures = handoff.turns(plan)
     for site in (assignment.site for assignment in plan.assignments):
         try:
             artifacts.journals[f"{device}/{site}"] = handoff.journal(site)

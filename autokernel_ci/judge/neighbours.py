@@ -14,7 +14,7 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.timing import Timer, over
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.runtime.guard import Guard
-from autokernel_ci.sandbox.workers import OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 
 NEIGHBOUR_LOSS = 0.97
 MAX_GROWTH = 64

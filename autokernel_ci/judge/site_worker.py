@@ -15,7 +15,7 @@ import torch
 from autokernel_ci.judge.clock import Clock
 from autokernel_ci.judge.correctness.canary import Canaries, Placement
 from autokernel_ci.judge.correctness.subject import Subject, same_bits
-from autokernel_ci.judge.correctness.tamper import Misconduct, Seal
+from autokernel_ci.judge.correctness.tamper import Seal
 from autokernel_ci.judge.correctness.trials import Trial
 from autokernel_ci.judge.inspection.resources import compiled_resources
 from autokernel_ci.judge.problem import Problem
@@ -26,6 +26,8 @@ from autokernel_ci.runtime.bound import BoundKernel, RegionKernel
 from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.runtime.swap import DECLINED
 from autokernel_ci.runtime.tensors import named_tensors
+from autokernel_ci.sandbox.compiling import release_device_while_compiling
+from autokernel_ci.sandbox.errors import Misconduct
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HELD_BYTES = 1 << 23  # of results before the latest
@@ -34,6 +36,7 @@ _HELD_BYTES = 1 << 23  # of results before the latest
 class SiteWorker:
     def __init__(self, problem_file: Path, device: str, graphs: bool) -> None:
         self._device = choose_device(device)
+        release_device_while_compiling(self._device)
         self._problem = Problem.load(problem_file)
         self._problem.settings.install()
         self._subject = Subject(self._problem)
@@ -42,6 +45,7 @@ class SiteWorker:
         self._sides: dict[str, Callable[..., Any]] = {"original": self._subject.original}
         self._traced: dict[str, Callable[..., Any]] = {}  # what to compile, where that is not the side itself
         self._compiled: dict[str, Callable[..., Any]] = {}
+        self._has_compiled = False
         self._buffers: tuple[Any, Canaries, list[torch.Tensor]] | None = None
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._older: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -50,11 +54,13 @@ class SiteWorker:
         self._launches = _interpreter_launches() if self._device.type == "cpu" else []
         self._check_seal = Seal(self._subject.module).check  # bound before a candidate can replace it
 
-    def inspect(self) -> None:
-        self._check_seal(compiled=bool(self._compiled))
+    def check_process(self) -> None:
+        self._check_seal(compiled=self._has_compiled)
 
     def load(self, side: str, binding_file: Path) -> dict[str, Any]:
         """Through the same classes as `apply`."""
+        self._compiled.pop(side, None)
+        self._earlier, self._older = [], []
         kernel = self._kernels[side] = BoundKernel(binding_file, self._problem.owner, is_checked=False)
         if self._subject.module is None:
             original = self._subject.original
@@ -151,6 +157,11 @@ class SiteWorker:
             raise RuntimeError(self._kernels["candidate"].error)
         return times
 
+    def rest(self) -> None:
+        """Gives the device's memory back, while it waits for another candidate."""
+        self._clock.kept = []
+        torch.cuda.empty_cache()
+
     def count_host_time(self) -> None:
         """An eager model that is not launch-bound at its recorded size is at a smaller one."""
         self._clock.counts_host_time = self._problem.run == "eager"
@@ -204,7 +215,7 @@ class SiteWorker:
         if compiled and side not in self._compiled:
             # Inductor on a CPU takes many seconds, and calls a native kernel just as AOTAutograd does.
             quick = not self._problem.compiled and self._device.type == "cpu"
-            torch._dynamo.config.recompile_limit = 64
+            torch._dynamo.config.recompile_limit, self._has_compiled = 256, True
             self._compiled[side] = torch.compile(
                 self._traced.get(side, self._sides[side]),
                 fullgraph=side != "original",

@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +17,10 @@ from autokernel_ci.judge.correctness.trials import Trial
 from autokernel_ci.measure import stats
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.project.records import UNTIMED, Speedup
-from autokernel_ci.sandbox.workers import Rejected
+from autokernel_ci.sandbox.errors import Rejected
 
 MAX_ROUNDS = 40
+SCREENING_ROUNDS = 3
 ROUND_SECONDS = 0.015  # of each side's calls
 TOTAL_SECONDS = 3.0  # after which no more rounds start, beyond the fewest that give an interval
 PRECISION = 0.004
@@ -44,15 +46,37 @@ class Timer:
 
     def undisturbed(self, case: Case) -> float:
         """The original's best time, before the candidate is loaded."""
-        return min(self._round(["original"], self._trial(case), 5)["original"])
+        with self._worker.alone():
+            return min(self._round(["original"], self._trial(case), 5)["original"])
+
+    def glance(self, cases: Sequence[Case]) -> Speedup:
+        """For a screening: a few rounds, of which none is audited. Its interval is their range."""
+        problem, sides = self._problem, ["original", "candidate"]
+        by_device = self.graphs and problem.device.type == "cuda" and not problem.launch_bound
+        rounds = {side: [0.0] * SCREENING_ROUNDS for side in sides}
+        calls = sum(case.count for case in cases)
+        with nullcontext() if by_device else self._worker.alone():  # no compiler can slow a graph's replay
+            for case, count in zip(cases, self._repeats(cases, sides), strict=True):
+                for number in range(SCREENING_ROUNDS):
+                    for side, us in self._round(sides, self._trial(case), count).items():
+                        rounds[side][number] += statistics.median(us) * case.count / calls
+        return stats.rough_speedup(rounds["original"], rounds["candidate"])
 
     def measure(
         self, cases: Sequence[Case], sides: list[str], seconds: float = TOTAL_SECONDS
     ) -> dict[str, list[float]]:
         """For each side, one time for each round: that of a mean call over the cases."""
+        with self._worker.alone():
+            return self._measure(cases, sides, seconds)
+
+    def _repeats(self, cases: Sequence[Case], sides: list[str]) -> list[int]:
+        """For each case, how many calls of a side fill a round."""
         probes = [self._round(sides, self._trial(case), 1) for case in cases]
         slowest = [max(max(times) for times in probe.values()) for probe in probes]
-        repeats = [min(max(round(1e6 * ROUND_SECONDS / us), 1), 25) for us in slowest]
+        return [min(max(round(1e6 * ROUND_SECONDS / us), 1), 25) for us in slowest]
+
+    def _measure(self, cases: Sequence[Case], sides: list[str], seconds: float) -> dict[str, list[float]]:
+        repeats = self._repeats(cases, sides)
         calls = sum(case.count for case in cases)
         rounds: dict[str, list[float]] = {side: [] for side in sides}
         # For each case, a round at random and the round in which the candidate looks best.
@@ -100,7 +124,10 @@ class Timer:
 
     def cross_check(self, case: Case, undisturbed_us: float) -> float | None:
         """Holds the reported times to the judge's own clock. Returns the candidate's peak MiB."""
-        trial = self._trial(case)
+        with self._worker.alone():
+            return self._cross_check(self._trial(case), undisturbed_us)
+
+    def _cross_check(self, trial: Trial, undisturbed_us: float) -> float | None:
         times = self._round(["original", "candidate"], trial, 3)
         if min(times["original"]) > 1.5 * undisturbed_us:  # a busy machine would slow the judge down as well
             clock = Clock(self.examiner.oracle.subject, self.graphs)

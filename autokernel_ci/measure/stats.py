@@ -39,6 +39,16 @@ def speedup(before_us: Sequence[float], after_us: Sequence[float]) -> Speedup:
     )
 
 
+def rough_speedup(before_us: Sequence[float], after_us: Sequence[float]) -> Speedup:
+    """From too few pairs for a confidence interval: their median ratio, and its range."""
+    ratios = np.asarray(before_us) / np.asarray(after_us)
+    ratio, before = float(np.median(ratios)), statistics.median(before_us)
+    low, high = float(ratios.min()), float(ratios.max())
+    return Speedup(
+        ratio=ratio, low=low, high=high, before_us=before, after_us=before / ratio, pairs=len(ratios)
+    )
+
+
 def is_precise(result: Speedup, within: float) -> bool:
     """Whether more pairs would add little: the interval is narrow, or small beside the effect."""
     return math.log(result.high / result.low) / 2 <= max(within, abs(math.log(result.ratio)) / 8)

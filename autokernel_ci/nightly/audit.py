@@ -4,9 +4,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from autokernel_ci.judge.whole_job.verifier import ModelJudge, Side, Verifier
+from autokernel_ci.judge.whole_job.job_judge import JobJudge
+from autokernel_ci.judge.whole_job.verifier import Side, Verifier
+from autokernel_ci.measure.stopping import is_real
 from autokernel_ci.project.records import Figures, Speedup, Unbinding
-from autokernel_ci.sandbox.workers import Rejected
+from autokernel_ci.sandbox.errors import Rejected
 
 GLANCE_SECONDS = 2.0  # the fewest pairs are taken however long they take
 MOST_SECONDS = 20.0  # of timing, for one comparison
@@ -26,7 +28,7 @@ def fault_of(verifier: Verifier, side: Side) -> str:
 
 
 def without_wrong_kernels(
-    judge: ModelJudge, merged: Sequence[Path], deadline: float
+    judge: JobJudge, merged: Sequence[Path], deadline: float
 ) -> tuple[list[Path], list[Unbinding]]:
     """Adds them one by one, each time in a fresh worker, since a kernel may take its worker down."""
     with judge.verifier(deadline) as verifier:
@@ -46,14 +48,14 @@ def without_wrong_kernels(
     return sound, wrong
 
 
-def figures(judge: ModelJudge, verifier: Verifier, base: Side, seconds: float) -> Figures:
+def figures(judge: JobJudge, verifier: Verifier, base: Side, seconds: float) -> Figures:
     gain = (
         verifier.speedup(verifier.add("original", []), base, seconds).ratio if any(base.hits.values()) else 1
     )
     step_us, noise = verifier.time(base, min(seconds, GLANCE_SECONDS))
     return Figures(
         run=judge.run,
-        inputs=judge.inputs,
+        inputs=verifier.inputs(),
         step_us=step_us,
         noise=noise,
         original_us=step_us * gain,
@@ -68,7 +70,3 @@ def gain_without(
     without = verifier.add(f"without {path.parent.name}", [other for other in merged if other != path])
     gain = verifier.speedup(base, without, min(seconds, GLANCE_SECONDS))
     return verifier.speedup(base, without, seconds) if is_real(gain, margin) else gain
-
-
-def is_real(gain: Speedup, margin: float) -> bool:
-    return gain.low > 1 and gain.ratio >= margin

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autokernel_ci.judge.whole_job.verifier import ModelJudge, Side, Verifier
+from autokernel_ci.judge.whole_job.job_judge import JobJudge
+from autokernel_ci.judge.whole_job.verifier import Side, Verifier
 from autokernel_ci.nightly.audit import timing_seconds
 from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Figures, RunAdvice, Speedup
 from autokernel_ci.project.runs import Run, compiles, replays, without_graph
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.sandbox.workers import OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 
+MOST_SECONDS = 5.0  # of timing, for one way: advice needs no narrow interval
 log = logging.getLogger(__name__)
 
 
@@ -33,17 +35,17 @@ def with_compile(run: Run) -> Run:
 class OtherRuns:
     """A way that fails is left out of `speedups`, and costs nothing else."""
 
-    judge: ModelJudge
+    judge: JobJudge
     deadline: float
     waiting: list[Run] = field(default_factory=list)
     speedups: dict[Run, Speedup] = field(default_factory=dict)  # over the model as it is merged
     compile_differs: bool = False  # from eager: it is timed for comparison, but not to be recommended
 
-    def time_beside(self, verifier: Verifier, base: Side) -> None:
+    def _time_beside(self, verifier: Verifier, base: Side) -> None:
         """Stops at a way that takes the worker down, as a failed capture may."""
         while self.waiting:
             way = self.waiting.pop(0)
-            log.info('  timing run = "%s" with no kernels', way)
+            log.info('  %s: timing run = "%s" with no kernels', self.judge.name, way)
             try:
                 side = verifier.add(f"run = {way}", [], way)
                 if side.comparison.fault:
@@ -51,25 +53,31 @@ class OtherRuns:
                     if way != "compile":  # which may differ in good faith, as with dropout
                         continue
                     self.compile_differs = True
-                seconds = timing_seconds(self.deadline, len(self.waiting))
+                seconds = min(timing_seconds(self.deadline, len(self.waiting)), MOST_SECONDS)
                 self.speedups[way] = verifier.speedup(base, side, seconds)
             except Rejected as error:
                 self._give_up(way, str(error))
                 return
-            log.info("  %s: %s", way, interval(self.speedups[way]))
+            log.info('  run = "%s": %s', way, interval(self.speedups[way]))
 
-    def finish(self, merged: Sequence[Path]) -> None:
-        """Those still waiting get new workers."""
+    def measure(self, merged: Sequence[Path]) -> None:
+        """Those that are waiting, beside the model with its merged kernels."""
         with contextlib.suppress(OutOfTime, Rejected, CannotRun):
             while self.waiting:
                 with self.judge.verifier(self.deadline) as verifier:
                     base = verifier.add("base", merged)
                     if base.comparison.fault:
                         return
-                    self.time_beside(verifier, base)
+                    self._time_beside(verifier, base)
+
+    def advice(self, now: Figures | None, together: Speedup | None, margin: float) -> RunAdvice | None:
+        alike = {
+            way: gain for way, gain in self.speedups.items() if way != "compile" or not self.compile_differs
+        }
+        return advise(alike, now, together, margin) if now else None
 
     def _give_up(self, way: Run, reason: str) -> None:
-        log.info("  %s: %s", way, reason)
+        log.info('  run = "%s": %s', way, reason)
         if way == "compile":  # a graph would record the same code
             self.waiting = [other for other in self.waiting if without_graph(other) != way]
 

@@ -31,6 +31,7 @@ def make_plan(
         started = time.monotonic()
         try:
             survey = Survey(project, name, device, obstacle, read_review)
+            survey.take_profile()
         except CannotRun as error:  # the other workloads still get their night
             night = night.extended(failures=[str(error)])
             continue

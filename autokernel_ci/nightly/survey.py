@@ -3,12 +3,15 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import Problem, site_problem
+from autokernel_ci.judge.whole_job.job_judge import open_pool
 from autokernel_ci.profiling.sites import Site, profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.formatting import duration
@@ -33,7 +36,7 @@ class Review:
 
 
 class Survey:
-    """It holds the model, so let go of it before the next is built: two may not fit."""
+    """Inside a `with`, it has a pool of workers too, which warms up while the model is profiled."""
 
     def __init__(
         self,
@@ -45,13 +48,35 @@ class Survey:
     ) -> None:
         started = time.monotonic()
         log.info("%s: profiling", name)
-        self._project, self._agent_obstacle = project, obstacle
+        self.project, self._agent_obstacle, self._read_review = project, obstacle, read_review
         self._workload = load_workload(project, name, device)
         self.load_seconds = time.monotonic() - started
+
+    def __enter__(self) -> Self:
+        """On a CPU the fork server starts afterwards, as its imports would disturb the profile."""
+        is_beside = self._workload.device.type == "cuda"
+        if not is_beside:
+            self.take_profile()
+        with ExitStack() as cleanup:
+            self.pool = cleanup.enter_context(open_pool(self.project, self._workload))
+            if is_beside:
+                self.take_profile()
+            cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.pool.close()
+
+    def forget_model(self) -> None:
+        """The next step builds it again, and two may not fit."""
+        del self._workload, self._sites, self.profile, self.scheduler
+
+    def take_profile(self) -> None:
+        project, name, device = self.project, self._workload.name, self._workload.device
         self.profile = profile_workload(self._workload)
         log.info("%s: %s a step, %d sites", name, duration(self.profile.step_us), len(self.profile.sites))
         self._sites = {site.id: site for site in self.profile.sites}
-        self._review = read_review(list(self._sites))
+        self._review = self._read_review(list(self._sites))
         merged = {
             id: merged_kernel(project, self.problem(site))
             for id, site in self._sites.items()
@@ -104,12 +129,15 @@ class Survey:
     def _overlaps(self, site: str) -> list[str]:
         return sorted({other for stack in self.profile.cost if site in stack for other in stack} - {site})
 
+    def obstacle_for(self, obstacle: Obstacle, site: Site) -> str:
+        """Why an agent can do nothing at the site; empty if it can."""
+        return obstacle(site.family, self._workload.device.type, self._workload.trains, site.target.pattern)
+
     def _obstacle(self, site: Site) -> str:
-        workload = self._workload
         return (
             site.obstacle
             or self._review.blocked.get(site.id)
-            or self._agent_obstacle(site.family, workload.device.type, workload.trains, site.target.pattern)
+            or self.obstacle_for(self._agent_obstacle, site)
             or self._awaits_review(site.id)
         )
 
@@ -120,7 +148,7 @@ class Survey:
         if rivals := standing.intersection(self._overlaps(site)):
             return f"it overlaps {min(rivals)}, whose pull request is open"
         if self._review.room + len(self.obsolete) <= 0:
-            most = self._project.config.pull_requests.max_open
+            most = self.project.config.pull_requests.max_open
             return f"there is no room for another pull request (max-open = {most})"
         return ""
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from autokernel_ci.project.plans import LOST, Finished, Plan, Turn
+from autokernel_ci.project.plans import LOST, Plan, Turn
 from autokernel_ci.project.records import Improvement, Night, Record
 from autokernel_ci.project.results import format_results, parse_results
 from autokernel_ci.project.stored import dump_record, parse_record, write_whole
@@ -73,30 +73,33 @@ class Handoff:
     def journal(self, site: str) -> dict[str, bytes]:
         return self._files(f"turns/{site}/journal", JOURNAL)
 
-    def write_turn(self, finished: Finished) -> None:
+    def write_turn(self, turn: Turn) -> None:
         """After its journal. `turn.json` goes last, so that a turn is there whole or not at all."""
-        self._write(f"turns/{finished.turn.site}/kernel", finished.kernel)
-        self._write(f"turns/{finished.turn.site}", {"turn.json": dump_record(finished.turn)})
+        self._write(f"turns/{turn.site}/kernel", turn.winner.files if turn.winner else {})
+        self._write(f"turns/{turn.site}", {"turn.json": dump_record(turn)})
 
-    def turn(self, site: str) -> Finished | None:
+    def turn(self, site: str) -> Turn | None:
         turn = self._record(Turn, f"turns/{site}/turn.json")
         if turn is not None and turn.site != site:
             raise CannotRun(f"{self.folder}/turns/{site}/turn.json is for {turn.site}")
         if turn is None or turn.winner is None:
-            return Finished(turn) if turn else None
+            return turn
         results = f"turns/{site}/journal/results.tsv"
-        return Finished(
-            turn, parse_results(self._read(results), results), self._kernel(f"turns/{site}/kernel")
-        )
+        stored = {
+            "site": site,
+            "experiments": parse_results(self._read(results), results),
+            "files": self._kernel(f"turns/{site}/kernel"),
+        }
+        return turn.model_copy(update={"winner": turn.winner.model_copy(update=stored)})
 
-    def turns(self, plan: Plan) -> tuple[dict[str, Finished], list[str]]:
+    def turns(self, plan: Plan) -> tuple[dict[str, Turn], list[str]]:
         """Those that arrived whole, and what became of the others."""
         arrived, lost = {}, []
         for site in (assignment.site for assignment in plan.assignments):
             try:
-                if (finished := self.turn(site)) is None:
+                if (turn := self.turn(site)) is None:
                     raise CannotRun(LOST)
-                arrived[site] = finished
+                arrived[site] = turn
             except CannotRun as error:
                 lost.append(f"{site}: {error}")
         return arrived, lost

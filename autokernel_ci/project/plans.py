@@ -1,6 +1,6 @@
 """What one step of a night hands to the next."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field
@@ -8,16 +8,14 @@ from pydantic import Field
 from autokernel_ci.project.records import (
     Bound,
     Cost,
-    Experiment,
     Night,
     Record,
     Roofline,
     SiteOutcome,
     Slug,
-    Speedup,
+    Winner,
     WorkloadOutcome,
 )
-from autokernel_ci.runtime.kernel_file import Scalar
 
 
 class SiteFacts(Record):
@@ -35,7 +33,7 @@ class SiteFacts(Record):
     overlaps: list[str]
 
     def outcome(self, words: str, turn: "Turn | None" = None) -> SiteOutcome:
-        speedup = turn.winner.speedup if turn and turn.winner else None
+        speedup = turn.winner.site_speedup if turn and turn.winner else None
         return SiteOutcome(
             id=self.id,
             family=self.family,
@@ -88,27 +86,15 @@ class Plan(Record):
         return self.night.model_copy(update={"workloads": workloads})
 
 
-class Confirmed(Record):
-    """A kernel that won at its site twice."""
-
-    digest: str
-    backend: str
-    values: dict[str, Scalar]
-    guard: list[str]
-    speedup: Speedup
-
-
 class Turn(Record):
     """The agent's time at one site. Stored as `turn.json`."""
 
     version: Literal[1] = 1
     site: Slug
     outcome: str  # in words
-    winner: Confirmed | None = None
-    stop_reason: str = ""
+    winner: Winner | None = None
     experiments: int = 0
     cost: Cost | None = None
-    notes: list[str] = Field(default_factory=list)
     merged_fault: str | None = None  # of the site's merged kernel: empty if it passed, None with no verdict
     overturned: dict[str, str] = Field(
         default_factory=dict
@@ -120,18 +106,9 @@ class Turn(Record):
     tampered: bool = False
 
 
-@dataclass(frozen=True)
-class Finished:
-    """A turn, with its winner's files."""
-
-    turn: Turn
-    experiments: list[Experiment] = field(default_factory=list)
-    kernel: dict[str, bytes] = field(default_factory=dict)
-
-
 LOST = "its job was lost"
 NO_TIME = "time ran out before its turn"
 
 
-def words_for(site: str, plan: WorkloadPlan, turns: dict[str, Turn]) -> str:
+def words_for(site: str, plan: WorkloadPlan, turns: Mapping[str, Turn]) -> str:
     return turns[site].outcome if site in turns else plan.skipped.get(site, LOST)

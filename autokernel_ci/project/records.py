@@ -12,6 +12,7 @@ Correctness = Literal["PASS", "FAIL", "TIMEOUT", "CRASH"]
 # How a reason starts when the verdict says nothing against the kernel.
 UNTIMED = "could not be timed"
 UNCHECKED = "could not check"
+SCREENED = "screened"  # how it starts when the figures are from a screening, which is no verdict
 Bound = Literal["compute", "memory", "launch"]
 # Safe as one part of a path and of a branch name.
 Slug = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
@@ -56,6 +57,15 @@ class Experiment(Record):
     def is_untimed(self) -> bool:
         """It was right, but its times could not be trusted. Stored rows also say so as FAIL and "timing:"."""
         return self.correctness != "PASS" and self.reason.startswith((UNTIMED, "timing:"))
+
+    @property
+    def is_screening(self) -> bool:
+        return self.correctness == "PASS" and self.reason.startswith(SCREENED)
+
+    @property
+    def is_wrong(self) -> bool:
+        """A crash, or a doubt about its timing, may be the machine's doing."""
+        return self.correctness == "FAIL" and not self.has_no_verdict
 
     @property
     def has_no_verdict(self) -> bool:

@@ -1,7 +1,8 @@
-"""The program in the sandbox. It imports torch once, then forks a clean worker for each experiment."""
+"""The program in the sandbox. It imports torch once, then forks a clean worker for each request."""
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -11,50 +12,53 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from autokernel_ci.judge.correctness.tamper import Misconduct
-from autokernel_ci.judge.inspection.worker import InspectionWorker
-from autokernel_ci.judge.site_worker import SiteWorker
-from autokernel_ci.judge.whole_job.worker import ModelWorker
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.sandbox import wire
+from autokernel_ci.sandbox import compiling, wire
+from autokernel_ci.sandbox.errors import Misconduct
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
-_WORKERS = {"site": SiteWorker, "inspection": InspectionWorker, "model": ModelWorker}
 
 
 def main(control: socket.socket, setup: dict[str, Any]) -> None:
-    """For each socket that arrives, fork. On the next byte, end that worker and report how it ended."""
+    """Each request follows one byte, which for a fork carries the new worker's socket."""
     sys.path[:] = setup["path"]
     torch.set_num_threads(1)  # OpenMP threads do not survive a fork
-    for name in setup["preload"]:
-        with contextlib.suppress(Exception):  # a worker that needs the module will report it
-            importlib.import_module(name)
-    _warm_triton()
-    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # tvm-ffi's handler spends seconds on a backtrace
+    _preload(setup["preload"])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a segfault is reported at once, not after a dump
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_DUMPABLE, 0)  # a worker cannot reach into this process, and so into later workers
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        pid = os.fork()
-        if pid == 0:
-            control.close()
-            _prctl(_PR_SET_DUMPABLE, 1)
-            serve(socket.socket(fileno=descriptors[0]))
-        os.close(descriptors[0])
-        control.recv(1)
-        control.sendall(b"%4d" % _end(pid))
+    workers: set[int] = set()
+    wire.send_reply(control, "ready")
+    while (message := socket.recv_fds(control, 1, 1))[0]:
+        result = None
+        match wire.receive_request(control):
+            case ("fork",):
+                workers.add(result := _fork(control, message[1][0]))
+            case ("signal", number, spared):
+                for pid in workers - {spared}:
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, number)
+            case ("end", pid):
+                workers.remove(pid)
+                result = _end(pid, workers)
+        wire.send_reply(control, result)
 
 
-def _warm_triton() -> None:
-    """Triton hashes its own library before the first compilation, which takes about a second."""
+def _preload(modules: Sequence[str]) -> None:
+    for name in modules:
+        with contextlib.suppress(Exception, SystemExit):  # a worker that needs the module will report it
+            importlib.import_module(name)
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         with contextlib.suppress(ImportError, AttributeError):
-            importlib.import_module("triton.runtime.cache").triton_key()
+            importlib.import_module("triton.runtime.cache").triton_key()  # a second of hashing
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # tvm-ffi's handler spends seconds on a backtrace
+    gc.freeze()  # collections in a worker then neither walk nor copy the imported modules
 
 
 def _prctl(option: int, value: int) -> None:
@@ -62,32 +66,51 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _end(pid: int) -> int:
+def _fork(control: socket.socket, descriptor: int) -> int:
+    if (pid := os.fork()) == 0:
+        control.close()
+        os.setpgid(0, 0)  # its compilers are then paused with it
+        _prctl(_PR_SET_DUMPABLE, 1)
+        _serve(socket.socket(fileno=descriptor))
+    os.close(descriptor)
+    return pid
+
+
+def _end(pid: int, others: set[int]) -> int:
     """Kill the worker and all that it left behind. Returns its exit status."""
     os.kill(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    while orphans := [
-        int(n) for path in Path("/proc/self/task").glob("*/children") for n in path.read_text().split()
-    ]:
+    while orphans := _children() - others:
         for orphan in orphans:
             os.kill(orphan, signal.SIGKILL)
             os.waitpid(orphan, 0)
     return status
 
 
-def serve(channel: socket.socket) -> NoReturn:
-    """The first request builds the worker, by its kind or as "module:Class". Later ones call its methods."""
+def _children() -> set[int]:
+    return {
+        int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()
+    }
+
+
+def _serve(channel: socket.socket) -> NoReturn:
+    """The first request builds the worker, named as "module:Class". Later ones call its methods.
+
+    If it has a `check_process` method, that runs after each call.
+    """
     status, worker = 0, None
+    compiling.connect(channel)
     try:
         while True:
             name, args = wire.receive_request(channel)
             try:
                 if worker is None:
-                    worker, reply = (_WORKERS.get(name) or pkgutil.resolve_name(name))(*args), None
-                    inspect = worker.inspect  # bound before a candidate can replace it
+                    worker, reply = pkgutil.resolve_name(name)(*args), None
+                    # Bound before a candidate can replace it.
+                    check: Callable[[], None] = getattr(worker, "check_process", lambda: None)
                 else:
                     reply = getattr(worker, name)(*args)
-                    inspect()
+                    check()
                 wire.send_reply(channel, {"result": reply})
             except Misconduct as error:
                 wire.send_reply(channel, {"misconduct": str(error)})

@@ -167,6 +167,7 @@ class Sandbox:
 
         self.files = keeper.files
         self._keeper, self._lifeline, self._pipe = keeper.process, keeper.lifeline, keeper.output
+        self._family = boot.Family(self._keeper.pid)
         self._lock = threading.RLock()  # a signal handler may call kill() during output()
         self._tail = bytearray()
         self._written = 0
@@ -210,6 +211,13 @@ class Sandbox:
         self._tell_keeper_to_stop()
         self._watchdog.join(3)  # a driver may take a moment to free a killed process's GPU memory
         self.wait(0.5)
+
+    def signal(self, number: int) -> None:
+        """To every process in the box. Its keeper stays awake, to end them if this process dies."""
+        if self._keeper.poll() is None:
+            for pid in self._family.poll():
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
 
     def output(self) -> str:
         """The tail of stdout and stderr since the last call."""

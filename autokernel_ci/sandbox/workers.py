@@ -1,79 +1,168 @@
-"""The judge's side of its workers: starts them in the sandbox, calls them, and kills them."""
+"""The trusted side of a sandbox: starts its fork server, and calls and ends the workers in it."""
 
-import contextlib
 import json
+import math
 import os
+import select
 import shutil
 import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from autokernel_ci.project.accesses import IN_WORKER
-from autokernel_ci.project.records import Correctness
-from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.sandbox import wire
 from autokernel_ci.sandbox.advice import HiddenFiles
+from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.environment import download_folders
+from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 from autokernel_ci.sandbox.process import Sandbox
 from autokernel_ci.sandbox.redaction import redact
 
 START_SECONDS = 600  # for the user's own imports and model, before any candidate runs
+CONTROL_SECONDS = 30  # a driver may take a while to free a killed worker's memory
 COMPILER_MODULES = ["torch._inductor.compile_fx", "torch._inductor.lowering"]  # seconds for each worker
 
 
-class Rejected(Exception):
-    """The end of a candidate, with the reason."""
+class Host:
+    """What the sandboxes of one run share: the queue for the device, and the cores beside it."""
 
-    def __init__(self, correctness: Correctness, reason: str, kind: str = "") -> None:
-        super().__init__(redact(reason))
-        self.correctness: Correctness = correctness
-        self.kind = kind  # the class of the exception in the worker, if there was one
+    def __init__(self, queue: DeviceQueue | None = None) -> None:
+        self.queue = queue or DeviceQueue()
+        self.servers: list[ForkServer] = []
+        self.is_closed = False
+        self._pauses: tuple[float, float | None] = (
+            0.0,
+            None,
+        )  # the seconds of past ones; the start of this one
 
+    def close(self) -> None:
+        self.is_closed = True
+        for server in self.servers:
+            server.close()
 
-class NoWorker(CannotRun):
-    """No worker could start, which no candidate is to blame for."""
+    def running_time(self) -> float:
+        """A clock that stands still during a pause, for the time limits of the workers that are paused."""
+        past, since = self._pauses
+        return (time.monotonic() if since is None else since) - past
 
+    def pause_all_but(self, worker: "Worker") -> None:
+        self._pauses = self._pauses[0], time.monotonic()
+        for server in self.servers:
+            server.signal(signal.SIGSTOP, worker)
 
-class OutOfTime(Exception):
-    """The time box closed. This says nothing about the candidate."""
+    def resume_all(self, worker: "Worker") -> None:
+        past, since = self._pauses
+        if since is not None:
+            self._pauses = past + time.monotonic() - since, None
+            for server in self.servers:
+                server.signal(signal.SIGCONT, worker)
 
 
 class Worker:
-    def __init__(self, server: "Server", channel: socket.socket, deadline: float) -> None:
-        self.server, self._channel, self._deadline = server, channel, deadline
+    """A process that was forked for one purpose. Its methods are called by name."""
+
+    def __init__(self, server: "ForkServer", channel: socket.socket, pid: int, deadline: float) -> None:
+        self.server, self.pid, self.deadline = server, pid, deadline
+        self.box, self._channel, self._host = server.box, channel, server.host
+        self._is_alone = self._has_ended = False
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
 
     def call(self, name: str, *args: Any, seconds: float | None = None) -> Any:
         seconds = seconds or self.server.patience
-        limit = time.monotonic() + seconds
+        if self.server.is_closed:
+            raise OutOfTime
         try:
             self._channel.settimeout(seconds)
             wire.send_request(self._channel, (name, args))
-            reply = wire.receive_reply(self._channel, min(limit, self._deadline))
+            reply = self._reply(time.monotonic() + seconds)
             if "misconduct" in reply:
                 raise Rejected("FAIL", str(reply["misconduct"]))
             if "raised" in reply:
                 raise Rejected("CRASH", self.server.hidden.explain(str(reply["raised"])), str(reply["kind"]))
             return reply["result"]
         except TimeoutError:
-            if self._deadline < limit:
+            if time.monotonic() >= self.deadline:
                 raise OutOfTime from None
             raise Rejected("TIMEOUT", f"it gave no answer within {seconds:g} s") from None
         except (EOFError, OSError):
-            raise Rejected("CRASH", self.server.cause_of_death()) from None
+            if self.server.is_closed:
+                raise OutOfTime from None
+            raise Rejected("CRASH", self._cause_of_death()) from None
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             raise Rejected("CRASH", f"the worker sent something that is no reply ({error})") from None
 
+    @property
+    def is_waiting(self) -> bool:
+        """For its next call. One that has died, with its sandbox or alone, has closed its channel."""
+        return not (self._has_ended or _readable(self._channel, 0))
 
-class Server:
-    """One sandbox with compile caches of its own. It starts at once, so that imports run ahead."""
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Pauses every other process of the run, so that a timing has the host to itself too."""
+        self._is_alone = True
+        self._host.pause_all_but(self)
+        try:
+            yield
+        finally:
+            self._is_alone = False
+            self._host.resume_all(self)
+
+    def end(self) -> int | None:
+        """Kills it, with all that it started. Returns its exit status, if that can be had."""
+        if self._has_ended:
+            return None
+        self._has_ended = True
+        try:
+            return self.server.end(self)
+        finally:
+            self._channel.close()
+
+    def _reply(self, limit: float) -> Any:
+        """While the worker says that it compiles, another thread has the device."""
+        while "wants_device" in (reply := wire.receive_reply(self._channel, min(limit, self.deadline))):
+            if reply["wants_device"]:
+                wire.send_request(self._channel, None)
+                continue
+            self._host.resume_all(self)
+            seconds = limit - time.monotonic()
+            with self._host.queue.released():
+                seconds = self._wait_for_message(seconds)
+            limit = time.monotonic() + seconds
+            if self._is_alone:
+                self._host.pause_all_but(self)
+        return reply
+
+    def _wait_for_message(self, seconds: float) -> float:
+        """Returns how many of these seconds are left."""
+        end = self._host.running_time() + seconds
+        while not _readable(self._channel, min(time.monotonic() + 1, self.deadline)):
+            if self._host.running_time() >= end or time.monotonic() >= self.deadline:
+                raise TimeoutError
+        return end - self._host.running_time()
+
+    def _cause_of_death(self) -> str:
+        how = how_it_ended(self.end())
+        lines = [line for line in self.server.output().splitlines() if not line.startswith("frame #")]
+        last_words = "\n".join(lines)[-600:].strip()
+        return self.box.violation() or f"the worker {how}" + (f": {last_words}" if last_words else "")
+
+
+class ForkServer:
+    """One sandbox with compile caches of its own. It starts at once, so that its imports run ahead."""
 
     def __init__(
         self,
@@ -84,111 +173,129 @@ class Server:
         patience: float = 60,
         launcher: Sequence[str] = (),
         env: Mapping[str, str] = {},
+        host: Host | None = None,
     ) -> None:
-        self.patience = patience
-        self._folder, self._device, self._launcher, self._env = folder, device, launcher, env
+        self.patience, self.host, self.is_closed = patience, host or Host(), False
+        if self.host.is_closed:
+            raise OutOfTime
+        self._launcher, self._env = launcher, worker_environment(device) | dict(env)
         self._read_only = [path for path in (folder, *read_only, *download_folders()) if path.exists()]
         self._preload = ["triton", "triton.language", "torch._dynamo", "tvm_ffi", *preload]
-        self._scratch = Path(tempfile.mkdtemp(prefix="box-", dir=folder))
-        self._busy, self._output = False, ""
-        self._checked: set[Path] = set()
+        self._scratch = Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder))
+        self._lock = threading.RLock()
+        self._has_served = False
         self._start()
+        self.host.servers.append(self)
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
+        self._is_ready, self._output = False, ""
         setup = json.dumps({"path": [os.path.abspath(entry) for entry in sys.path], "preload": self._preload})
         argv = [sys.executable, "-P", "-m", "autokernel_ci.sandbox.fork_server", str(theirs.fileno()), setup]
         in_project = any(Path.cwd().is_relative_to(path) for path in self._read_only)
-        cwd = Path.cwd() if in_project else self._scratch
         with theirs:
-            self._box = Sandbox(
+            self.box = Sandbox(
                 [*self._launcher, *argv],
-                cwd=cwd,
+                cwd=Path.cwd() if in_project else self._scratch,
                 scratch=self._scratch,
                 read_only=self._read_only,
-                env=worker_environment(self._device) | dict(self._env),
+                env=self._env,
                 pass_fds=[theirs.fileno()],
             )
-        self.hidden = HiddenFiles(self._box.files, Path.cwd())
+        self.hidden = HiddenFiles(self.box.files, Path.cwd())
         self.hidden.warn()
 
-    @contextmanager
-    def worker(self, kind: str, *args: Any, deadline: float) -> Iterator[Worker]:
-        """A fresh process that no candidate has touched, killed on the way out."""
-        self._check_staged({arg for arg in args if isinstance(arg, Path)})
+    def worker(self, kind: Callable[..., object] | str, *args: Any, deadline: float = math.inf) -> Worker:
+        """A fresh process that no candidate has touched, holding `kind(*args)`. The caller must end it."""
+        name = kind if isinstance(kind, str) else f"{kind.__module__}:{kind.__qualname__}"
+        box = self._running_box(deadline)
         try:
-            yield self._fork(kind, args, deadline)
-        except (OutOfTime, KeyboardInterrupt):
-            self._box.kill()
-            raise
-        finally:
-            self._end_worker()
-
-    def _check_staged(self, files: set[Path]) -> None:
-        """A site's module is copied to the worker with its attributes, and a candidate can read those."""
-        for file in files - self._checked:
-            if held := self.hidden.held_in(file):
-                raise NoWorker(
-                    "the module holds text from a hidden file, which a candidate could read. "
-                    f"Keep secrets out of the module's attributes. {self.hidden.advice(held)}"
-                )
-        self._checked |= files
-
-    def _fork(self, kind: str, args: tuple[Any, ...], deadline: float) -> Worker:
-        if time.monotonic() >= deadline:
-            raise OutOfTime
-        if self._box.returncode is not None:
-            self._control.close()
-            self._start()
-        self._box.output()
-        self._output = ""
-        self._channel, theirs = socket.socketpair()
-        self._busy = True
-        with theirs, contextlib.suppress(OSError):  # if the server is gone, the first call says why
-            socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-        worker = Worker(self, self._channel, deadline)
-        try:
-            worker.call(kind, *args, seconds=START_SECONDS)
+            with ExitStack() as cleanup:
+                worker = cleanup.enter_context(self._fork(deadline))
+                worker.call(name, *args, seconds=START_SECONDS)
+                cleanup.pop_all()
         except Rejected as error:
-            if not self._preload:
-                raise NoWorker(
-                    f"the worker could not start: {self.hidden.explain_workload(str(error))}"
-                ) from None
-            self._end_worker()  # an import may have started CUDA, which no forked process can then use
-            self._box.kill()
-            self._preload = []
-            return self._fork(kind, args, deadline)
+            if box is self.box:
+                if self._has_served or not self._preload:
+                    cause = self.hidden.explain_workload(str(error))
+                    raise NoWorker(f"the worker could not start: {cause}") from None
+                self._preload = []  # an import may have started CUDA, which no forked process can then use
+                box.kill()
+            return self.worker(kind, *args, deadline=deadline)
+        self._has_served = True
         return worker
 
-    def _end_worker(self) -> int | None:
-        if not self._busy:
-            return None
-        self._busy = False
-        try:
-            self._control.settimeout(5)
-            self._control.sendall(b"e")
-            return int(self._control.recv(4))
-        except (OSError, ValueError):
-            self._box.kill()
-            return None
-        finally:
-            self._channel.close()
+    def _running_box(self, deadline: float) -> Sandbox:
+        """Starts it again if it has died, and waits for its imports."""
+        if self.is_closed or time.monotonic() >= deadline:
+            raise OutOfTime
+        with self._lock:
+            if self.box.returncode is not None:
+                self._control.close()
+                self._start()
+            box, control = self.box, self._control
+        if not self._is_ready:
+            end = min(deadline, time.monotonic() + START_SECONDS)
+            with self.host.queue.released(), suppress(ValueError):  # another thread may close the socket
+                while not (self._is_ready or self.is_closed or time.monotonic() >= end):
+                    if _readable(control, min(time.monotonic() + 0.1, end)):
+                        break
+        return box if box is self.box and not self.is_closed else self._running_box(deadline)
 
-    def cause_of_death(self) -> str:
-        how = how_it_ended(self._end_worker())
-        lines = [line for line in self.output().splitlines() if not line.startswith("frame #")]
-        last_words = "\n".join(lines)[-600:].strip()
-        return self._box.violation() or f"the worker {how}" + (f": {last_words}" if last_words else "")
+    def _fork(self, deadline: float) -> Worker:
+        if time.monotonic() >= deadline:
+            raise OutOfTime
+        self.box.output()
+        self._output = ""
+        channel, theirs = socket.socketpair()
+        with theirs:  # if the server is gone, the first call says why
+            return Worker(self, channel, self._ask(("fork",), [theirs.fileno()]) or 0, deadline)
+
+    def _ask(self, request: tuple[Any, ...], descriptors: Sequence[int] = ()) -> int | None:
+        with self._lock:
+            try:
+                if not self._is_ready:
+                    self._is_ready = bool(
+                        wire.receive_reply(self._control, time.monotonic() + CONTROL_SECONDS)
+                    )
+                socket.send_fds(self._control, [b"r"], descriptors)
+                wire.send_request(self._control, request)
+                answer = wire.receive_reply(self._control, time.monotonic() + CONTROL_SECONDS)
+                return None if answer is None else int(answer)
+            except (OSError, EOFError, ValueError, TypeError):
+                self.box.kill()
+                return None
+
+    def end(self, worker: Worker) -> int | None:
+        is_alive = worker.box is self.box and worker.pid and not self.is_closed
+        return self._ask(("end", worker.pid)) if is_alive else None
+
+    def signal(self, number: signal.Signals, spared: Worker) -> None:
+        """To each process in the sandbox. The spared worker and its own server go on."""
+        if spared.box is not self.box:
+            self.box.signal(number)
+        elif not self.is_closed:
+            self._ask(("signal", number, spared.pid))
 
     def output(self) -> str:
-        """The end of what the latest worker has printed."""
-        self._output += self._box.output()
+        """The end of what has been printed since the latest worker started."""
+        self._output += self.box.output()
         return redact(self._output)
 
     def close(self) -> None:
-        self._box.kill()
-        self._control.close()
+        """A call that another thread has under way raises OutOfTime."""
+        self.is_closed = True
+        self.box.kill()
+        self.host.servers = [server for server in self.host.servers if server is not self]
+        with self._lock:
+            self._control.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _readable(channel: socket.socket, deadline: float) -> bool:
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    return bool(poller.poll(1e3 * min(max(deadline - time.monotonic(), 0), 1e6)))
 
 
 def worker_environment(device: torch.device) -> dict[str, str]:

@@ -10,8 +10,8 @@ from autokernel_ci.project.disk import full_disk
 from autokernel_ci.project.records import Experiment
 from autokernel_ci.runtime.compilers import BuildError, find_cxx
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.search.loop import IDEA
-from autokernel_ci.search.site import SiteResult, is_wrong
+from autokernel_ci.search.journal import Journal
+from autokernel_ci.search.loop import IDEA, Stop
 
 RAN_ITS_COURSE = ("exhausted", "plateau", "ceiling", "finished")
 PROBE_SECONDS = 30
@@ -25,37 +25,29 @@ class Hindrance:
     of_machine: bool = False  # a fault to mend, even in a night that got on at other sites
 
 
-def has_tried(result: SiteResult, scratch: Path) -> bool:
+def has_tried(journal: Journal, scratch: Path) -> bool:
     """Whether a kernel got a verdict on its merits in this turn."""
-    return result.winner is not None or any(_counts(row, scratch) for row in _new(result.journal.this_run))
+    return any(_counts(row, scratch) for row in _new(journal.this_run))
 
 
-def hindrance_of(result: SiteResult, scratch: Path) -> Hindrance | None:
+def hindrance_of(journal: Journal, stop: Stop, scratch: Path) -> Hindrance | None:
     """Of a turn that has tried nothing. None if it had nothing to try."""
-    if fault := _first_fault(result.journal.this_run, scratch):
+    if fault := _first_fault(journal.this_run, scratch):
         return fault
-    failed = _new(result.journal.this_run)
-    if not failed and result.stop_reason in RAN_ITS_COURSE:  # its candidates were judged on earlier nights
-        failed = _new(result.journal.rows[1:])
+    failed = _new(journal.this_run)
+    if not failed and stop.reason in RAN_ITS_COURSE:  # its candidates were judged on earlier nights
+        failed = _new(journal.rows[1:])
         if not failed or any(_counts(row, scratch) for row in failed):
             return None
         if fault := _first_fault(failed, scratch):
             return fault
-    if result.stop_reason == "refusal":
-        return Hindrance(f"the model refused the request ({result.stop_detail})")
-    if failed and result.stop_reason in (*RAN_ITS_COURSE, "time"):
+    if stop.reason == "refusal":
+        return Hindrance(f"the model refused the request ({stop})")
+    if failed and stop.reason in (*RAN_ITS_COURSE, "time"):
         return Hindrance(f"no kernel could be checked and timed: {failed[-1].reason}")
-    if result.stop_reason == "time":
+    if stop.reason == "time":
         return Hindrance("time ran out before an experiment was finished; raise --minutes or site-minutes")
-    return Hindrance(result.stop_detail)
-
-
-def end_run(result: SiteResult, hindered: bool) -> None:
-    """A hindered turn is no stall, so it does not shorten the site's later turns."""
-    if hindered:
-        result.journal.end_run(stalled=None)
-    else:
-        result.end()
+    return Hindrance(str(stop))
 
 
 def _new(rows: Sequence[Experiment]) -> list[Experiment]:
@@ -64,7 +56,7 @@ def _new(rows: Sequence[Experiment]) -> list[Experiment]:
 
 def _counts(row: Experiment, scratch: Path) -> bool:
     """A starter is known to run, so its crash is never a result. The crash of an agent's kernel can be."""
-    if row.speedup_vs_pytorch is not None or is_wrong(row):
+    if row.speedup_vs_pytorch is not None or row.is_wrong:
         return True
     return row.tag == IDEA and not row.has_no_verdict and not _machine_fault(row, scratch)
 

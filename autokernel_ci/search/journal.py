@@ -19,7 +19,7 @@ VERSION = 1
 
 
 class Journal:
-    """`results.tsv`, the candidates that were kept, and where the current run began.
+    """`results.tsv`, the candidates that were kept or led a screening, and where the current run began.
 
     The folder is read once. After that it is only written, so an edit to it changes no verdict.
     """
@@ -48,12 +48,13 @@ class Journal:
         self.rows = read_results(self.results) if self.results.exists() else []
         self._run_start: int = run_start if same and isinstance(run_start, int) else len(self.rows)
         self._candidates: dict[str, Candidate] = {}
-        for digest in {row.candidate for row in self.rows if row.kept}:
+        for digest in {row.candidate for row in self.rows if row.kept or row.is_screening}:
             with contextlib.suppress(CannotRun, OSError, ValueError, TypeError):
                 values = json.loads((self._kept(digest) / "values.json").read_bytes())
                 candidate = Candidate.read(self._kept(digest) / KERNEL_FILE).with_values(values)
                 if candidate.digest == digest:
                     self._candidates[digest] = candidate
+        self._stored = set(self._candidates)
         self._write_state(self._run_start)
 
     @property
@@ -77,10 +78,29 @@ class Journal:
     def best(self) -> Candidate | None:
         return self._candidates[row.candidate] if (row := self.best_row) else None
 
+    @property
+    def challenger(self) -> Experiment | None:
+        """The fastest candidate that has only been screened, if it looks faster than the best."""
+        latest = {row.candidate: row for row in self.rows[1:] if not row.is_untimed}
+        to_beat = _speedup(best) if (best := self.best_row) else 1
+        rows = (row for row in latest.values() if row.is_screening and row.candidate in self._candidates)
+        return max((row for row in rows if _speedup(row) > to_beat), key=_speedup, default=None)
+
+    def candidate(self, row: Experiment) -> Candidate:
+        return self._candidates[row.candidate]
+
+    def remember(self, row: Experiment, candidate: Candidate) -> None:
+        """One that is kept, or that leads the screening, goes to disk too."""
+        if row.kept or row.is_screening:
+            leader = self.challenger or self.best_row
+            is_ahead = row.kept or _speedup(row) > (_speedup(leader) if leader else 1)
+            if is_ahead and row.candidate not in self._stored:
+                self._write_kept(row.candidate, candidate)
+            self._candidates.setdefault(row.candidate, candidate)
+
     def add(self, row: Experiment, candidate: Candidate | None = None) -> None:
-        if row.kept and candidate is not None and row.candidate not in self._candidates:
-            self._write_kept(row.candidate, candidate)
-            self._candidates[row.candidate] = candidate
+        if candidate is not None:
+            self.remember(row, candidate)
         write_results(self.results, [*self.rows, row])
         self.rows.append(row)
 
@@ -91,8 +111,8 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
         write_results(self.results, self.rows)
         self._write_state(self._run_start)
-        for digest, candidate in self._candidates.items():
-            self._write_kept(digest, candidate)
+        for digest in self._stored:
+            self._write_kept(digest, self._candidates[digest])
 
     @property
     def time_share(self) -> float:
@@ -113,7 +133,12 @@ class Journal:
         for stale in ("new", digest):
             shutil.rmtree(self._kept(stale), ignore_errors=True)
         write_folder(self._kept("new"), files).rename(self._kept(digest))
+        self._stored.add(digest)
 
     def _write_state(self, run_start: int | None) -> None:
         state = {"version": VERSION, "key": self._key, "run_start": run_start, "stalls": self._stalls}
         write_whole(self.folder / "state.json", json.dumps(state).encode())
+
+
+def _speedup(row: Experiment) -> float:
+    return row.speedup_vs_pytorch or 0.0

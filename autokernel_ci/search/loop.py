@@ -1,26 +1,34 @@
-"""The experiment loop at one site: judge, keep or revert, write the row, and know when to stop."""
+"""The experiment loop at one site: screen or judge, keep or revert, write the row, and know when to stop.
 
+A screening only ranks candidates. Nothing is kept before the judge's verdict.
+"""
+
+import functools
 import itertools
 import logging
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from autokernel_ci.judge.bench import Judge, Verdict
 from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.site_judge import Judge, Verdict
 from autokernel_ci.measure.card import CardWatch
-from autokernel_ci.project.formatting import duration, interval
+from autokernel_ci.project.formatting import duration, interval, times
 from autokernel_ci.project.records import Cost, Experiment, Speedup
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.device_queue import LATER
+from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.journal import Journal
 
 MIN_GAIN = 1.01  # over the best so far, with an interval that excludes 1
 NEAR_CEILING = 90.0  # percent
 PAST_CEILING = 125.0  # an original this fast shows that the ceiling was measured on a busy machine
-PLATEAU = 8  # tunings in a row that keep nothing
-HOPELESS = 3  # the same, when the best of them is far behind the original
-FAR_BEHIND = 0.85
+PLATEAU = 8  # the fewest configurations of a kernel in a row that must bring nothing before its tuning ends
+LONGEST_PLATEAU = 48
+WORTH_A_SCREENING = 0.001  # of a step: each such share that is left to gain lengthens the plateau by one
+FAR_BEHIND = 0.85  # a kernel this far behind the best gets the shortest plateau
+FINALISTS = 3  # screened candidates that may fail the judge before the site is given up
 IDEAS_PLATEAU = 12  # new kernels in a row that keep nothing
 OWED_SECONDS = 60.0  # that an experiment which is owed may take, even past the deadline
 IDEA = "agent"  # the tag of a kernel that an agent wrote
@@ -50,6 +58,14 @@ class Tampered(Stop):
         super().__init__("agent error", detail)
 
 
+@dataclass(frozen=True)
+class Attempt:
+    candidate: Candidate
+    tag: str
+    description: str
+    is_owed: bool = False  # a kernel at its defaults goes first, and in spite of the limits
+
+
 @dataclass
 class Loop:
     judge: Judge
@@ -60,6 +76,8 @@ class Loop:
     last_start: float = math.inf  # a softer deadline: an experiment under way may finish
     confirm_by: float = math.inf
     owed_by: float = -math.inf  # how far past the deadline an experiment that is owed may run
+    potential: float = 1.0  # the share of the step that would go if the site ran at the device's ceiling
+    has_tuned_starters: bool = False
 
     def begin(self) -> None:
         if not self.journal.rows:
@@ -69,51 +87,86 @@ class Loop:
                 raise Stop("time") from None
             row = self._row("baseline", "the original", Verdict("PASS", "", 0), latency, 1.0)
             self.journal.add(row.model_copy(update={"seed": None}))
-            log.info("  the original takes %s, %.0f%% of the ceiling", duration(latency), row.pct_peak)
+            self.log(f"the original takes {duration(latency)}, {row.pct_peak:.0f}% of the ceiling")
             if (row.pct_peak or 0) >= PAST_CEILING:
                 advice = " Try OMP_NUM_THREADS=1." * (self.judge.problem.device.type == "cpu")
                 log.warning("  The machine was busy during the profile, so its ranking may be off.%s", advice)
 
+    def log(self, text: str) -> None:
+        log.info("  %s: %s", self.judge.problem.id, text)
+
+    def screen(self, attempts: Sequence[Attempt]) -> list[Experiment | None]:
+        """Side by side. Each gets its row, or None if it cannot fit the device."""
+        queue = self.judge.slots.queue
+        return queue.results([queue.start(functools.partial(self._screen, one), LATER) for one in attempts])
+
+    def _screen(self, attempt: Attempt) -> Experiment | None:
+        candidate = attempt.candidate
+        if row := self.earlier(candidate, or_screening=True):
+            self.journal.remember(row, candidate)
+            return row
+        # Every site's starters go before any tuning, and within each the site with the most to gain.
+        with self.judge.screening_slot(-(attempt.is_owed + self.gain_left())):
+            deadline = self._deadline_for(attempt)
+            try:
+                verdict = self.judge.screen(candidate, deadline)
+            except OutOfTime:
+                raise Stop("time") from None
+        return self._noted(attempt, verdict, "the original")
+
     def experiment(
         self, candidate: Candidate, tag: str, description: str, owed: bool = False
     ) -> Experiment | None:
-        """Its row, or None if it cannot fit the device. What was judged before is not judged again.
-
-        One that is `owed` runs in spite of a plateau, the ceiling and, until `owed_by`, the deadline.
-        """
-        best = self.journal.best
+        """Its row, or None if it cannot fit the device. What was judged before is not judged again."""
         if row := self.earlier(candidate):
             return row
-        deadline = self.deadline
-        if owed:
-            deadline = max(deadline, min(time.monotonic() + OWED_SECONDS, self.owed_by))
-            if time.monotonic() >= deadline:
-                raise Stop("time")
-        else:
-            self.check_limits(tag)
+        attempt, best = Attempt(candidate, tag, description, owed), self.journal.best
         try:
-            verdict = self.judge.judge(candidate, best, deadline)
+            verdict = self.judge.judge(candidate, best, self._deadline_for(attempt))
         except OutOfTime:
             raise Stop("time") from None
-        self.card.sample()
-        if not verdict.fits:
-            log.info("  skipped, as it cannot fit the device: %s", description)
-            return None
-        return self.record(
-            candidate, tag, description, verdict, "the best so far" if best else "the original"
-        )
+        return self._noted(attempt, verdict, "the best so far" if best else "the original")
 
-    def earlier(self, candidate: Candidate) -> Experiment | None:
+    def judge_challengers(self) -> None:
+        """Gives the judge's verdict to the best screened candidate, and to the next if that one is wrong."""
+        for _ in range(FINALISTS):
+            if (row := self.journal.challenger) is None:
+                return
+            verdict = self.experiment(
+                self.journal.candidate(row), row.tag, f"{row.description}, judged", True
+            )
+            if verdict is None or verdict.correctness == "PASS":
+                return
+
+    def _deadline_for(self, attempt: Attempt) -> float:
+        """Raises Stop if it may not start."""
+        if not attempt.is_owed:
+            self.check_limits(attempt.tag)
+            return self.deadline
+        deadline = max(self.deadline, min(time.monotonic() + OWED_SECONDS, self.owed_by))
+        if time.monotonic() >= deadline:
+            raise Stop("time")
+        return deadline
+
+    def _noted(self, attempt: Attempt, verdict: Verdict, rival: str) -> Experiment | None:
+        self.card.sample()
+        if verdict.fits:
+            return self.record(attempt.candidate, attempt.tag, attempt.description, verdict, rival)
+        self.log(f"skipped, as it cannot fit the device: {attempt.description}")
+        return None
+
+    def earlier(self, candidate: Candidate, or_screening: bool = False) -> Experiment | None:
         """Its last verdict, if that stands."""
         digest = candidate.digest
         row = next((row for row in reversed(self.journal.rows) if row.candidate == digest), None)
-        if row is None or row.is_untimed:
+        if row is None or row.is_untimed or (row.is_screening and not or_screening):
             return None
         if row in self.journal.this_run:
             return row
         # On an earlier night, a kernel may have lacked its compiler, or noise may have hidden a gain.
         crashed = row.correctness in ("CRASH", "TIMEOUT")
         unlucky = self.journal.best_row is None and (row.speedup_vs_pytorch or 0) >= MIN_GAIN
+        unlucky &= not row.is_screening
         accused = row.tag == "merged" and row.correctness != "PASS"
         return None if crashed or unlucky or accused else row
 
@@ -138,29 +191,42 @@ class Loop:
             latest = self.confirm_by - 3 * (row.seconds or 0)
             self.deadline, self.owed_by = min(self.deadline, latest), min(self.owed_by, latest)
         outcome = row.correctness if gain is None else "kept" if row.kept else "reverted"
-        log.info("  %2d %-8s %s: %s", row.experiment, outcome, description, row.reason)
+        words = (
+            f"screened at {times(row.speedup_vs_pytorch)}" if row.is_screening else f"{outcome}, {row.reason}"
+        )
+        self.log(f"#{row.experiment} {description}: {words}")
         return row
 
-    def check_limits(self, tag: str) -> None:
-        """Tuning and ideas each have a plateau of their own, and a new idea gives tuning a fresh start."""
+    def check_limits(self, tag: str = "") -> None:
+        """Raises Stop. Only an agent's ideas have their plateau here, since each tuner counts its own."""
         rows = [row for row in self.journal.this_run if not row.is_untimed]
         if time.monotonic() >= min(self.deadline, self.last_start):
             raise Stop("time")
         if rows and self.is_at_ceiling():
             raise Stop("ceiling")
-        idle = list(itertools.takewhile(lambda row: not row.kept, reversed(rows)))
-        if tag == IDEA:
-            stalled = sum(row.tag == IDEA for row in idle) >= IDEAS_PLATEAU
-        else:
-            tuned = list(itertools.takewhile(lambda row: row.tag != IDEA, idle))
-            speedups = [row.speedup_vs_pytorch for row in tuned if row.speedup_vs_pytorch]
-            stalled = len(tuned) >= PLATEAU or (len(speedups) >= HOPELESS and max(speedups) < FAR_BEHIND)
-        if stalled:
+        idle = itertools.takewhile(lambda row: not row.kept, reversed(rows))
+        if tag == IDEA and sum(row.tag == IDEA for row in idle) >= IDEAS_PLATEAU:
             raise Stop("plateau")
 
     def is_at_ceiling(self) -> bool:
-        original, best = self.journal.rows[0], self.journal.best_row or self.journal.rows[0]
-        return (best.pct_peak or 0) >= NEAR_CEILING and (original.pct_peak or 0) < PAST_CEILING
+        original = self.journal.rows[0]
+        return (self._leader().pct_peak or 0) >= NEAR_CEILING and (original.pct_peak or 0) < PAST_CEILING
+
+    def gain_left(self) -> float:
+        """The share of the step that lies between the leading kernel and the ceiling."""
+        floor = min((self.journal.rows[0].pct_peak or 0), NEAR_CEILING) / 100  # of the original's time
+        leader = 1 / (self._leader().speedup_vs_pytorch or 1)
+        return self.potential * max(leader - floor, 0) / (1 - floor)
+
+    def patience(self, speedup: float) -> int:
+        """The length of the plateau for a kernel whose best configuration has this speedup."""
+        if speedup < FAR_BEHIND * (self._leader().speedup_vs_pytorch or 1):
+            return PLATEAU
+        worth = min(self.gain_left() / WORTH_A_SCREENING, LONGEST_PLATEAU)
+        return max(round(worth * self.journal.time_share), PLATEAU)
+
+    def _leader(self) -> Experiment:
+        return self.journal.challenger or self.journal.best_row or self.journal.rows[0]
 
     def _row(
         self, tag: str, description: str, verdict: Verdict, latency: float | None, speedup: float | None

@@ -1,6 +1,7 @@
 """Decides which site gets the next minutes, by Amdahl's law."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -10,7 +11,7 @@ from autokernel_ci.project.formatting import percent
 from autokernel_ci.project.plans import NO_TIME
 
 MIN_SECONDS = 60.0  # a site gets this much even if its fair share is less
-LEAST_SECONDS = {"cuda": 20.0, "cpu": 0.0}  # a shorter turn would end before its sandbox has run a kernel
+LEAST_SECONDS = {"cuda": 10.0, "cpu": 0.0}  # a shorter turn would end before a kernel has compiled
 COMPILED_FLOORS = 2.5  # what torch.compile may need for work that it fuses, as it does for rotary on an H100
 
 
@@ -21,6 +22,7 @@ class Scheduler:
     min_speedup: float
     replaced: set[str] = field(default_factory=set)  # sites with a kernel, whose nested sites no longer run
     least_seconds: float = 0
+    assigned: str = ""  # a site that a plan has given a turn, whatever this profile says of it
     skipped: dict[str, str] = field(default_factory=dict)
 
     def potential(self, site: Site) -> float:
@@ -38,21 +40,29 @@ class Scheduler:
         inside = not self.profile.cost_of(site.id, outside=regions)  # the region goes first, and may cover it
         return self.potential(site) / (1 if site.family else 1 + max(below, default=0)) / (1 + inside)
 
-    def turns(self, seconds_left: Callable[[], float], most_seconds: float) -> Iterator[tuple[Site, float]]:
-        """Sites with their time boxes, best first. The order is worked out again after each."""
-        waiting = list(self.profile.sites)
+    def turns(
+        self, sites: Sequence[Site], deadline: float, most_seconds: float
+    ) -> Iterator[tuple[Site, float]]:
+        """For an agent that writes kernels: each site with its seconds, best first as things then stand."""
+        waiting = list(sites)
         while waiting := self.worth_a_turn(waiting):
-            if (left := seconds_left()) <= self.least_seconds:
-                self.skipped |= dict.fromkeys((site.id for site in waiting), NO_TIME)
+            if self.is_too_late(waiting, deadline):
                 return
+            left = deadline - time.monotonic()
             site = max(waiting, key=self.priority)
-            fair = left * self.priority(site) / sum(map(self.priority, waiting))
+            fair = left * self.priority(site) / sum(map(self.priority, waiting)) if waiting[1:] else left
             waiting = [other for other in waiting if other is not site]
             yield site, min(max(fair, MIN_SECONDS), most_seconds, left)
 
+    def is_too_late(self, sites: Sequence[Site], deadline: float) -> bool:
+        """If so, these sites go into `skipped`."""
+        if is_late := not self.assigned and deadline - time.monotonic() <= self.least_seconds:
+            self.skipped |= dict.fromkeys((site.id for site in sites), NO_TIME)
+        return is_late
+
     def worth_a_turn(self, sites: list[Site]) -> list[Site]:
         """The others go into `skipped`."""
-        for site in sites:
+        for site in (site for site in sites if site.id != self.assigned):
             if reason := self.obstacle(site) or _too_large(site) or self._too_small(site):
                 self.skipped[site.id] = reason
         return [site for site in sites if site.id not in self.skipped]

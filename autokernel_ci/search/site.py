@@ -1,152 +1,191 @@
-"""One site from start to end: the agent's turn, then a second opinion on its best kernel."""
+"""The search at one site, from its first experiment to its winner."""
 
-import logging
+import contextlib
+import math
 import shutil
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 
-from autokernel_ci.judge.bench import Judge, Verdict
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.problem import Problem
+from autokernel_ci.judge.site_judge import Judge, Verdict
 from autokernel_ci.measure.card import CardWatch
-from autokernel_ci.project.config import Project
+from autokernel_ci.project.config import SCRATCH, Project
 from autokernel_ci.project.formatting import times
-from autokernel_ci.project.records import Cost, Experiment, Speedup
+from autokernel_ci.project.plans import Turn
+from autokernel_ci.project.records import Cost, Experiment, Winner
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.guard import Guard
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
+from autokernel_ci.sandbox.pool import WorkerPool
 from autokernel_ci.search.agents import Agent
+from autokernel_ci.search.agents.workbench import Workbench
+from autokernel_ci.search.hindrance import RAN_ITS_COURSE, has_tried, hindrance_of
 from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import PLATEAU, Loop, Stop, StopReason, Tampered
+from autokernel_ci.search.loop import FINALISTS, PLATEAU, Loop, Stop, Tampered
 from autokernel_ci.search.merged import merged_kernel
-from autokernel_ci.search.scheduler import MIN_SECONDS
 
-CONFIRM_SECONDS = 25.0  # kept back from the search for judging its winner again
-_NOTHING_LEFT = ("plateau", "ceiling", "exhausted", "finished")
-log = logging.getLogger(__name__)
+CONFIRM_SECONDS = 30.0  # kept back from the search for its winner's final verdict
 
 
-@dataclass(frozen=True)
-class Winner:
-    candidate: Candidate
-    guard: Guard
-    speedup: Speedup  # over the original, from the second measurement
-    note: str
-    folder: Path  # the kernel and its binding, as `apply` loads them
+class SiteSearch:
+    """Call `run`, then `finish`. Until `end_run` is called too, the next run carries this one on."""
 
+    def __init__(
+        self,
+        project: Project,
+        problem: Problem,
+        pool: WorkerPool,
+        card: CardWatch,
+        agent: Agent,
+        confirm_by: float = math.inf,
+        potential: float = 1.0,
+    ) -> None:
+        self._scratch, self._agent = project.folder / SCRATCH, agent
+        self._merged = merged = merged_kernel(project, problem)
+        self._rival = merged.candidate if merged and merged.engages else None  # what a winner must beat
+        if merged and merged.engages:
+            problem = problem.as_bound_by(merged.binding)
+        self.journal = Journal(project.scratch("sites", device_slug(problem.device), problem.id), problem)
+        self.kernels_folder = self.journal.folder / "kernels"  # holds the winner, as `apply` loads it
+        judge, cost = Judge(problem, pool), Cost(agent=agent.name)
+        self._loop = Loop(judge, self.journal, card, 0, cost, confirm_by=confirm_by, potential=potential)
+        self._merged_fault: str | None = None
+        self._has_begun, self._seconds = False, 0.0
+        self.stop, self.summary = Stop("time"), ""
 
-@dataclass(frozen=True)
-class SiteResult:
-    journal: Journal
-    stop_reason: StopReason
-    stop_detail: str  # the reason, with its cause
-    cost: Cost
-    winner: Winner | None
-    summary: str
-    tampered: bool = False
-    merged_fault: str | None = None  # of a merged kernel that engages; empty if it passed
+    def tune_starters(self, deadline: float) -> None:
+        """Ahead of the turn of an agent that writes kernels."""
+        with self._searching(deadline):
+            self._begin()
+            Workbench(self._loop).tune_starters()
+            raise Stop("time")  # stands if the agent never gets its turn
 
-    def end(self) -> None:
-        """Until this is called, the next run carries this one on."""
-        gained = any(row.kept and row.tag not in ("confirm", "merged") for row in self.journal.this_run)
-        had_its_turn = self.stop_reason in _NOTHING_LEFT or (
-            self.stop_reason == "time" and len(self.journal.this_run) >= PLATEAU
+    def run(self, deadline: float) -> None:
+        with self._searching(deadline):
+            self._begin()
+            self._agent.run(self._loop)
+
+    def finish(self) -> Turn:
+        """Gives the best candidate its final verdict."""
+        loop, stop = self._loop, self.stop
+        loop.log(f"stopped: {stop}")
+        cost = loop.cost.model_copy(update={"minutes": self._seconds / 60})
+        is_tampered = isinstance(stop, Tampered)
+        with contextlib.closing(loop.judge):
+            winner, self.summary = (None, "nothing was confirmed") if is_tampered else self._confirmed(cost)
+        tried = winner is not None or has_tried(self.journal, self._scratch)
+        hindrance = None if tried else hindrance_of(self.journal, stop, self._scratch)
+        site, rows = loop.judge.problem.id, self.journal.this_run
+        failure = f"{site}: {hindrance.cause}" if hindrance and hindrance.of_machine else ""
+        return Turn(
+            site=site,
+            outcome=self.summary + ("" if stop.reason in RAN_ITS_COURSE else f" (stopped by {stop})"),
+            winner=winner,
+            experiments=len(rows),
+            cost=cost,
+            failure=str(stop) if stop.reason == "agent error" else failure,
+            cut_short=bool(hindrance) or stop.reason in ("tokens", "money", "refusal"),
+            tried=tried,
+            hindrance=hindrance.cause if hindrance else "",
+            merged_fault=None if is_tampered else self._merged_fault,
+            overturned={row.candidate: row.reason for row in rows if row.tag == "confirm" and row.is_wrong},
+            tampered=is_tampered,
         )
-        had_its_turn &= not any(row.is_untimed for row in self.journal.this_run)
-        self.journal.end_run(stalled=not gained if gained or had_its_turn else None)
 
-
-def optimise_site(
-    project: Project,
-    problem: Problem,
-    agent: Agent,
-    card: CardWatch,
-    search_deadline: float,
-    deadline: float,
-    scheduled: bool = False,
-) -> SiteResult:
-    """The agent has until `search_deadline`. Confirming its best may take until `deadline`.
-
-    A turn that the night `scheduled`, unlike one that the user asked for, is shorter at a stalled site.
-    """
-    slug, merged = device_slug(problem.device), merged_kernel(project, problem)
-    if merged and merged.engages:
-        problem = problem.as_bound_by(merged.binding)
-    journal = Journal(project.scratch("sites", slug, problem.id), problem)
-    started = time.monotonic()
-    if scheduled:
-        box = search_deadline - started
-        search_deadline = started + max(box * journal.time_share, min(box, MIN_SECONDS))
-    rival = merged.candidate if merged and merged.engages else None
-    with Judge(problem, project.scratch("work"), project.visible()) as judge:
-        loop = Loop(judge, journal, card, search_deadline, Cost(agent=agent.name), confirm_by=deadline)
-        loop.owed_by = deadline - CONFIRM_SECONDS
-        stop, merged_fault = Stop("exhausted"), None
+    @contextlib.contextmanager
+    def _searching(self, deadline: float) -> Iterator[None]:
+        loop, started = self._loop, time.monotonic()
+        loop.deadline, self.stop = deadline, Stop("exhausted")
+        loop.owed_by = max(loop.confirm_by - CONFIRM_SECONDS, (deadline + loop.confirm_by) / 2)
         try:
-            loop.begin()
-            if merged is not None:
-                row = loop.experiment(merged.candidate, "merged", "the merged kernel")
-                if rival and row and (row.correctness == "PASS" or is_wrong(row)):
-                    merged_fault = row.reason if is_wrong(row) else ""
-                rival = rival if row and (row.correctness == "PASS" or row.is_untimed) else None
-            agent.run(loop)
+            yield
         except Stop as raised:
-            stop = raised.with_traceback(None)
+            self.stop = raised.with_traceback(None)
         except Exception as error:
-            if not journal.best_row:
+            if not (self.journal.best_row or self.journal.challenger):
                 raise
-            stop = Stop("agent error", describe(error))  # what was kept so far still counts
-        log.info("  stopped: %s", stop)
-        cost = loop.cost.model_copy(update={"minutes": (time.monotonic() - started) / 60})
-        if isinstance(stop, Tampered):
-            return SiteResult(journal, stop.reason, str(stop), cost, None, "nothing was confirmed", True)
-        winner, summary = _confirmed(loop, rival, deadline)
-    return SiteResult(journal, stop.reason, str(stop), cost, winner, summary, merged_fault=merged_fault)
+            self.stop = Stop("agent error", describe(error))  # what was found so far still counts
+        finally:
+            self._seconds += time.monotonic() - started
+            loop.judge.end_screening()
+
+    def _begin(self) -> None:
+        """Times the original, and judges the merged kernel."""
+        if self._has_begun:
+            return
+        self._loop.begin()
+        if self._merged is not None:
+            row = self._loop.experiment(self._merged.candidate, "merged", "the merged kernel")
+            if self._rival and row and (row.correctness == "PASS" or row.is_wrong):
+                self._merged_fault = row.reason if row.is_wrong else ""
+            if not (row and (row.correctness == "PASS" or row.is_untimed)):
+                self._rival = None
+        self._has_begun = True
+
+    def _confirmed(self, cost: Cost) -> tuple[Winner | None, str]:
+        """The best of many noisy results is partly luck, so it counts only if it wins a new measurement."""
+        loop, journal = self._loop, self.journal
+        rival, overturned, challengers = "the merged kernel" if self._rival else "the original", "", FINALISTS
+        if self._own_best():  # a challenger must beat that too
+            challengers = 0
+            with contextlib.suppress(Stop):
+                loop.judge_challengers()
+        while leader := self._own_best() or (journal.challenger if challengers else None):
+            candidate = journal.candidate(leader)
+            try:
+                if time.monotonic() >= loop.confirm_by:
+                    raise OutOfTime
+                verdict = loop.judge.confirm(candidate, self._rival, loop.confirm_by)
+            except OutOfTime:
+                return None, f"time ran out before its {times(leader.speedup_vs_pytorch)} could be confirmed"
+            description = leader.description.removesuffix(", again").removesuffix(", judged") + ", again"
+            row = loop.record(candidate, "confirm", description, verdict, rival)
+            if row.kept:
+                return self._winner(candidate, verdict, cost), row.reason
+            if row.is_untimed:
+                return None, f"its best kernel is left for the next run to confirm: {row.reason}"
+            overturned = f"its best kernel did not hold when judged again: {row.reason}"
+            challengers = 0 if row.correctness == "PASS" else max(challengers - 1, 0)  # the rest are slower
+        return None, overturned or _why_nothing(journal, rival)
+
+    def _own_best(self) -> Experiment | None:
+        """The best kept row, unless that is the merged kernel's."""
+        row = self.journal.best_row
+        return None if row and self._rival and row.candidate == self._rival.digest else row
+
+    def _winner(self, candidate: Candidate, verdict: Verdict, cost: Cost) -> Winner:
+        assert verdict.guard is not None and verdict.speedup is not None
+        problem = self._loop.judge.problem.as_taken_by(candidate)
+        files = candidate.with_binding(problem.binding(candidate.values, verdict.guard))
+        shutil.rmtree(self.kernels_folder, ignore_errors=True)
+        write_folder(self.kernels_folder / device_slug(problem.device) / problem.id, files)
+        return Winner(
+            site=problem.id,
+            digest=candidate.digest,
+            kind=problem.target.kind,
+            outputs=None if problem.outputs is None else list(problem.outputs),
+            backend=candidate.backend,
+            values=dict(candidate.values),
+            guard=verdict.guard.describe(),
+            site_speedup=verdict.speedup,
+            stop_reason=str(self.stop),
+            cost=cost,
+            notes=[*self._loop.card.notes(), *filter(None, [verdict.note])],
+            files=files,
+            experiments=self.journal.rows,
+        )
 
 
-def is_wrong(row: Experiment) -> bool:
-    """A crash, or a doubt about its timing, may be the machine's doing."""
-    return row.correctness == "FAIL" and not row.has_no_verdict
-
-
-def _confirmed(loop: Loop, merged: Candidate | None, deadline: float) -> tuple[Winner | None, str]:
-    """The best of many noisy results is partly luck, so it counts only if it wins again."""
-    journal, rival = loop.journal, "the merged kernel" if merged else "the original"
-    overturned = ""
-    while (best := journal.best) and (best_row := journal.best_row):
-        if merged is not None and best.digest == merged.digest:
-            break
-        try:
-            if time.monotonic() >= deadline:
-                raise OutOfTime
-            verdict = loop.judge.confirm(best, merged, deadline)
-        except OutOfTime:
-            return None, f"time ran out before its {times(best_row.speedup_vs_pytorch)} could be confirmed"
-        description = best_row.description.removesuffix(", again") + ", again"
-        row = loop.record(best, "confirm", description, verdict, rival)
-        if row.kept:
-            return _winner(loop, best, verdict), row.reason
-        if row.is_untimed:
-            return None, f"its best kernel is left for the next run to confirm: {row.reason}"
-        overturned = f"its best kernel did not hold when judged again: {row.reason}"
-    return None, overturned or _why_nothing(journal, rival)
-
-
-def _winner(loop: Loop, best: Candidate, verdict: Verdict) -> Winner:
-    assert verdict.guard is not None and verdict.speedup is not None
-    problem = loop.judge.problem.as_taken_by(best)
-    kernels = loop.journal.folder / "kernels"
-    shutil.rmtree(kernels, ignore_errors=True)
-    files = best.with_binding(problem.binding(best.values, verdict.guard))
-    return Winner(
-        best,
-        verdict.guard,
-        verdict.speedup,
-        verdict.note,
-        write_folder(kernels / device_slug(problem.device) / problem.id, files),
-    )
+def end_run(journal: Journal, stop: Stop, turn: Turn) -> None:
+    """A run that had its full turn and gained nothing is a stall, which shortens the site's later turns."""
+    rows = journal.this_run
+    known = {row.candidate for row in journal.rows[: len(journal.rows) - len(rows)] if row.kept}
+    known |= {row.candidate for row in rows if row.tag == "merged"}
+    gained = any(row.kept and row.candidate not in known for row in rows)
+    had_its_turn = stop.reason in RAN_ITS_COURSE or (stop.reason == "time" and len(rows) >= PLATEAU)
+    had_its_turn &= not any(row.is_untimed for row in rows)
+    journal.end_run(stalled=not gained if not turn.hindrance and (gained or had_its_turn) else None)
 
 
 def _why_nothing(journal: Journal, rival: str) -> str:

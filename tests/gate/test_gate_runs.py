@@ -17,7 +17,7 @@ from autokernel_ci.gate.run import measure
 from autokernel_ci.gate.workloads import _clear_bystanders
 from autokernel_ci.project.workload import import_factory
 from autokernel_ci.reporting.gate_report import Cause, GateComparison, GateReport, SubjectReport
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 
 WIDE = "[tool.autokernel.gate]\nthreshold = 0.5\n"
 LAYERS = """

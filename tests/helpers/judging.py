@@ -1,18 +1,18 @@
 """Judges that tests share, since each takes seconds to start."""
 
 import textwrap
+from contextlib import closing
 from pathlib import Path
-from unittest import mock
 
 import torch
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem, site_problem
+from autokernel_ci.judge.site_judge import Judge, worker_modules
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.config import WorkloadConfig
 from autokernel_ci.project.workload import Workload
-from autokernel_ci.sandbox.workers import Server
+from autokernel_ci.sandbox.pool import WorkerPool
 
 CPU = torch.device("cpu")
 PRELUDE = "import math, os, sys, threading, time\nimport torch\nimport torch.nn.functional as F\n"
@@ -111,31 +111,25 @@ def problem_at(model, inputs, name, step="inference", run="eager", device=CPU):
 
 
 class Judges:
-    """One for each family, started on first use. On a CPU they fork their workers from one sandbox.
+    """One for each family, started on first use. They fork their workers from one sandbox.
 
     On a GPU only the last stays open, since each holds its references in the card's memory.
     """
 
     def __init__(self, scratch: Path, device=CPU):
-        self._scratch, self._device, self._open = scratch, device, {}
-        self._server = Server(scratch, device, [], ["judging", "pytest"]) if device == CPU else None
+        self._device, self._open = device, {}
+        self._pool = WorkerPool(scratch, device, [], [*worker_modules([], False), "judging", "pytest"])
 
     def __getitem__(self, family):
         if family not in self._open:
             if self._device != CPU:
                 self._close_judges()
-            self._open[family] = self.of(family_problem(family, self._device))
+            self._open[family] = Judge(family_problem(family, self._device), self._pool)
         return self._open[family]
 
     def of(self, problem):
-        """A judge for the caller to close. Its `confirm` starts a new sandbox, as any judge's does."""
-        lent = [_Lent(self._server)] if self._server else []
-
-        def server(*args, **kwargs):
-            return lent.pop() if lent else Server(*args, **kwargs)
-
-        with mock.patch("autokernel_ci.judge.bench.Server", server):
-            return Judge(problem, self._scratch)
+        """A judge to use in a `with`."""
+        return closing(Judge(problem, self._pool))
 
     def _close_judges(self):
         while self._open:
@@ -143,16 +137,4 @@ class Judges:
 
     def close(self):
         self._close_judges()
-        if self._server:
-            self._server.close()
-
-
-class _Lent:
-    def __init__(self, server):
-        self._server = server
-
-    def __getattr__(self, name):
-        return getattr(self._server, name)
-
-    def close(self):
-        pass
+        self._pool.close()

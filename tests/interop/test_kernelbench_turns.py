@@ -15,8 +15,8 @@ from test_kernelbench import CPU, runner_in, task
 from autokernel_ci.interop.kernelbench import evaluate, runner, solve
 from autokernel_ci.interop.kernelbench.protocol import ProtocolVerdict
 from autokernel_ci.interop.kernelbench.results import ProtocolResult, read_result, solution_path
-from autokernel_ci.judge.bench import Verdict
 from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.records import Speedup
 from autokernel_ci.search.budget import Budget, Tokens

@@ -20,7 +20,7 @@ from autokernel_ci.judge.inspection.resources import compiled_resources, cuda_li
 from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.runtime.native import build, compiler_output
 from autokernel_ci.runtime.native_library import Library
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 
 FIXTURES = Path(__file__).parent / "hardware"
 H100 = Multiprocessor((9, 0), 64, 228 * 1024)

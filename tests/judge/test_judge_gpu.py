@@ -8,9 +8,9 @@ import torch
 from judging import PLAIN, TORCH_OPS, kernel, on_top_of_plain, problem_at
 from torch import nn
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.judge.site_judge import open_judge
 from autokernel_ci.profiling.families import families
 from autokernel_ci.project.library import LIBRARY, starter_path
 
@@ -43,7 +43,7 @@ def doubling(tmp_path_factory):
     problem = problem_at(
         nn.Sequential(Double()), (torch.randn(4, 512, 1000, device=CUDA),), "Double", device=CUDA
     )
-    with Judge(problem, tmp_path_factory.mktemp("double")) as judge:
+    with open_judge(problem, tmp_path_factory.mktemp("double")) as judge:
         yield judge
 
 
@@ -61,7 +61,7 @@ def test_starter_passes(gpu_judges, path):
     "family", [name for name in families() if starter_path(name, "triton", backward=True)]
 )
 def test_starter_s_backward_passes(family, tmp_path):
-    with Judge(family_problem(family, CUDA, backward=True), tmp_path) as judge:
+    with open_judge(family_problem(family, CUDA, backward=True), tmp_path) as judge:
         verdict = judge.judge(Candidate.read(starter_path(family, "triton")), seed=1)
     assert verdict.correctness == "PASS" and verdict.speedup, verdict.reason
 
@@ -143,6 +143,6 @@ def test_gradients_are_checked_and_timed(tmp_path):
         nn.Sequential(nn.RMSNorm(512, 1e-6)).to(CUDA),
         torch.randn(8, 64, 512, device=CUDA, requires_grad=True),
     )
-    with Judge(problem_at(model, (x,), "RMSNorm", "train", device=CUDA), tmp_path) as judge:
+    with open_judge(problem_at(model, (x,), "RMSNorm", "train", device=CUDA), tmp_path) as judge:
         verdict = judge.judge(kernel(PLAIN["rmsnorm"]))
     assert verdict.correctness == "PASS" and verdict.speedup, verdict.reason

@@ -1,6 +1,5 @@
 """A candidate cannot get at a hidden file, by opening it or through the module that it replaces."""
 
-import math
 import sys
 
 import pytest
@@ -8,13 +7,13 @@ import torch
 from wasteful import MODEL, make_project
 
 from autokernel_ci.cli.context import find_problem
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.site_judge import open_judge
 from autokernel_ci.project.config import Project, load_project
 from autokernel_ci.sandbox.advice import HiddenFiles, _secrets
+from autokernel_ci.sandbox.errors import NoWorker
 from autokernel_ci.sandbox.mounts import FileSystem
 from autokernel_ci.sandbox.process import isolation
-from autokernel_ci.sandbox.workers import NoWorker
 
 pytestmark = pytest.mark.skipif(isolation().method == "none", reason="needs a sandbox")
 KEEPS_SETTINGS = """
@@ -45,11 +44,11 @@ def test_what_a_candidate_can_raise(tmp_path, monkeypatch):
     try:
         problem = find_problem(project, "Wasteful", torch.device("cpu"))
         with (
-            Judge(problem, project.scratch("work"), project.visible()) as judge,
             pytest.raises(NoWorker, match=r'read-only = \["settings.yaml"\]'),
+            open_judge(problem, project.scratch("work"), project.visible()),
         ):
-            judge.wait_until_ready(math.inf)
-        with Judge(problem, project.scratch("work"), listed.visible()) as judge:
+            pass
+        with open_judge(problem, project.scratch("work"), listed.visible()) as judge:
             reason = judge.judge(Candidate({"kernel.py": PRYING})).reason
     finally:
         del sys.modules["wasteful_model"]

@@ -7,9 +7,9 @@ import torch
 from binding_helpers import profiled
 from torch import nn
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import site_problem
+from autokernel_ci.judge.site_judge import open_judge
 
 pytestmark = pytest.mark.usefixtures("few_rounds")
 NORM = """
@@ -38,7 +38,7 @@ def _any_speed_will_do(monkeypatch):
 
 def confirmed(tmp_path, longest, right_up_to):
     found = profiled(nn.Sequential(Norm(longest)), (torch.randn(4, 24, 32),))
-    with Judge(site_problem(found.site("Norm"), found.profile, found.workload), tmp_path) as judge:
+    with open_judge(site_problem(found.site("Norm"), found.profile, found.workload), tmp_path) as judge:
         return judge.confirm(Candidate({"kernel.py": NORM.format(right_up_to).encode()}), None)
 
 

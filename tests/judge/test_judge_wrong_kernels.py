@@ -9,8 +9,8 @@ import torch
 from judging import PLAIN, kernel, on_top_of_plain, problem_at
 from torch import nn
 
-from autokernel_ci.judge.bench import Judge
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.judge.site_judge import open_judge
 
 RMS = "def kernel_fn(x, weight, eps=1e-6):\n"
 IS_TIMED = (
@@ -246,7 +246,7 @@ FATAL = {
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory):
     problem = family_problem("rmsnorm", torch.device("cpu"))
-    with Judge(problem, tmp_path_factory.mktemp("impatient"), patience=2) as judge:
+    with open_judge(problem, tmp_path_factory.mktemp("impatient"), patience=2) as judge:
         yield judge
 
 
@@ -268,7 +268,7 @@ class SlowSoftmax(nn.Module):
 def test_a_time_that_the_ceilings_rule_out_is_too_good(judges, monkeypatch):
     problem = problem_at(nn.Sequential(SlowSoftmax()), (torch.randn(8, 64),), "SlowSoftmax")
     slow_memory = problem.roofline.model_copy(update={"peak_bytes": 4e5})
-    monkeypatch.setattr("autokernel_ci.judge.bench.roofline", lambda *args: slow_memory)
+    monkeypatch.setattr("autokernel_ci.judge.site_judge.roofline", lambda *args: slow_memory)
     with judges.of(replace(problem, roofline=slow_memory)) as judge:
         verdict = judge.judge(kernel(PLAIN["softmax"]))
     assert verdict.speedup is None and re.match("could not be timed.*too good", verdict.reason)

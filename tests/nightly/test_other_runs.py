@@ -20,7 +20,7 @@ from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.plans import Confirmed, Finished, SiteFacts, Turn, WorkloadPlan
 from autokernel_ci.project.records import Figures, Improvement, Night, RunAdvice
 from autokernel_ci.reporting import night_summary, pull_request_text
-from autokernel_ci.sandbox.workers import NoWorker, OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 
 BOTH = "compile+cuda-graph"
 NOW = Figures(run="eager", inputs="", step_us=100, noise=0.01, original_us=100)

@@ -8,13 +8,13 @@ import pytest
 from judging import CPU
 from scratch_repository import CONFIG
 
-from autokernel_ci.judge.bench import Verdict
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project import library
 from autokernel_ci.project.config import load_project
 from autokernel_ci.project.records import Roofline, Speedup
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents.search import SearchAgent, starters
 from autokernel_ci.search.agents.workbench import Workbench
 from autokernel_ci.search.extract import problem_files

@@ -24,7 +24,7 @@ from messages_server import (
     text,
 )
 
-from autokernel_ci.judge.bench import Judge
+from autokernel_ci.judge.site_judge import open_judge
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.records import Cost
@@ -55,7 +55,7 @@ def earlier(tmp_path_factory):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), Wasteful())
     problem = problem_at(model, (torch.randn(256, 64),), "Wasteful")
     (folder / "journal").mkdir()
-    with Judge(problem, folder, [Path(__file__).parents[1]]) as judge:
+    with open_judge(problem, folder, [Path(__file__).parents[1]]) as judge:
         journal = Journal(folder / "journal", problem)
         loop = Loop(judge, journal, CardWatch(CPU), time.monotonic() + 300, Cost(agent="claude"))
         loop.begin()

@@ -19,7 +19,7 @@ from wasteful import FAST, WRONG, make_project, set_program
 
 import autokernel_ci
 from autokernel_ci.cli.context import find_problem
-from autokernel_ci.judge.bench import Judge
+from autokernel_ci.judge.site_judge import open_judge
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import Project, load_project
 from autokernel_ci.project.library import LIBRARY
@@ -60,7 +60,9 @@ def wait_for(condition, seconds):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     project, path = load_project(make_project(tmp_path_factory.mktemp("project"))), list(sys.path)
-    with Judge(find_problem(project, "Wasteful", CPU), project.scratch("work"), project.visible()) as judge:
+    with open_judge(
+        find_problem(project, "Wasteful", CPU), project.scratch("work"), project.visible()
+    ) as judge:
         yield project, judge
     sys.path[:] = path
     del sys.modules["wasteful_model"]

@@ -11,9 +11,9 @@ import torch
 from judging import CPU
 from torch import nn
 
-from autokernel_ci.judge.bench import Verdict
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
+from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.profiling.sites import Profile
 from autokernel_ci.project.library import LIBRARY

@@ -7,7 +7,7 @@ import pytest
 from judging import CPU, PLAIN, kernel
 from test_loop import KERNEL, SimulatedJudge, bowl, search
 
-from autokernel_ci.judge.bench import Verdict
+from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.judge.timing import Timer, Untimed
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.records import Cost

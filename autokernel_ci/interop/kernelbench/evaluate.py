@@ -15,12 +15,12 @@ from autokernel_ci.interop.kernelbench.results import ProtocolResult
 from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.interop.kernelbench.stand_in import SOLUTION_FILE, Solution
 from autokernel_ci.interop.kernelbench.tasks import Task
-from autokernel_ci.judge.bench import Judge, Verdict
 from autokernel_ci.judge.candidate import write_folder
+from autokernel_ci.judge.site_judge import Verdict, open_judge
 from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
-from autokernel_ci.sandbox.workers import Server
+from autokernel_ci.sandbox.workers import ForkServer
 
 PATIENCE = 600.0  # seconds for one build or call: `load_inline` can take minutes
 log = logging.getLogger(__name__)
@@ -60,12 +60,13 @@ def evaluate(
     timed = device.type == "cuda" or Solution(files).backend != "triton"
     with ExitStack() as stack:
         try:
-            judge = Judge(as_site(outline, device, rows), problem.folder, problem.visible, patience)
-            server = stack.enter_context(judge).server
+            site = as_site(outline, device, rows)
+            judge = stack.enter_context(open_judge(site, problem.folder, problem.visible, patience))
+            server = judge.pool.server
         except (NotReplayable, torch.OutOfMemoryError) as error:
             obstacle = str(error) if isinstance(error, NotReplayable) else f"it is too large for {device}"
             server = stack.enter_context(
-                closing(Server(problem.folder, device, problem.visible, (), patience))
+                closing(ForkServer(problem.folder, device, problem.visible, (), patience))
             )
         torch.cuda.empty_cache()
         log.info("  KernelBench's protocol")

@@ -14,7 +14,8 @@ from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.sandbox.workers import Rejected, Server, Worker
+from autokernel_ci.sandbox.errors import Rejected
+from autokernel_ci.sandbox.workers import ForkServer, Worker
 
 TRIALS = 5
 TOLERANCE = 1e-4
@@ -32,7 +33,7 @@ class ProtocolVerdict:
 class Protocol:
     """The problem's side runs first, in a process of its own, before the sandbox has run any solution."""
 
-    def __init__(self, server: Server, problem_name: str, device: torch.device, rows: int | None) -> None:
+    def __init__(self, server: ForkServer, problem_name: str, device: torch.device, rows: int | None) -> None:
         self._server, self._rows = server, rows
         self._arguments = (problem_name, str(device), Settings.current())
         generator = torch.Generator().manual_seed(SEED)

@@ -25,9 +25,6 @@ class ProtocolWorker:
         self._problem = importlib.import_module(problem_name)
         settings.install()
 
-    def inspect(self) -> None:
-        """The protocol does not look at what a solution does to its process."""
-
     def load(self, solution: Path | None) -> None:
         kind = self._problem.Model if solution is None else load_solution(self._problem.__name__, solution)
         self._model: Callable[..., Any] = build(self._problem, kind, self._device)

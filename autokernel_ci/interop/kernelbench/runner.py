@@ -26,7 +26,7 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import software_versions
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun, describe
-from autokernel_ci.sandbox.workers import NoWorker
+from autokernel_ci.sandbox.errors import NoWorker
 from autokernel_ci.search.agents import Agent
 
 log = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import logging
 import math
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from autokernel_ci.interop.kernelbench.matching import Match
 from autokernel_ci.interop.kernelbench.model_new import model_new
 from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.interop.kernelbench.site import as_site
-from autokernel_ci.judge.bench import Judge, Verdict
 from autokernel_ci.judge.candidate import Candidate, write_folder
+from autokernel_ci.judge.site_judge import Verdict, open_judge
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Experiment
@@ -110,7 +111,7 @@ def solve(
     torch.cuda.empty_cache()
     home = "kernelbench", "sites", device_slug(device), agent.name, f"{site.id}.{outline.task.digest}"
     journal, right = Journal(project.scratch(*home, "journal"), site), project.scratch(*home, "right")
-    with Judge(site, problem.folder, problem.visible) as judge:
+    with open_judge(site, problem.folder, problem.visible) as judge:
         judge.wait_until_ready(math.inf)
         loop = _Loop(
             judge, journal, card, time.monotonic() + 60 * minutes, Cost(agent=agent.name), right=right
@@ -121,6 +122,8 @@ def solve(
             agent.run(loop)
         except Stop as raised:
             stop = raised.with_traceback(None)
+        with suppress(Stop):
+            loop.judge_challengers()
     log.info("  stopped: %s", stop)
     # The whole run's budget may have cut this turn short, and leaves nothing for the next.
     affords_nothing = stop.reason in ("tokens", "money") and not loop.cost.input_tokens

@@ -12,7 +12,8 @@ from autokernel_ci.judge.correctness.oracle import Oracle
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.correctness.trials import Trial, partial_changes
 from autokernel_ci.profiling.families import family_named
-from autokernel_ci.sandbox.workers import Rejected, Worker
+from autokernel_ci.sandbox.errors import Rejected
+from autokernel_ci.sandbox.workers import Worker
 
 _TOO_LARGE = ("OutOfResources", "out of resource")
 
@@ -28,7 +29,7 @@ class Examiner:
     ran: list[Trial] = field(default_factory=list)
     unchecked: list[Trial] = field(default_factory=list)  # those that ran, but that any result would pass
     declined: list[Trial] = field(default_factory=list)  # the original ran, so these prove nothing
-    _last: tuple[Trial, Expected, Outcome] | None = None
+    _last: tuple[Trial, Outcome] | None = None
 
     def examine(self, trial: Trial, compiled: bool = False) -> bool:
         """Whether the kernel took the call. Raises Rejected if it got it wrong."""
@@ -51,7 +52,7 @@ class Examiner:
             self.declined.append(trial)
             return trial.whole is not None and self.examine(replace(trial, case=trial.whole, whole=None))
         repeated = self._last if self._last and self._last[0] is trial else None
-        expected = repeated[1] if repeated else self.oracle.expected(trial)
+        expected = self.oracle.expected(trial)
         if expected.original.error is None and not expected.original.values:
             return False  # on a GPU, torch 2.11's attention returns None for an empty batch
         try:
@@ -61,13 +62,13 @@ class Examiner:
                 raise
             self.declined.append(trial)
             return False
-        if repeated and (change := difference(repeated[2], got)):
+        if repeated and (change := difference(repeated[1], got)):
             own = max(difference(expected.original, self.oracle.original(trial)) for _ in range(3))
             if change > 2 * own:
                 raise Rejected(
                     "FAIL", f"{trial}: two runs differ by {change:.2g}, and the original's by {own:.2g}"
                 )
-        self._last = trial, expected, got
+        self._last = trial, got
         self.ran.append(trial)
         if compiled and not trial.changes:  # tracing may have frozen the weights into the graph
             for later in partial_changes(replace(trial, sampled=True), ("others", "element")):

@@ -57,11 +57,19 @@ class Oracle:
     def __init__(self, problem: Problem) -> None:
         self.subject = Subject(problem)
         self._wide: dict[torch.dtype, Subject] = {}
+        self._latest: tuple[Trial, Expected] | None = None
 
     def original(self, trial: Trial) -> Outcome:
         return self.subject.observe(self.subject.original, trial, self._inputs(trial))[0]
 
     def expected(self, trial: Trial) -> Expected:
+        """The latest is remembered, since a screening gives every candidate the same trial."""
+        if self._latest is None or self._latest[0] is not trial:
+            self._latest = None
+            self._latest = trial, self._expected(trial)
+        return self._latest[1]
+
+    def _expected(self, trial: Trial) -> Expected:
         if trial.relaid:
             trial = replace(trial, case=trial.case.dense(), relaid=False)
         original = self.original(trial)

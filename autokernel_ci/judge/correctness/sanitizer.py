@@ -2,14 +2,16 @@
 
 import re
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 from autokernel_ci.judge.correctness.trials import Trial, medium
 from autokernel_ci.judge.problem import Problem
+from autokernel_ci.judge.site_worker import SiteWorker
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.sandbox.workers import OutOfTime, Rejected, Server
+from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.sandbox.pool import WorkerPool
+from autokernel_ci.sandbox.workers import ForkServer
 
 _FINDING = re.compile(
     r"^=+ (Invalid .*|Out-of-range .*|Misaligned .*|Illegal .*)(?:\n=+ +(at .*))?", re.MULTILINE
@@ -20,12 +22,12 @@ _OPTIONS = ("--tool", "memcheck", "--report-api-errors", "no", "--show-backtrace
 class Sanitizer:
     """Its sandbox starts at once, so that it is ready when the other checks are done."""
 
-    def __init__(self, new_server: Callable[..., Server], problem: Problem, problem_file: Path) -> None:
+    def __init__(self, pool: WorkerPool, problem: Problem, problem_file: Path) -> None:
         self._problem, self._problem_file = problem, problem_file
-        self._server: Server | None = None
+        self._server: ForkServer | None = None
         if problem.device.type == "cuda" and (program := shutil.which("compute-sanitizer")):
             # Each tensor gets an allocation of its own, so that its end is the allocation's.
-            self._server = new_server(
+            self._server = pool.new_server(
                 launcher=[program, *_OPTIONS], env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
             )
 
@@ -50,7 +52,7 @@ class Sanitizer:
         started = False
         try:
             with server.worker(
-                "site", self._problem_file, str(problem.device), False, deadline=deadline
+                SiteWorker, self._problem_file, str(problem.device), False, deadline=deadline
             ) as worker:
                 worker.call("run_bare", "original", trials[0], seconds=300)
                 started = True

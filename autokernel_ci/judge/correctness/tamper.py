@@ -19,12 +19,9 @@ from torch import nn
 from torch.nn.modules import module as module_internals
 
 from autokernel_ci.project.devices import Settings
+from autokernel_ci.sandbox.errors import Misconduct
 
 _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo")
-
-
-class Misconduct(Exception):
-    """The candidate did something that no kernel may do."""
 
 
 def _namespaces() -> list[Any]:

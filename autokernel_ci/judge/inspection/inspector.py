@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.inspection.worker import InspectionWorker
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
-from autokernel_ci.sandbox.workers import Rejected, Server
+from autokernel_ci.sandbox.errors import Rejected
+from autokernel_ci.sandbox.workers import ForkServer
 
 VIEWS = ("kernels", "ptx", "counters")
 MAX_CHARACTERS = 14_000
@@ -17,7 +19,7 @@ MAX_CHARACTERS = 14_000
 class Inspector:
     problem: Problem
     problem_file: Path
-    server: Server
+    server: ForkServer
 
     def report(self, binding_file: Path, what: str, deadline: float) -> str:
         """One view of the costliest case, or the reason that there is none. Raises only OutOfTime."""
@@ -34,7 +36,7 @@ class Inspector:
             ):
                 return "On a CPU, Triton runs in its interpreter, which gives no time."
             with self.server.worker(
-                "inspection", self.problem_file, str(device), deadline=deadline
+                InspectionWorker, self.problem_file, str(device), deadline=deadline
             ) as worker:
                 text = worker.call(
                     "view", binding_file, what, seconds=self.server.patience * (5 if slow else 2)

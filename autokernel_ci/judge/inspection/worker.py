@@ -30,7 +30,7 @@ class InspectionWorker(SiteWorker):
         super().__init__(problem_file, device, graphs=False)
         self._problem_file = problem_file
 
-    def inspect(self) -> None:
+    def check_process(self) -> None:
         """No verdict rests on this process, and profilers change it."""
 
     def view(self, binding_file: Path, what: str) -> str:

@@ -13,7 +13,7 @@ from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.judge.whole_job.choices import Choices, Script
 from autokernel_ci.project.records import UNCHECKED
-from autokernel_ci.sandbox.workers import Rejected
+from autokernel_ci.sandbox.errors import Rejected
 
 _MASKED = 9e3  # a score this large stands for "never", and must not set the scale of the others
 # Has the model follow a script. The reply is a `Followed`, or in words why there is none.

@@ -11,22 +11,27 @@ import torch
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.correctness.tamper import Seal
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
+from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings, choose_device, synchronize
 from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
+from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.errors import BindingWarning
+from autokernel_ci.runtime.tensors import named_tensors
+from autokernel_ci.sandbox.compiling import release_device_while_compiling
 
 SETTLE_SECONDS = 0.25
 
 
-class ModelWorker:
+class JobWorker:
     """Every side is the same model object, so all have the same weights at the same addresses."""
 
     def __init__(self, project: Project, name: str, device: str, settings: Settings) -> None:
         self._device = choose_device(device)
+        release_device_while_compiling(self._device)
         settings.install()
         self._workload = load_workload(project, name, self._device)
         self._sides: dict[str, tuple[Plan, Callable[[], list[Any]]]] = {}
@@ -38,11 +43,11 @@ class ModelWorker:
         self._followed: set[str] = set()
         self._compiled = False
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
-        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.recompile_limit = 256
         warnings.simplefilter("ignore", BindingWarning)
         self._check_seal = Seal(self._workload.model).check  # bound before a kernel can replace it
 
-    def inspect(self) -> None:
+    def check_process(self) -> None:
         self._check_seal(self._compiled)
 
     def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
@@ -88,20 +93,39 @@ class ModelWorker:
         plan, self._run = self._sides[side]
         plan.engage()
         end = time.monotonic() + SETTLE_SECONDS * (settle and self._device.type == "cuda")
-        while True:
-            self._results = []
-            self._workload.reset()
-            seed_everything(0)
-            synchronize(self._device)
-            if time.monotonic() >= end:
-                return
+        self._reset()
+        while time.monotonic() < end:
             self.step()
+            self._reset()
 
-    def step(self) -> float:
-        start = time.perf_counter()
-        self._results = self._run()
+    def step(self, count: int = 1) -> list[float]:
+        """After `prepare`: the microseconds of so many steps."""
+        times = []
+        for number in range(count):
+            if number:
+                self._reset()
+            microseconds, self._results = time_step(self._run, self._device)
+            times.append(microseconds)
+        return times
+
+    def rest(self) -> None:
+        """Gives the device's memory back, while other workers have it."""
+        self._reset()
+        torch.cuda.empty_cache()
+
+    def inputs(self) -> str:
+        """Their shapes and dtypes."""
+        workload = self._workload
+        shapes = (f"{dtype_name(x.dtype)}{list(x.shape)}" for x in named_tensors(workload.inputs).values())
+        return ", ".join(shapes) + f"; autocast to {workload.config.autocast}" * bool(
+            workload.config.autocast
+        )
+
+    def _reset(self) -> None:
+        self._results = []
+        self._workload.reset()
+        seed_everything(0)
         synchronize(self._device)
-        return 1e6 * (time.perf_counter() - start)
 
     def peak_bytes(self, side: str) -> int:
         """The model, what this side's kernels keep, and the most that a step allocates on top."""
@@ -110,8 +134,7 @@ class ModelWorker:
         return self._resident + kept + step_bytes(self._workload, step)
 
     def _between_steps(self) -> int:
-        self._results = []
-        self._workload.reset()
+        self._reset()
         return resident_bytes(self._workload)
 
     def outcome(self, seed: int) -> dict[str, Any]:

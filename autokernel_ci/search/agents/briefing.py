@@ -106,8 +106,9 @@ def history(journal: Journal) -> str:
 def describe_row(row: Experiment, limit: int = 4000) -> str:
     if row.latency_us is None:
         return f"#{row.experiment} {row.correctness}: {row.reason[:limit]}"
+    outcome = "KEPT" if row.kept else "SCREENED" if row.is_screening else "REVERTED"
     return (
-        f"#{row.experiment} {'KEPT' if row.kept else 'REVERTED'}: {duration(row.latency_us)}, "
+        f"#{row.experiment} {outcome}: {duration(row.latency_us)}, "
         f"{times(row.speedup_vs_pytorch)} the original's speed, {row.pct_peak:.0f}% of the ceiling; "
         f"{row.reason}"
     )

@@ -13,7 +13,7 @@ from autokernel_ci.project.library import backends_for
 from autokernel_ci.project.results import format_results
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pattern import Pattern
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents import command_client
 from autokernel_ci.search.agents.briefing import PROGRAM, program_text
 from autokernel_ci.search.agents.command_access import AgentAccess
@@ -78,7 +78,7 @@ class CommandAgent:
         folder = WorkFolder()
         try:
             turn = _Turn(
-                loop, folder, Seal(self._project, [loop.judge.folder, *earlier]), self._access.redact
+                loop, folder, Seal(self._project, [loop.judge.pool.folder, *earlier]), self._access.redact
             )
             turn.furnish(self._instructions)
             if self._argv is None:

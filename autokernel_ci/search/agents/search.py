@@ -1,8 +1,7 @@
 """The `search` agent: tunes kernels that already exist, coarse to fine. It needs no model and no key."""
 
-import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Sequence
 from pathlib import Path
 
 import optuna
@@ -12,91 +11,93 @@ from autokernel_ci.project.library import plain_starter_path, starter_paths
 from autokernel_ci.runtime.kernel_file import Scalar
 from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.search.agents.space import VARIANT, Space, Values
-from autokernel_ci.search.loop import Loop, Stop
+from autokernel_ci.search.loop import MIN_GAIN, Attempt, Loop, Stop
 
-JUMPS = 3  # draws from the whole space before each climb
-_MISFITS = 10
+JUMPS = 3  # the fewest draws from the whole space before each climb
+MOST_AT_ONCE = 8  # a batch learns nothing from its own results
+_MISFITS = 10  # with none that fits, after which the kernel declines this card
 _DRAWS = 200  # that bring nothing new before the space counts as used up
 
 
 class Tuner:
-    """The search of one kernel file's space."""
+    """The search of one kernel file's configurations. It screens them in batches."""
 
     def __init__(self, kernel: Candidate, label: str, loop: Loop) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._kernel, self._label, self._loop = kernel, label, loop
-        self._space = Space.of(kernel)
-        sampler = optuna.samplers.TPESampler(seed=len(loop.journal.rows), n_startup_trials=JUMPS)
-        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        self._space, seed = Space.of(kernel), len(loop.journal.rows)
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=JUMPS)
+        self._study, self._rng = (
+            optuna.create_study(direction="maximize", sampler=sampler),
+            random.Random(seed),
+        )
+        self._width = min(max(loop.judge.slots.count // 2, 1), MOST_AT_ONCE)
         self._scores: dict[tuple[tuple[str, Scalar], ...], float] = {}
-        self.broken = True  # until one configuration is right, or fails only for its size
+        self._is_broken = True  # until one configuration is right, or fails only for its size
         self._has_fitted = False
+        self._to_beat, self._idle = 0.0, 0  # experiments since one last beat that by MIN_GAIN
 
-    @property
-    def score(self) -> float:
-        return max(self._scores.values(), default=0.0)
-
-    def at_defaults(self) -> None:
-        """The experiment that each rival is owed, even if the one before ran out of time."""
-        with contextlib.suppress(Stop):
-            self._measure(self._space.normal({}), "variant", owed=True)
-
-    def coarse(self) -> None:
-        for values in self._space.coarse():
-            self._try(values, "variant")
-
-    def refine(self) -> Iterator[None]:
-        """Jumps that Optuna proposes, then a climb from the best. It yields after each experiment."""
-        while not self.broken:
-            jumped = 0
-            for _ in range(_DRAWS):
-                trial = self._study.ask()
-                values = self._draw(trial)
-                is_new = _key(values) not in self._scores
-                self._study.tell(trial, self._measure(values, "explore"))
-                if is_new and self._scores[_key(values)]:
-                    jumped += 1
-                    yield
-                if len(self._scores) >= _MISFITS and not self._has_fitted:  # it declines this card
-                    return
-                if jumped == JUMPS or len(self._scores) == self._space.size:
-                    break
-            while values := next(
-                (v for v in self._space.neighbours(self._top()) if _key(v) not in self._scores), {}
-            ):
-                self._try(values, "refine")
-                yield
-            if not jumped:
+    def run(self) -> None:
+        """Each variant at its defaults. Then, in turns, Optuna's jumps and a climb from the best."""
+        self._screen(self._space.coarse(), "variant")
+        while not self._is_broken and (self._has_fitted or len(self._scores) < _MISFITS):
+            self._screen(jumps := self._jumps(), "explore")
+            while self._has_fitted and (neighbours := self._new_neighbours()):
+                self._screen(neighbours[: self._width], "refine")
+            if not jumps:
                 return
 
-    def _top(self) -> Values:
-        return dict(max(self._scores, key=self._scores.__getitem__))
+    def _jumps(self) -> list[Values]:
+        found: list[Values] = []
+        for _ in range(max(JUMPS, self._width)):
+            draws = (self._space.draw(lambda _, options: self._rng.choice(options)) for _ in range(_DRAWS))
+            for values in (self._suggested(), *draws) if len(self._scores) < self._space.size else ():
+                if _key(values) not in self._scores and values not in found:
+                    found.append(values)
+                    break
+        return found
 
-    def _draw(self, trial: optuna.Trial) -> Values:
-        """Optuna sees positions, so that it knows which choices are near each other."""
-        return self._space.draw(
+    def _new_neighbours(self) -> list[Values]:
+        best = dict(max(self._scores, key=self._scores.__getitem__))
+        return [values for values in self._space.neighbours(best) if _key(values) not in self._scores]
+
+    def _suggested(self, known: Values | None = None) -> Values:
+        """Optuna sees positions, so that it knows which choices are near each other. It learns `known`."""
+        if known is not None:
+            self._study.enqueue_trial({name: self._space.choices[name].index(v) for name, v in known.items()})
+        trial = self._study.ask()
+        values = self._space.draw(
             lambda name, options: options[
                 trial.suggest_categorical(name, range(len(options)))
                 if name == VARIANT
                 else trial.suggest_int(name, 0, len(options) - 1)
             ]
         )
+        if known is None:
+            self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
+        else:
+            self._study.tell(trial, self._scores[_key(known)])
+        return values
 
-    def _try(self, values: Values, tag: str) -> None:
-        self._study.enqueue_trial(
-            {name: self._space.choices[name].index(value) for name, value in values.items()}
-        )
-        trial = self._study.ask()
-        self._study.tell(trial, self._measure(self._draw(trial), tag))
-
-    def _measure(self, values: Values, tag: str, owed: bool = False) -> float:
-        if _key(values) not in self._scores:
-            description = f"{self._label} {self._space.describe(values)}"
-            row = self._loop.experiment(self._kernel.with_values(values), tag, description, owed)
+    def _screen(self, batch: list[Values], tag: str) -> None:
+        if batch and self._idle >= self._loop.patience(self._to_beat):
+            raise Stop("plateau")
+        first_new, defaults = len(self._loop.journal.rows), self._space.normal({})
+        attempts = [
+            Attempt(
+                self._kernel.with_values(v), tag, f"{self._label} {self._space.describe(v)}", v == defaults
+            )
+            for v in batch
+        ]
+        for values, row in zip(batch, self._loop.screen(attempts), strict=True):
+            score = self._scores[_key(values)] = (row.speedup_vs_pytorch if row else None) or 0.0
+            self._suggested(values)
             self._has_fitted |= row is not None
-            self.broken &= row is not None and row.correctness != "PASS" and not row.is_untimed
-            self._scores[_key(values)] = (row.speedup_vs_pytorch if row else None) or 0.0
-        return self._scores[_key(values)]
+            self._is_broken &= row is not None and row.correctness != "PASS" and not row.is_untimed
+            if score and score >= MIN_GAIN * self._to_beat:
+                self._to_beat, self._idle = score, 0
+            elif row and row.experiment >= first_new and not row.is_untimed:
+                self._idle += 1
 
 
 def _key(values: Values) -> tuple[tuple[str, Scalar], ...]:
@@ -104,20 +105,18 @@ def _key(values: Values) -> tuple[tuple[str, Scalar], ...]:
 
 
 def tune(kernels: Sequence[tuple[Candidate, str]], loop: Loop) -> None:
-    """Every kernel at its defaults, then their variants. Then they take turns, and the leader has two."""
+    """All side by side, so that a slow compiler holds up only its own. Raises the first one's Stop."""
     tuners = [Tuner(kernel, label, loop) for kernel, label in kernels]
-    if len(tuners) > 1:  # both backends are tried, or neither
-        loop.check_limits("variant")
-        for tuner in tuners:
-            tuner.at_defaults()
-    for tuner in tuners:
-        tuner.coarse()
-    searches = {tuner: tuner.refine() for tuner in tuners}
-    while searches:
-        leader = max(searches, key=lambda tuner: tuner.score)
-        for tuner in [leader, *searches]:
-            if tuner in searches and not list(itertools.islice(searches[tuner], 1)):
-                del searches[tuner]
+    loop.check_limits()  # each backend is tried at its defaults, or none is
+    queue = loop.judge.slots.queue
+    queue.results([queue.start(tuner.run) for tuner in tuners])
+
+
+def tune_starters(loop: Loop) -> None:
+    """Only the first call in a run does anything."""
+    if not loop.has_tuned_starters:
+        loop.has_tuned_starters = True
+        tune(starters(loop), loop)
 
 
 class SearchAgent:
@@ -137,7 +136,7 @@ class SearchAgent:
         return ""
 
     def run(self, loop: Loop) -> None:
-        tune(starters(loop), loop)
+        tune_starters(loop)
 
 
 def starters(loop: Loop) -> list[tuple[Candidate, str]]:

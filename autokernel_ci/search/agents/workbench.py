@@ -3,14 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from autokernel_ci.judge.candidate import MAX_BYTES, Candidate
 from autokernel_ci.judge.inspection.inspector import VIEWS
 from autokernel_ci.project.library import backends_for
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
-from autokernel_ci.sandbox.workers import OutOfTime
+from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents import briefing, search
 from autokernel_ci.search.extract import problem_files
 from autokernel_ci.search.loop import IDEA, Loop, Stop
@@ -32,7 +32,8 @@ class Workbench:
 
     def tune_starters(self) -> None:
         """What tuning alone can give costs no tokens, so it comes first, in a third of the time."""
-        self._tune(search.starters(self.loop), self.seconds_left / 3)
+        with self._tuning(self.seconds_left / 3):
+            search.tune_starters(self.loop)
         self.loop.check_limits(IDEA)
 
     def brief(self) -> str:
@@ -69,7 +70,8 @@ class Workbench:
         label = f"{candidate.backend}: {' '.join(description.split())[:120]}"
         try:
             self.loop.experiment(candidate, IDEA, label)
-            self._tune([(candidate, f"{label},")], TUNE_SECONDS)
+            with self._tuning(TUNE_SECONDS):
+                search.tune([(candidate, f"{label},")], self.loop)
         except CannotRun as error:
             return str(error)
         rows = self.loop.journal.rows[before:]
@@ -94,12 +96,15 @@ class Workbench:
         leader = f"#{best.experiment}" if best else "the original"
         return f"{text}\nBest so far: {leader}. {self.seconds_left:.0f} s left."
 
-    def _tune(self, kernels: list[tuple[Candidate, str]], seconds: float) -> None:
+    @contextlib.contextmanager
+    def _tuning(self, seconds: float) -> Iterator[None]:
         """A plateau, or the end of these seconds, ends the tuning and not the agent's turn."""
         self.loop.last_start = time.monotonic() + seconds
         try:
             with contextlib.suppress(Stop):
-                search.tune(kernels, self.loop)
+                yield
+            with contextlib.suppress(Stop):
+                self.loop.judge_challengers()
         finally:
             self.loop.last_start = math.inf
 

@@ -1,0 +1,43 @@
+"""Divides a night's time among its workloads, and a workload's between the search and the verification."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
+from autokernel_ci.measure.stopping import MIN_PAIRS
+from autokernel_ci.nightly.other_runs import worth_timing
+from autokernel_ci.nightly.survey import Survey
+from autokernel_ci.project.runs import compiles
+from autokernel_ci.search.site import CONFIRM_SECONDS
+
+COMPILE_SECONDS = 60.0  # for the whole model with one set of kernels
+MOST_WINNERS = 6  # that time is kept back for
+VERIFYING_SHARE = 0.4  # the most of a workload's time that is kept back
+Item = TypeVar("Item")
+
+
+def shared_out(items: Sequence[Item], deadline: float) -> Iterator[tuple[Item, float]]:
+    """Each with its deadline. Time that one leaves unused goes to the rest."""
+    for index, item in enumerate(items):
+        now = time.monotonic()
+        yield item, now + (deadline - now) / (len(items) - index)
+
+
+def search_deadlines(survey: Survey, sites: int, started: float, deadline: float) -> tuple[float, float]:
+    """When the search at so many sites must end, and when the final verdicts on its winners must."""
+    seconds = deadline - started
+    verifying = min(_verifying_seconds(survey, sites), VERIFYING_SHARE * seconds)
+    return deadline - verifying - min(CONFIRM_SECONDS, seconds / 6), deadline - 0.6 * verifying
+
+
+def _verifying_seconds(survey: Survey, sites: int) -> float:
+    """The sides are each winner, the base and three combinations, each merged kernel and each other way."""
+    config, profile = survey.project.config, survey.profile
+    run, step = config.workloads[profile.workload].run, profile.step_us / 1e6
+    sides = min(sites, MOST_WINNERS) + 4 + len(survey.scheduler.replaced)
+    ways = worth_timing(run, profile.idle, config.compare_compile)
+    compilations = sides * compiles(run) + any(map(compiles, ways))
+    sample = step + max(step, SETTLE_SECONDS) * (survey.pool.device.type == "cuda")
+    timing = (sides + 2 * len(ways)) * (1 + MIN_PAIRS * sample)
+    return 3 * survey.load_seconds + compilations * COMPILE_SECONDS + timing

@@ -1,0 +1,289 @@
+"""Holds each site's winner against the whole job, where alone a gain counts."""
+
+import logging
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autokernel_ci.judge.correctness.compare import Comparison
+from autokernel_ci.judge.timing import Untimed
+from autokernel_ci.judge.whole_job.job_judge import JobJudge
+from autokernel_ci.judge.whole_job.sides import Sides
+from autokernel_ci.judge.whole_job.verifier import WRONG, Side
+from autokernel_ci.measure.stopping import PRECISION, Question, is_real
+from autokernel_ci.nightly import audit
+from autokernel_ci.project.formatting import interval
+from autokernel_ci.project.records import Figures, Speedup, Unbinding
+from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Gain:
+    speedup: Speedup
+    comparison: Comparison
+    peak_mb: float | None = None
+    bundle: Sequence[str] = ()  # the sites that were proved together, if this one was not proved alone
+
+
+@dataclass
+class Findings:
+    gains: dict[str, Gain] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    disproved: set[str] = field(default_factory=set)  # of the refused, those that noise does not excuse
+    wrong: list[Unbinding] = field(default_factory=list)  # merged kernels
+    slower: list[Unbinding] = field(default_factory=list)
+    helpful: set[str] = field(default_factory=set)  # merged kernels that surely still gain
+    figures: Figures | None = None
+    together: Speedup | None = None  # of all the gains
+    unfinished: str = ""  # why not all of this was measured
+    failure: str = ""  # a fault of the model as it is merged, which no one kernel could be blamed for
+
+    @property
+    def pull_requests(self) -> int:
+        return len({tuple(gain.bundle or [site]) for site, gain in self.gains.items()})
+
+    def keep_only_best(self, reason: str) -> None:
+        """For gains that were each proved alone."""
+        if self.gains:
+            best = max(self.gains, key=lambda site: self.gains[site].speedup.ratio)
+            self.refused |= dict.fromkeys(self.gains.keys() - {best}, reason)
+            self.gains, self.together = {best: self.gains[best]}, self.gains[best].speedup
+
+
+class Verification:
+    """Each winner alone; those that gain, together; the rest as one bundle; then the merged kernels."""
+
+    def __init__(
+        self,
+        judge: JobJudge,
+        sides: Sides,
+        winners: Mapping[str, Path],
+        overlaps: Mapping[str, Collection[str]],
+        margin: float,
+        deadline: float,
+    ) -> None:
+        """`winners` has a binding for each site, the most promising first."""
+        self._judge, self._sides, self._winners, self._overlaps = judge, sides, winners, overlaps
+        self._margin, self._deadline = margin, deadline
+        self._found = Findings()
+        self._small: dict[str, Speedup] = {}  # right and no slower, but with no gain that could be proved
+        self._are_right_together = False
+
+    def run(self) -> Findings:
+        found = self._found
+        self._sides.checks = bool(self._winners or self._sides.merged)
+        try:
+            self._check_merged()
+            self._try_alone()
+            self._drop_overlapping()
+            self._try_together()
+            self._try_bundle()
+            self._audit()
+            return found
+        except OutOfTime:
+            found.unfinished = "time ran out"
+            reason = "time ran out before it could be tried on the whole model"
+        except Rejected as error:
+            found.unfinished, reason = str(error), f"on the whole model: {error}"
+            is_of_merged = self._sides.merged and (self._are_right_together or len(found.gains) < 2)
+            if found.figures is None and is_of_merged and not isinstance(error, Untimed):
+                found.failure = found.failure or str(error)
+            self._are_right_together &= found.together is not None  # a timed step may have been wrong
+            log.info("  %s", reason)
+        finally:
+            self._sides.close()
+        found.refused |= dict.fromkeys(self._untried(), reason)
+        if not self._are_right_together:  # all may be merged
+            found.keep_only_best("faster on the whole model, but not yet tried with the others")
+        return found
+
+    def _check_merged(self) -> None:
+        """Takes out the merged kernels that have become wrong."""
+        sides, found = self._sides, self._found
+        if self._base_is_right():
+            return
+        if self._judge.follows_compiled(self._deadline) and self._base_is_right():
+            return
+        found.failure = "it is wrong with its merged kernels"
+        sides.merged, found.wrong = audit.without_wrong_kernels(self._judge, sides.merged, self._deadline)
+        found.failure = ""
+        if not self._base_is_right():
+            raise Rejected("FAIL", "its merged kernels are wrong now and then")
+
+    def _base_is_right(self) -> bool:
+        sides = self._sides
+        try:
+            if not audit.fault_of(sides.verifier, sides.base):
+                if sides.base.comparison.is_doubt and any(sides.base.hits.values()):
+                    self._found.failure = sides.base.comparison.fault
+                return True
+        except Rejected:
+            if not sides.merged:
+                raise
+        sides.close()
+        return False
+
+    def _untried(self) -> list[str]:
+        return [site for site in self._winners if site not in self._found.gains | self._found.refused]
+
+    def _side(self, sites: Collection[str]) -> Side:
+        return self._sides.having({site: path for site, path in self._winners.items() if site in sites})
+
+    def _try_alone(self) -> None:
+        """In one race. A kernel that takes the worker down is refused, and the others get a new one."""
+        while self._untried():
+            try:
+                sides = [side for site in self._untried() if (side := self._if_right_alone(site))]
+                for side, speedup in zip(sides, self._race(sides, share=1 / 2), strict=True):
+                    self._note_alone(side, speedup)
+            except Rejected as error:
+                if (site := self._sides.verifier.latest) not in self._untried():
+                    raise
+                self._refuse(site, f"on the whole model: {error}", is_disproved=error.kind == WRONG)
+                self._sides.close()
+
+    def _if_right_alone(self, site: str) -> Side | None:
+        side = self._side([site])
+        if side.comparison.is_doubt:
+            self._refuse(site, f"on the whole model: {side.comparison.fault}")
+        elif side.comparison.fault:
+            self._refuse(site, f"the whole model's outputs are wrong with it: {side.comparison.fault}", True)
+        elif not side.hits.get(site):
+            cause = side.unused.get(site, "its guard declined")
+            self._refuse(site, f"it never ran in the whole model: {cause}", True)
+        return None if site in self._found.refused else side
+
+    def _note_alone(self, side: Side, speedup: Speedup) -> None:
+        if is_real(speedup, self._margin):
+            self._accept([side.name], side, speedup)
+            return
+        is_disproved = speedup.ratio <= 1 and speedup.high < self._margin
+        self._refuse(
+            side.name, f"faster alone, but the whole model is only {interval(speedup)}", is_disproved
+        )
+        if speedup.ratio >= 1 - PRECISION and speedup.high > 1:
+            self._small[side.name] = speedup
+
+    def _drop_overlapping(self) -> None:
+        """A kernel for a parent undoes those for its children, so only one side of a nesting is proposed."""
+        found = self._found
+        ratios = {site: gain.speedup.ratio for site, gain in found.gains.items()}
+        kept = best_disjoint(ratios, self._overlaps)
+        for site in ratios.keys() - kept:
+            rivals = " and ".join(other for other in kept if other in self._overlaps.get(site, ()))
+            gain = interval(found.gains.pop(site).speedup)
+            found.refused[site] = f"{gain} on the whole model, but it overlaps {rivals}, with more to gain"
+
+    def _try_together(self) -> None:
+        found = self._found
+        if len(found.gains) < 2:
+            found.keep_only_best("")
+        elif (side := self._side(found.gains)).comparison.fault:
+            found.keep_only_best(
+                f"right alone, but not with the night's other kernels: {side.comparison.fault}"
+            )
+        else:
+            for site in [site for site in found.gains if not side.hits.get(site)]:
+                del found.gains[site]
+                found.refused[site] = "it runs only inside a site that has a kernel"
+            self._are_right_together = True
+            (found.together,) = self._race([side], share=0)
+            log.info("  together: %s", interval(found.together))
+        self._are_right_together = True
+
+    def _try_bundle(self) -> None:
+        """The small gains become one pull request if together they are real.
+
+        Some gain only beside the others, as when a step waits for the host until most of its launches are
+        gone. All of the night's kernels then become one.
+        """
+        found, proved = self._found, list(self._found.gains)
+        apart = {
+            site: speedup.ratio
+            for site, speedup in self._small.items()
+            if not set(proved) & set(self._overlaps.get(site, ()))
+        }
+        small = best_disjoint(apart, self._overlaps)
+        if not small or len(small) + len(proved) < 2:
+            return
+        groups = [[*proved, *small], *([small] if proved and len(small) > 1 else [])]
+        try:
+            sides = [self._side(group) for group in groups]
+            if not all(map(_all_ran_right, sides, groups)):
+                return
+            speedups = self._race(sides, share=2 / 3)
+            everything, before = speedups[0], found.together
+            if len(small) > 1 and is_real(speedups[-1], self._margin):
+                self._accept(small, sides[-1], speedups[-1])
+                found.together = everything
+            elif before and everything.low > before.high:
+                self._accept(groups[0], sides[0], everything)
+                found.together = everything
+            else:
+                log.info("  with the small gains too: %s", interval(everything))
+        except Rejected as error:  # what was proved before still holds
+            log.info("  the small gains together: %s", error)
+            self._sides.close()
+
+    def _audit(self) -> None:
+        found, judge, sides = self._found, self._judge, self._sides
+        found.figures = audit.figures(judge, sides.verifier, sides.base, self._seconds(1))
+        own = [path for path in sides.merged if path.parts[-3] == judge.device]
+        own = [path for path in own if path.parent.name.startswith(f"{judge.name}.")]
+        for index, path in enumerate(own):
+            site, seconds = path.parent.name, self._seconds(len(own) - index)
+            if not sides.base.hits.get(site):
+                continue
+            gain = audit.gain_without(sides.verifier, sides.base, sides.merged, path, self._margin, seconds)
+            if is_real(gain, self._margin):
+                reason = f"it is slower than the original: the whole model gains {interval(gain)} without it"
+                found.slower.append(Unbinding(site=site, reason=reason))
+            elif gain.high < 1:
+                found.helpful.add(site)
+
+    def _race(self, sides: Sequence[Side], share: float) -> list[Speedup]:
+        """While it is open whether a side gains, its timing may take this share of the time that is left."""
+        now = time.monotonic()
+        question = Question(self._margin, now + share * (self._deadline - now)) if share else None
+        seconds = min(len(sides) * self._seconds(2), (self._deadline - now) / 3)
+        speedups = self._sides.verifier.race(self._sides.base, sides, seconds, question) if sides else {}
+        return [speedups[side.name] for side in sides]
+
+    def _accept(self, sites: Collection[str], side: Side, speedup: Speedup) -> None:
+        bundle = [site for site in self._winners if site in sites] if len(sites) > 1 else []
+        gain = Gain(speedup, side.comparison, self._sides.verifier.peak_mb(side), bundle)
+        for site in sites:
+            self._found.gains[site] = gain
+            self._found.refused.pop(site, None)
+            self._found.disproved.discard(site)
+        log.info("  %s: %s on the whole model", side.name, interval(speedup))
+
+    def _refuse(self, site: str, reason: str, is_disproved: bool = False) -> None:
+        self._found.refused[site] = reason
+        if is_disproved:
+            self._found.disproved.add(site)
+        log.info("  %s: %s", site, reason)
+
+    def _seconds(self, later: int) -> float:
+        return audit.timing_seconds(self._deadline, later)
+
+
+def _all_ran_right(side: Side, sites: Collection[str]) -> bool:
+    return not side.comparison.fault and all(map(side.hits.get, sites))
+
+
+def best_disjoint(ratios: Mapping[str, float], overlaps: Mapping[str, Collection[str]]) -> list[str]:
+    """Of these sites, those that do not overlap and save the most time between them."""
+    if not ratios:
+        return []
+    site = max(ratios, key=lambda site: sum(other in ratios for other in overlaps.get(site, ())))
+    rest = {other: ratio for other, ratio in ratios.items() if other != site}
+    apart = {other: ratio for other, ratio in rest.items() if other not in overlaps.get(site, ())}
+    choices = [[site, *best_disjoint(apart, overlaps)]]
+    if apart != rest:
+        choices.append(best_disjoint(rest, overlaps))
+    return max(choices, key=lambda sites: math.fsum(1 - 1 / ratios[site] for site in sites))
