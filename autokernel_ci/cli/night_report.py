@@ -59,12 +59,14 @@ def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"
     from autokernel_ci.project.formatting import interval
 
     improvements = report.data.setdefault("improvements", [])
-    for branch, gain in delivery.kernels:
+    for branch in delivery.kernels:
+        gain = branch.members[0]
         speedup = gain.model_speedup
         improvements.append(
             {
                 "branch": branch.name,
                 "site": gain.site,
+                "sites": gain.sites,
                 "speedup": speedup.ratio,
                 "interval": [speedup.low, speedup.high],
                 "report": str(branch.report),
@@ -72,6 +74,7 @@ def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"
         )
         report.lines += [
             f"Branch {branch.name}: {interval(speedup)} on the whole model",
+            *[f"  proved together, not alone: {', '.join(gain.sites)}"] * (len(gain.sites) > 1),
             f"  report: {branch.report}",
         ]
     report.data |= {"chores": delivery.maintenance, "memory": delivery.data_status}

@@ -49,6 +49,11 @@ class GitHub:
         """Those whose branch is in this repository: a fork may name its branches as we do."""
         return self._request(lambda: self._own(self._repository.get_pulls(state="open")))
 
+    def recently_closed(self) -> list[PullRequest]:
+        """One page of closed pull requests, the last updated first. A repository may have thousands."""
+        pulls = self._repository.get_pulls(state="closed", sort="updated", direction="desc")
+        return self._request(lambda: self._own(pulls.get_page(0)))
+
     def pulls_of(self, branch: str) -> list[PullRequest]:
         """The branch's pull requests: an open one first, then from the newest to the oldest."""
         return self._request(lambda: self._pulls_of(branch))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autokernel_ci.github.branches import PREFIX
 from autokernel_ci.github.proposal import is_maintenance
+from autokernel_ci.project.bundles import check_bundle, group_by_branch
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
@@ -58,11 +59,13 @@ def _read(repository: Repository, handoff: Handoff, artifacts: Artifacts) -> Non
             failures.append(f"{site}: {error}")
     night = _night(handoff, plan, turns, failures)
     accepted = []
-    for improvement in night.improvements:
+    for members in group_by_branch(night.improvements):  # a bundle is accepted whole or not at all
         try:
-            if improvement.device != device or improvement.site not in turns:
-                raise CannotRun(f"{improvement.device}/{improvement.site} had no turn in this night")
-            accepted.append(handoff.with_files(improvement))
+            for member in members:
+                if member.device != device or member.site not in turns:
+                    raise CannotRun(f"{member.device}/{member.site} had no turn in this night")
+            check_bundle(members)
+            accepted += [handoff.with_files(member) for member in members]
         except CannotRun as error:
             failures.append(str(error))
     artifacts.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))

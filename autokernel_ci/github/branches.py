@@ -1,9 +1,11 @@
-"""One branch for each improvement: a single commit that touches its own two folders, and adds its sources."""
+"""The branch for a kernel or a bundle: one commit, with each kernel's binding, sources and report."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from autokernel_ci.project.bundles import check_bundle
 from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Improvement
@@ -15,45 +17,63 @@ from autokernel_ci.runtime.store import stored_files
 
 PREFIX = "autokernel/"
 NAME = re.compile(rf"{PREFIX}[\w-][\w.-]*/[\w-][\w.-]*")  # device, then site
+KINDS = ("kernels", "reports")  # each has a folder for every site
 
 
 @dataclass(frozen=True)
 class Branch:
     name: str
-    report: Path
+    members: Sequence[Improvement]
+    report: Path  # a copy of the first member's
+
+
+def branch_name(device: str, site: str) -> str:
+    return f"{PREFIX}{device}/{site}"
 
 
 def create_branch(
-    repository: Repository, root: Path, base: str, improvement: Improvement, out: Path
+    repository: Repository, root: Path, base: str, members: Sequence[Improvement], out: Path
 ) -> Branch:
-    """Commit a kernel and its report on `base`, and copy the report and the PR's text to `out`."""
-    name = f"{PREFIX}{improvement.device}/{improvement.site}"
-    kernels, reports = (folder_of(repository, root, kind, name) for kind in ("kernels", "reports"))
-    report = report_files(improvement)
-    title, body = pull_request_text(improvement, None)
+    """Commits one kernel, or a whole bundle, on `base`.
 
-    # Written first, so that the figures survive a branch that cannot be moved.
-    out.mkdir(parents=True, exist_ok=True)
-    for file, content in {**report, "pull_request.md": f"# {title}\n\n{body}".encode()}.items():
-        (out / file).write_bytes(content)
-
-    try:
-        stored = stored_files(name.removeprefix(PREFIX), improvement.files)
-    except ValueError as error:
-        raise CannotRun(f"the binding for {improvement.site} cannot be stored: {error}") from error
-    files = {str(repository.relative(root) / "kernels" / path): content for path, content in stored.items()}
-    files |= {f"{reports}/{file}": content for file, content in report.items()}
-    step = improvement.model_speedup
+    Each report is copied to `out/<site>/`, with the pull request's text beside it.
+    """
+    check_bundle(members)
+    first, (title, body) = members[0], pull_request_text(members, None)
+    files: dict[str, bytes] = {}
+    folders: list[str] = []
+    for member in members:
+        own = branch_name(member.device, member.site)
+        kernels, reports = (folder_of(repository, root, kind, own) for kind in KINDS)
+        report = report_files(member)
+        text = {"pull_request.md": f"# {title}\n\n{body}".encode()}
+        # Written before the commit, so that the figures survive a branch that cannot be moved.
+        (out / member.site).mkdir(parents=True, exist_ok=True)
+        for file, content in (report | text).items():
+            (out / member.site / file).write_bytes(content)
+        files |= _kernel_files(repository, root, member)
+        files |= {f"{reports}/{file}": content for file, content in report.items()}
+        folders += [kernels, reports]
+    step = first.model_speedup
     message = (
         f"{title}\n\nOne step went from {duration(step.before_us)} to {duration(step.after_us)} "
         f"(99% interval: {times(step.low)} to {times(step.high)}).\n"
     )
-    repository.commit_files(name, base, files, message, replace=(kernels, reports))
-    return Branch(name, out / "report.md")
+    name = branch_name(first.device, first.site)
+    repository.commit_files(name, base, files, message, replace=folders)
+    return Branch(name, members, out / first.site / "report.md")
+
+
+def _kernel_files(repository: Repository, root: Path, member: Improvement) -> dict[str, bytes]:
+    try:
+        stored = stored_files(f"{member.device}/{member.site}", member.files)
+    except ValueError as error:
+        raise CannotRun(f"the binding for {member.site} cannot be stored: {error}") from error
+    return {str(repository.relative(root) / "kernels" / path): content for path, content in stored.items()}
 
 
 def folder_of(repository: Repository, root: Path, kind: str, branch: str) -> str:
-    """A branch's own folder under `kernels` or `reports`, from the top of the work tree."""
+    """The folder of the site that names `branch`, under `kernels` or `reports`, as git names it."""
     if not NAME.fullmatch(branch):
         raise CannotRun(f"{branch!r} is not a branch name of the form {PREFIX}<device>/<site>")
     return str(repository.relative(root) / kind / branch.removeprefix(PREFIX))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autokernel_ci.github import maintenance
-from autokernel_ci.github.branches import PREFIX, Branch, create_branch
+from autokernel_ci.github.branches import Branch, branch_name, create_branch
 from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.github.pull_requests import Published, publish
 from autokernel_ci.github.remote import find_token
 from autokernel_ci.project.actions_files import append_to
+from autokernel_ci.project.bundles import group_by_branch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Improvement, Night
@@ -23,7 +24,7 @@ from autokernel_ci.runtime.errors import CannotRun
 class Delivery:
     repository: Repository
     project: Project
-    kernels: list[tuple[Branch, Improvement]] = field(default_factory=list)
+    kernels: list[Branch] = field(default_factory=list)
     maintenance: list[str] = field(default_factory=list)
     published: list[Published] | None = None  # None without a token
     failures: list[str] = field(default_factory=list)
@@ -35,16 +36,20 @@ class Delivery:
         self._commits: list[str] = []
 
     def commit(self, improvements: Sequence[Improvement], base: str) -> None:
-        """Makes their branches, on the commit `base`."""
-        for gain in improvements:
-            out = self.project.scratch("reports", gain.device, gain.site)
-            with self._noting(f"{{}}. Its report is in {out}"):
-                self.kernels.append(
-                    (create_branch(self.repository, self.project.root, base, gain, out), gain)
-                )
+        """Makes a branch on the commit `base` for each kernel that was proved alone, and for each bundle."""
+        for members in group_by_branch(improvements):
+            out = self.project.scratch("reports", members[0].device)
+            try:
+                self.kernels.append(create_branch(self.repository, self.project.root, base, members, out))
+            except CannotRun as error:
+                saved = out / members[0].site
+                self.failures.append(f"{error}. Its report is in {saved}" if saved.is_dir() else str(error))
 
     def commit_maintenance(self, night: Night) -> None:
-        """Also notes what the night has made obsolete. It must have run on its commit, as committed."""
+        """Makes the branches that unbind a kernel or accept a baseline, and notes obsolete pull requests.
+
+        Call it only for a night that ran with no uncommitted changes.
+        """
         self._commits.append(night.commit)
         previous = None
         with self._noting("could not read the night before: {}"):
@@ -57,7 +62,7 @@ class Delivery:
         if maintenance.wants_baseline(night, previous):
             with self._noting("could not propose a baseline: {}"):
                 self.maintenance.append(maintenance.baseline_branch(self.repository, self.project, night))
-        self._obsolete |= {f"{PREFIX}{night.device}/{site}": why for site, why in night.obsolete.items()}
+        self._obsolete |= {branch_name(night.device, site): why for site, why in night.obsolete.items()}
         self._obsolete |= maintenance.obsolete_branches(night, previous)
 
     def save_data(self, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]] = {}) -> None:
@@ -70,9 +75,9 @@ class Delivery:
             self.data_status["pushed"] = self.data_branch.push()
 
     def publish_own(self) -> None:
-        """The branches that were made here, if there is a token."""
+        """Publishes the branches that this delivery made, if there is a token."""
         if find_token():
-            self.publish([*(branch.name for branch, _ in self.kernels), *self.maintenance])
+            self.publish([*(branch.name for branch in self.kernels), *self.maintenance])
 
     def publish(self, branches: Sequence[str] | None) -> None:
         settings = self.project.config.pull_requests
@@ -90,7 +95,7 @@ class Delivery:
             self.failures.append(str(error))
 
     def summarise(self, nights: Sequence[Night]) -> None:
-        """On the run's page, under GitHub Actions."""
+        """Writes the step summary, under GitHub Actions."""
         links = {item.branch: item.url for item in self.published or () if item.action != "held back"}
         try:
             if os.environ.get("GITHUB_STEP_SUMMARY"):  # elsewhere it is not worth drawing
@@ -100,6 +105,7 @@ class Delivery:
 
     @contextmanager
     def _noting(self, words: str, of_data_branch: bool = False) -> Iterator[None]:
+        """Turns an error into an entry of `failures`. Its message takes the place of `{}` in `words`."""
         try:
             yield
         except CannotRun as error:

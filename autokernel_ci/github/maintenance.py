@@ -1,4 +1,4 @@
-"""Branches that bring no kernel: they remove one, or accept a device's figures."""
+"""Maintenance branches bring no kernel: they remove one, or accept a device's figures as its baseline."""
 
 import hashlib
 import re
@@ -37,10 +37,10 @@ def unbind_branch(repository: Repository, project: Project, night: Night, unbind
         _setup(night),
     ]
     title = f"Unbind the kernel for {plain(unbinding.site)} on {plain(night.device_name)}"
-    # Figures and seeds differ from night to night, so they are no part of the news.
-    news = [tree, re.split("[:0-9]", unbinding.reason)[0], repr(night.versions)]
+    # Figures and seeds differ from night to night, so they are left out of the cause.
+    cause = [tree, re.split("[:0-9]", unbinding.reason)[0], repr(night.versions)]
     name = unbind_name(night.device, unbinding.site)
-    repository.commit_files(name, night.commit, {}, _message(title, body, news), replace=folders)
+    repository.commit_files(name, night.commit, {}, _message(title, body, cause), replace=folders)
     return name
 
 
@@ -74,17 +74,17 @@ def baseline_branch(repository: Repository, project: Project, night: Night) -> s
     ]
     slower = any(drift.kind in ("slower", "more") for _, drift in found)
     title = f"Accept {'worse' if slower else 'new'} figures for {plain(night.device_name)}"
-    news = [repr(accepted), *(f"{name} {drift.kind}" for name, drift in found)]
-    news += [str(night.started)] * night.accept_baseline
+    cause = [repr(accepted), *(f"{name} {drift.kind}" for name, drift in found)]
+    cause += [str(night.started)] * night.accept_baseline
     path, name = repository.relative(baseline_path(project, night.device)), baseline_name(night.device)
     repository.commit_files(
-        name, night.commit, {str(path): dump_record(baseline)}, _message(title, body, news)
+        name, night.commit, {str(path): dump_record(baseline)}, _message(title, body, cause)
     )
     return name
 
 
 def wants_baseline(night: Night, previous: Night | None) -> bool:
-    """One night's drift may be the machine's mood. A second in a row is worth a pull request."""
+    """One night's drift may be noise. A workload that drifts on two nights in a row gets a pull request."""
     return night.accept_baseline or bool(previous and _drifted(night) & _drifted(previous))
 
 
@@ -108,6 +108,7 @@ def _setup(night: Night) -> str:
     return f"Measured at {prose(night.commit[:12])} on {prose(night.device_name)}, with {prose(versions)}."
 
 
-def _message(title: str, paragraphs: Sequence[str], news: Sequence[str]) -> str:
-    digest = hashlib.sha256(repr(news).encode()).hexdigest()[:16]
+def _message(title: str, paragraphs: Sequence[str], cause: Sequence[str]) -> str:
+    """The trailer holds a digest of `cause`. An open pull request is pushed again when that changes."""
+    digest = hashlib.sha256(repr(cause).encode()).hexdigest()[:16]
     return "\n\n".join([title, *filter(None, paragraphs), f"Autokernel-News: {digest}\n"])

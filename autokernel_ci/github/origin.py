@@ -1,6 +1,6 @@
 """Our branches and pull requests as they stand on GitHub, and what people have done with them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,20 +9,28 @@ from github.PullRequest import PullRequest
 
 from autokernel_ci.github import copies
 from autokernel_ci.github.api import TO_PUBLISH, GitHub
-from autokernel_ci.github.branches import PREFIX
-from autokernel_ci.github.proposal import Proposal, conflicts, is_our_name, read_proposal
+from autokernel_ci.github.branches import PREFIX, branch_name
+from autokernel_ci.github.proposal import (
+    KernelProposal,
+    Proposal,
+    conflicts,
+    device_of,
+    is_our_name,
+    read_proposal,
+    site_of,
+)
 from autokernel_ci.github.remote import NeedsSignature, Remote, StaleWorkflow, find_address
 from autokernel_ci.project.git import EMAIL, Repository
 from autokernel_ci.reporting.markdown import prose
 from autokernel_ci.runtime.errors import CannotRun
 
-# Put in the body by the request that closes it. Who closed it would not do: the token may be a person's.
+# Marks a pull request that we closed. The closer's login cannot tell, since the token may be a person's.
 _CLOSED = "<!-- autokernel-ci: closed as obsolete -->"
 _REASON = "<!-- autokernel-ci: why it is obsolete -->"
 
 
 class Origin:
-    """Making one only reads."""
+    """Constructing it only reads, so a read-only token is enough for that."""
 
     def __init__(self, repository: Repository, root: Path, token: str, permissions: str = TO_PUBLISH) -> None:
         address = find_address(repository)
@@ -35,15 +43,46 @@ class Origin:
             raise CannotRun(f"origin has no branch {self.github.default_branch}; push it first")
         self.default = self.tips[self.github.default_branch]
         self._proposals: dict[tuple[str, str], Proposal] = {}
+        self._closed: dict[str, list[PullRequest]] = {}  # by branch
 
     def pulls(self, branch: str) -> list[PullRequest]:
         """The branch's open pull request, or else all that it has had, from the newest."""
         if branch in self.open:
             return [self.open[branch]]
-        pulls = self.github.pulls_of(branch)
-        if pulls and pulls[0].state == "open":  # opened, or passed over, while we turned the pages
+        pulls = self._closed[branch] if branch in self._closed else self.github.pulls_of(branch)
+        if pulls and pulls[0].state == "open":  # the list of open ones changed while we paged through it
             self.open[branch] = pulls[0]
+        else:
+            self._closed[branch] = pulls
         return pulls
+
+    def open_kernels(self) -> dict[str, KernelProposal]:
+        """What each open kernel pull request proposes, by branch."""
+        found = {}
+        for branch in self.open:
+            with suppress(CannotRun):  # it is of another root, or of a later release
+                if device_of(branch) and isinstance(proposal := self.proposal_on(branch), KernelProposal):
+                    found[branch] = proposal
+        return found
+
+    def declined(self, device: str, sites: Iterable[str]) -> dict[str, PullRequest]:
+        """By site, the pull request with a kernel for it that a person closed.
+
+        GitHub finds a pull request by its branch, which only a bundle's first site names. So this looks at
+        the branches of `sites`, and also at those of the pull requests that were closed most recently.
+        """
+        recent = (branch for branch in self._recently_closed if device_of(branch) == device)
+        found: dict[str, PullRequest] = {}
+        for branch in dict.fromkeys([*(branch_name(device, site) for site in sites), *recent]):
+            if (pulls := self.pulls(branch)) and self.was_declined(pulls[0]):
+                proposal = self.proposal_of(pulls[0])
+                held = proposal.sites if isinstance(proposal, KernelProposal) else [site_of(branch)]
+                found |= dict.fromkeys(held, pulls[0])
+        return found
+
+    @cached_property
+    def _recently_closed(self) -> list[str]:
+        return [pull.head.ref for pull in self.github.recently_closed() if not pull.merged_at]
 
     def is_merged(self, commit: str, pulls: Sequence[PullRequest]) -> bool:
         merged = (pull.head.sha for pull in pulls if pull.merged_at)
@@ -66,7 +105,7 @@ class Origin:
         return pushed
 
     def lacks_signature(self, commit: str) -> bool:
-        """Whether a ruleset keeps it from being merged for that reason."""
+        """Whether the commit is unsigned, and a ruleset of the default branch requires signatures."""
         return not copies.is_signed(self.repository, commit) and self._requires_signatures
 
     @cached_property
@@ -109,6 +148,7 @@ class Origin:
         )
         self.github.upsert_comment(pull, _REASON, comment, create=True)
         self.github.close_pull(pull, f"{(pull.body or '')[:65_000]}\n\n{_CLOSED}\n")
+        self._closed.pop(branch, None)
         return self.open.pop(branch)
 
     def proposal_on(self, branch: str) -> Proposal:
@@ -118,7 +158,7 @@ class Origin:
         return self._last_proposal(branch, self.tips[branch])
 
     def proposal_of(self, pull: PullRequest) -> Proposal | None:
-        """The same for a closed pull request, whose branch may have moved or gone."""
+        """What a closed pull request proposed, if that can be read. Its branch may have moved or gone."""
         self.remote.fetch_refs({f"refs/pull/{pull.number}/head": pull.head.sha})
         try:
             return self._last_proposal(pull.head.ref, pull.head.sha)
@@ -132,7 +172,7 @@ class Origin:
 
     def _last_proposal(self, branch: str, tip: str) -> Proposal:
         if (branch, tip) not in self._proposals:
-            # By a copy's trailer or by author, both of which a person's rebase keeps.
+            # Our commit is found by its author or by a copy's trailer. A person's rebase keeps both.
             own = ("--max-count=1", "--fixed-strings", tip, f"^{self.default}", "--")
             marks = (f"--author=<{EMAIL}>", f"--grep={copies.TRAILER}: ")
             commit = next(filter(None, (self.repository.git("rev-list", mark, *own) for mark in marks)), "")

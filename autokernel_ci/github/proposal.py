@@ -1,77 +1,104 @@
-"""What one of our commits proposes, a kernel or a chore, and how two proposals compare."""
+"""What one of our commits proposes, and how two proposals compare.
+
+A proposal is read back from git, so the publisher treats tonight's commit and an open pull request's alike.
+"""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from autokernel_ci.github.branches import NAME, PREFIX, folder_of, read_report
+from autokernel_ci.github.branches import KINDS, NAME, PREFIX, branch_name, folder_of, read_report
 from autokernel_ci.github.copies import message_of
+from autokernel_ci.project.bundles import check_bundle
 from autokernel_ci.project.git import GitError, Repository
-from autokernel_ci.project.records import Improvement
-from autokernel_ci.reporting import pull_request_text
+from autokernel_ci.project.records import Improvement, Speedup
+from autokernel_ci.reporting.documents import MAX_BODY, MAX_TITLE, pull_request_text
 from autokernel_ci.runtime.errors import CannotRun
 
-MAX_TITLE, MAX_BODY = 256, 60_000
 _PART = r"[\w-][\w.-]*"
 _MAINTENANCE = re.compile(rf"{PREFIX}(?:unbind/{_PART}/{_PART}|baselines/{_PART})")
-_NEWS = re.compile(r"\nAutokernel-News: *(\S+)\s*\Z")
+_CAUSE = re.compile(r"\nAutokernel-News: *(\S+)\s*\Z")
 
 
 @dataclass(frozen=True)
 class KernelProposal:
-    commit: str
-    improvement: Improvement
-    kernel_folder: str
-    report_folder: str
-    tree: str | None  # of the kernel's folder: its sources and its binding
+    """One kernel, or a bundle of them."""
 
-    def says_the_same(self, other: "Proposal | None") -> bool:
-        return isinstance(other, KernelProposal) and self.tree == other.tree
+    commit: str
+    members: Sequence[Improvement]
+    trees: Mapping[str, str | None]  # by path, git's id of each member's folder under `kernels`
+    report_folders: Sequence[str]
+
+    @property
+    def sites(self) -> list[str]:
+        return self.members[0].sites
+
+    @property
+    def speedup(self) -> Speedup:
+        return self.members[0].model_speedup
+
+    def is_same_change(self, other: "Proposal | None") -> bool:
+        """Whether both hold the same kernels, in any order and with any figures."""
+        return isinstance(other, KernelProposal) and self.trees == other.trees
 
     def repeats(self, other: "Proposal | None") -> bool:
         """Whether both come from one measurement, as when a night is published twice."""
-        return isinstance(other, KernelProposal) and (self.tree, self.improvement) == (
-            other.tree,
-            other.improvement,
+        return isinstance(other, KernelProposal) and (self.trees, self.members) == (
+            other.trees,
+            other.members,
         )
 
     def supersedes(self, other: "Proposal") -> bool:
         assert isinstance(other, KernelProposal)
-        return self.tree != other.tree and clearly_better(self.improvement, [other.improvement])
+        return not self.is_same_change(other) and clearly_better(self.speedup, [other.speedup])
+
+    def overlaps(self, other: "KernelProposal") -> bool:
+        """Whether they share a site, or a site of one runs inside a site of the other."""
+        return any(
+            ours.site in (theirs.site, *theirs.overlaps) or theirs.site in ours.overlaps
+            for ours in self.members
+            for theirs in other.members
+        )
 
     def is_in(self, repository: Repository, default: str) -> bool:
-        # A squash merge leaves no ancestry to follow, but it does leave the files.
-        record = f"{self.report_folder}/improvement.json"
-        return _object(repository, default, record) == _object(repository, self.commit, record) or (
-            self.tree is not None and self.tree == _object(repository, default, self.kernel_folder)
-        )
+        """A squash merge leaves no ancestry to follow, so this compares files.
+
+        One merged report is enough: the other members of its bundle may have been unbound since.
+        """
+        records = (f"{folder}/improvement.json" for folder in self.report_folders)
+        if any(
+            _object(repository, default, path) == _object(repository, self.commit, path) for path in records
+        ):
+            return True
+        return all(tree and tree == _object(repository, default, path) for path, tree in self.trees.items())
 
     def text(self, url: str) -> tuple[str, str]:
         """The title and the body, whose links name the commit."""
-        link_base = f"{url}/blob/{self.commit}/{quote(self.report_folder)}"
-        return pull_request_text(self.improvement, link_base)
+        return pull_request_text(self.members, f"{url}/blob/{self.commit}/{quote(self.report_folders[0])}")
 
 
 @dataclass(frozen=True)
 class MaintenanceProposal:
+    """An unbinding, or a new baseline."""
+
     commit: str
     message: str  # without the trailer
-    news: str
+    cause: str  # the digest in its Autokernel-News trailer
 
-    def says_the_same(self, other: "Proposal | None") -> bool:
-        return isinstance(other, MaintenanceProposal) and self.news == other.news
+    def is_same_change(self, other: "Proposal | None") -> bool:
+        return isinstance(other, MaintenanceProposal) and self.cause == other.cause
 
     def repeats(self, other: "Proposal | None") -> bool:
-        return isinstance(other, MaintenanceProposal) and (self.news, self.message) == (
-            other.news,
+        return isinstance(other, MaintenanceProposal) and (self.cause, self.message) == (
+            other.cause,
             other.message,
         )
 
     def supersedes(self, other: "Proposal") -> bool:
-        return not self.says_the_same(other)
+        return not self.is_same_change(other)
 
     def is_in(self, repository: Repository, default: str) -> bool:
         ours = _changed(repository, f"{self.commit}^", self.commit)
@@ -98,28 +125,33 @@ def device_of(branch: str) -> str | None:
     return branch.split("/")[1] if NAME.fullmatch(branch) and not is_maintenance(branch) else None
 
 
+def site_of(branch: str) -> str:
+    """The site that names a kernel's branch. For a bundle, that is its first."""
+    return branch.rpartition("/")[2]
+
+
 def read_proposal(repository: Repository, root: Path, branch: str, commit: str) -> Proposal:
     if is_maintenance(branch):
         message = message_of(repository, commit)
-        if not (news := _NEWS.search(message)):
+        if not (trailer := _CAUSE.search(message)):
             raise CannotRun("its commit does not end with an Autokernel-News trailer")
-        return MaintenanceProposal(commit, message[: news.start()].strip(), news[1])
-    kernels, reports = (folder_of(repository, root, kind, branch) for kind in ("kernels", "reports"))
-    improvement = read_report(repository, commit, reports)
-    return KernelProposal(commit, improvement, kernels, reports, _object(repository, commit, kernels))
+        return MaintenanceProposal(commit, message[: trailer.start()].strip(), trailer[1])
+    first = read_report(repository, commit, folder_of(repository, root, "reports", branch))
+    names = [branch, *(branch_name(device_of(branch) or "", site) for site in first.sites[1:])]
+    kernels, reports = ([folder_of(repository, root, kind, name) for name in names] for kind in KINDS)
+    members = [first, *(read_report(repository, commit, folder) for folder in reports[1:])]
+    check_bundle(members)
+    return KernelProposal(
+        commit, members, {path: _object(repository, commit, path) for path in kernels}, reports
+    )
 
 
-def overlap(one: Improvement, other: Improvement) -> bool:
-    return one.site in other.overlaps or other.site in one.overlaps
-
-
-def clearly_better(new: Improvement, others: Sequence[Improvement]) -> bool:
-    """Whether the least that `new` gains is more than the most that `others` gain together.
+def clearly_better(ours: Speedup, theirs: Sequence[Speedup]) -> bool:
+    """Whether the least that `ours` gains is more than the most that `theirs` gain together.
 
     It must hold for the ratio and for the time saved. Merging another kernel shortens the step and so
     raises the ratio, and a slower runner raises the time saved, though the kernel is no better.
     """
-    ours, theirs = new.model_speedup, [other.model_speedup for other in others]
     if ours.low <= max(1, math.prod(gain.high for gain in theirs)):
         return False
     saved = sum(gain.before_us * (1 - 1 / max(1, gain.high)) for gain in theirs)

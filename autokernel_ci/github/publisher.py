@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
-from autokernel_ci.github.branches import PREFIX
+from autokernel_ci.github.branches import PREFIX, branch_name
 from autokernel_ci.github.copies import is_ours
 from autokernel_ci.github.proposal import (
     KernelProposal,
@@ -16,12 +16,11 @@ from autokernel_ci.github.proposal import (
     conflicts,
     device_of,
     is_our_name,
-    overlap,
     read_proposal,
+    site_of,
 )
 from autokernel_ci.project.config import PullRequests
 from autokernel_ci.project.formatting import times
-from autokernel_ci.project.records import Improvement
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
@@ -45,25 +44,27 @@ Action = Literal[
 
 class Publisher:
     def __init__(self, origin: "Origin", settings: PullRequests, obsolete: Mapping[str, str]) -> None:
-        self._origin, self._settings, self._obsolete = origin, settings, obsolete
-        self._repository = origin.repository
-        # Kernels that we set out to open. One that fails keeps its place, for the next attempt.
-        self._admitted: dict[str, Improvement] = {}
+        self._origin, self._settings, self._repository = origin, settings, origin.repository
+        self._obsolete = _with_bundles(obsolete, origin.open_kernels() if obsolete else {})
+        # Pull requests that we set out to open. One that fails keeps its place, for the next attempt.
+        self._admitted: dict[str, KernelProposal] = {}
         self.done: dict[str, tuple[str, Action]] = {}  # by branch: an address, and what happened
         self.failures: list[str] = []
 
     def publish(self, branches: Sequence[str]) -> None:
+        """Closes or replaces obsolete pull requests first, to free their sites, then goes by gain."""
         proposals = {}
         for branch in branches:
             with self._attempt(branch):
                 proposals[branch] = self._read(branch)
-        for branch, reason in self._obsolete.items():  # first, to make room
-            if branch in self._origin.open and branch not in proposals:
+        obsolete = [branch for branch in self._obsolete if branch in self._origin.open]
+        for branch in obsolete:
+            if branch not in proposals:
                 with self._attempt(branch):
-                    self._retire(branch, reason)
-        for branch, ours in sorted(proposals.items(), key=lambda item: -_gain(item[1])):
+                    self._retire(branch)
+        for branch in sorted(proposals, key=lambda name: (name not in obsolete, -_gain(proposals[name]))):
             with self._attempt(branch):
-                self._offer(branch, ours)
+                self._offer(branch, proposals[branch])
 
     @contextmanager
     def _attempt(self, branch: str) -> Iterator[None]:
@@ -86,21 +87,22 @@ class Publisher:
             raise CannotRun("there is no such local branch")
         return read_proposal(self._repository, self._origin.root, branch, commit)
 
-    def _retire(self, branch: str, reason: str) -> None:
-        if self._origin.may_close(branch):
-            self._note(branch, "closed", self._origin.close(branch, reason))
-            self._repository.drop_own_branch(branch)  # or the next `publish` would offer it again
-        else:
+    def _retire(self, branch: str, keep_local: bool = False) -> None:
+        if not self._origin.may_close(branch):
             self._note(branch, "left alone")
+            return
+        self._note(branch, "closed", self._origin.close(branch, self._obsolete[branch]))
+        if not keep_local:
+            self._repository.drop_own_branch(branch)  # or the next `publish` would offer it again
 
     def _offer(self, branch: str, ours: Proposal) -> None:
         origin, repository = self._origin, self._repository
         pulls = origin.pulls(branch)
-        if branch not in origin.open and (closed := self._closed_for(ours, pulls)):
+        if branch not in origin.open and (closed := self._closed_for(branch, ours, pulls)):
             self._note(branch, "left closed", closed)
         elif origin.is_merged(ours.commit, pulls) or ours.is_in(repository, origin.default):
             if branch in origin.open and branch in self._obsolete:
-                self._retire(branch, self._obsolete[branch])
+                self._retire(branch)
             self._note(branch, "already merged", next(iter(pulls), None))
         elif origin.has_persons_commit(branch, pulls):
             self._note(branch, "left alone")
@@ -111,32 +113,44 @@ class Publisher:
             )
         elif branch in origin.open:
             self._update(branch, ours)
-        elif not isinstance(ours, KernelProposal) or self._admit(branch, ours.improvement):
+        elif not isinstance(ours, KernelProposal) or self._admit(branch, ours):
             self._open(branch, ours, pulls)
 
-    def _closed_for(self, ours: Proposal, pulls: Sequence["PullRequest"]) -> "PullRequest | None":
-        """The closed pull request that rules out another: for a kernel's site, or for the same cause."""
-        for pull in pulls[:1] if isinstance(ours, KernelProposal) else pulls:
-            if pull.merged_at:
-                continue
-            declined = self._origin.was_declined(pull)
-            if isinstance(ours, KernelProposal):
-                holds = declined or ours.repeats(self._origin.proposal_of(pull))
-            elif declined:
-                holds = ours.says_the_same(self._origin.proposal_of(pull))
-            else:  # its cause may come back, in the very same words
-                holds = ours.commit == self._origin.original_of(pull)
-            if holds:
+    def _closed_for(
+        self, branch: str, ours: Proposal, pulls: Sequence["PullRequest"]
+    ) -> "PullRequest | None":
+        """The closed pull request that rules out a new one for `ours`."""
+        origin = self._origin
+        if isinstance(ours, KernelProposal):
+            if pulls and not pulls[0].merged_at and ours.repeats(origin.proposal_of(pulls[0])):
+                return pulls[0]
+            return self._declined(branch, ours.sites)
+        for pull in (pull for pull in pulls if not pull.merged_at):
+            if origin.was_declined(pull):
+                if ours.is_same_change(origin.proposal_of(pull)):
+                    return pull
+            # We closed it when its cause went away. The cause may come back, in a new commit.
+            elif ours.commit == origin.original_of(pull):
                 return pull
         return None
+
+    def _declined(self, branch: str, sites: Sequence[str]) -> "PullRequest | None":
+        declined = self._origin.declined(device_of(branch) or "", sites) if sites else {}
+        return next((declined[site] for site in sites if site in declined), None)
 
     def _update(self, branch: str, ours: Proposal) -> None:
         origin = self._origin
         head = origin.proposal_on(branch)
-        replaces = branch in self._obsolete and not ours.repeats(head)
-        is_news = replaces or ours.supersedes(head) or self._mends_conflict(ours, head)
-        if is_news or origin.lacks_signature(head.commit):
-            if (pushed := self._push(branch, ours if is_news else head)) is None:
+        is_obsolete = branch in self._obsolete and not ours.repeats(head)
+        is_unusable = is_obsolete or self._mends_conflict(ours, head)
+        replaces = is_unusable or ours.supersedes(head)
+        if replaces and not self._may_take_sites(branch, ours, head, is_unusable):
+            if is_obsolete:
+                self._retire(branch, keep_local=True)
+                return
+            replaces = False
+        if replaces or origin.lacks_signature(head.commit):
+            if (pushed := self._push(branch, ours if replaces else head)) is None:
                 return
             head = pushed
         # A body that does not name the commit is out of date. Any other edit is a person's.
@@ -145,7 +159,7 @@ class Publisher:
         else:
             origin.github.edit_pull(origin.open[branch], *head.text(origin.github.url))
             self._note(branch, "updated")
-        self._close_rivals(branch, head)
+        self._close_overlapping(branch, head)
 
     def _open(self, branch: str, ours: Proposal, pulls: Sequence["PullRequest"]) -> None:
         origin, head = self._origin, None
@@ -159,7 +173,7 @@ class Publisher:
         title, body = head.text(origin.github.url)
         origin.open[branch] = origin.github.open_pull(branch, title, body, self._settings.draft)
         self._note(branch, "opened")
-        self._close_rivals(branch, head)
+        self._close_overlapping(branch, head)
 
     def _mends_conflict(self, ours: Proposal, head: Proposal) -> bool:
         repository, default = self._repository, self._origin.default
@@ -178,53 +192,95 @@ class Publisher:
             self._note(branch, "left alone")
             return None
 
-    def _admit(self, branch: str, new: Improvement) -> bool:
-        """Whether a kernel may have a new pull request. One that replaces another needs no room."""
-        origin, rivals = self._origin, self._rivals(branch, new)
-        if rivals and not self._beats(new, rivals):
-            log.info("%s is held back: it overlaps %s", branch, ", ".join(rivals))
-            self._note(branch, "held back", origin.open.get(next(iter(rivals))))
+    def _admit(self, branch: str, ours: KernelProposal) -> bool:
+        """Whether it may have a new pull request. One that replaces another needs no room."""
+        origin, others = self._origin, self._overlapping(branch, ours)
+        for name, other in others.items():
+            if name in origin.open and ours.is_same_change(other) and not self._takes_over(ours, other):
+                self._note(branch, "unchanged", origin.open[name])  # the same bundle, led by another site
+                return False
+        if unreadable := self._unreadable(branch, ours):
+            log.info("%s is held back: %s is open, and cannot be read", branch, unreadable)
+            self._note(branch, "held back", origin.open[unreadable])
+            return False
+        if others and not self._beats(ours, others):
+            log.info("%s is held back: it overlaps %s", branch, ", ".join(others))
+            self._note(branch, "held back", origin.open.get(next(iter(others))))
             return False
         taken = sum(device_of(other) == device_of(branch) for other in {*origin.open, *self._admitted})
-        if not rivals and taken >= self._settings.max_open:
+        if not others and taken >= self._settings.max_open:
             log.info("%s is held back: `max-open` is %d for each device", branch, self._settings.max_open)
             self._note(branch, "held back")
             return False
-        self._admitted[branch] = new
+        self._admitted[branch] = ours
         return True
 
-    def _rivals(self, branch: str, new: Improvement) -> dict[str, Improvement]:
-        """The kernels, open or about to be, that this one would undo or be undone by."""
-        others = {name: found for name, found in self._admitted.items() if name not in self.done}
-        for name in self._origin.open:
-            if device_of(name) == device_of(branch):
-                with suppress(CannotRun):  # one of another root, or of a later release
-                    if isinstance(theirs := self._origin.proposal_on(name), KernelProposal):
-                        others[name] = theirs.improvement
+    def _may_take_sites(self, branch: str, ours: Proposal, head: Proposal, head_is_unusable: bool) -> bool:
+        """Whether an open pull request may move from `head` to `ours`, which can hold other sites."""
+        if not (isinstance(ours, KernelProposal) and isinstance(head, KernelProposal)):
+            return True
+        added = [site for site in ours.sites if site not in head.sites]
+        if self._declined(branch, added) or self._unreadable(branch, ours):
+            return False
+        others = self._overlapping(branch, ours)
+        if others.keys() <= self._overlapping(branch, head).keys():
+            return True
+        return self._beats(ours, others, besides=[] if head_is_unusable else [head])
+
+    def _overlapping(self, branch: str, ours: KernelProposal) -> dict[str, KernelProposal]:
+        """The other pull requests, open or about to be, that cannot stay open beside `ours`."""
+        waiting = {name: other for name, other in self._admitted.items() if name not in self.done}
         return {
             name: other
-            for name, other in others.items()
-            if name != branch and device_of(name) == device_of(branch) and overlap(new, other)
+            for name, other in (waiting | self._origin.open_kernels()).items()
+            if name != branch and device_of(name) == device_of(branch) and ours.overlaps(other)
         }
 
-    def _beats(self, new: Improvement, rivals: Mapping[str, Improvement]) -> bool:
-        closable = (name in self._origin.open and self._origin.may_close(name) for name in rivals)
-        return clearly_better(new, list(rivals.values())) and all(closable)
+    def _unreadable(self, branch: str, ours: KernelProposal) -> str | None:
+        """The branch of a member's site, if it has an open pull request that cannot be compared."""
+        names = {branch_name(device_of(branch) or "", site) for site in ours.sites}
+        return min((names & self._origin.open.keys()) - self._origin.open_kernels().keys(), default=None)
 
-    def _close_rivals(self, branch: str, head: Proposal) -> None:
-        """Only once the better one is open, so that a failure in between loses neither."""
+    def _takes_over(self, ours: KernelProposal, other: KernelProposal) -> bool:
+        """Whether they share a site, and only `other` conflicts with the default branch."""
+        return not set(ours.sites).isdisjoint(other.sites) and self._mends_conflict(ours, other)
+
+    def _beats(
+        self,
+        ours: KernelProposal,
+        others: Mapping[str, KernelProposal],
+        besides: Sequence[KernelProposal] = (),
+    ) -> bool:
+        """Whether `others` may be closed for `ours`. The gain of one that it takes over does not count."""
+        mergeable = [other for other in others.values() if not self._takes_over(ours, other)]
+        closable = (name in self._origin.open and self._origin.may_close(name) for name in others)
+        gains = [other.speedup for other in (*mergeable, *besides)]
+        return clearly_better(ours.speedup, gains) and all(closable)
+
+    def _close_overlapping(self, branch: str, head: Proposal) -> None:
+        """Called only once the better one is open, so that a failure in between loses neither."""
         if not isinstance(head, KernelProposal):
             return
-        new = head.improvement
-        if (rivals := self._rivals(branch, new)) and self._beats(new, rivals):
-            for name, other in rivals.items():
-                reason = (
-                    f"the kernel for {new.site} covers the same code and gains more, "
-                    f"{times(new.model_speedup.ratio)} against {times(other.model_speedup.ratio)}"
-                )
-                closed = self._origin.close(name, reason, successor=self._origin.open[branch])
-                self._note(name, "closed", closed)
+        if (others := self._overlapping(branch, head)) and self._beats(head, others):
+            subject = f"the {'bundle' if len(head.sites) > 1 else 'kernel'} for {', '.join(head.sites)}"
+            for name, other in others.items():
+                advantage = f"gains more, {times(head.speedup.ratio)} against {times(other.speedup.ratio)}"
+                if self._takes_over(head, other):
+                    advantage = "does not conflict with the default branch"
+                reason = f"{subject} covers the same code and {advantage}"
+                self._note(name, "closed", self._origin.close(name, reason, self._origin.open[branch]))
+
+
+def _with_bundles(obsolete: Mapping[str, str], opened: Mapping[str, KernelProposal]) -> dict[str, str]:
+    """`obsolete` names each site by its own branch. A bundle is obsolete as soon as one member is."""
+    reasons = dict(obsolete)
+    for branch, proposal in opened.items():
+        names = (branch_name(device_of(branch) or "", site) for site in proposal.sites)
+        causes = [f"at {site_of(name)}, {obsolete[name]}" for name in names if name in obsolete]
+        if causes and len(proposal.sites) > 1:
+            reasons[branch] = "; ".join(causes)
+    return reasons
 
 
 def _gain(proposal: Proposal) -> float:
-    return proposal.improvement.model_speedup.ratio if isinstance(proposal, KernelProposal) else 0
+    return proposal.speedup.ratio if isinstance(proposal, KernelProposal) else 0

@@ -41,9 +41,10 @@ def publish(
 ) -> list[Published]:
     """Push each branch and open or update its pull request; by default, all that HEAD has not merged.
 
-    `obsolete` gives the reason for each branch whose open pull request no longer holds. That one is
-    closed, unless `branches` names the branch too: then the new commit takes the old one's place.
-    It counts only if the commits that it was `found_at` are on the default branch.
+    `obsolete` gives the reason for each branch whose open pull request no longer holds. A member of a bundle
+    is named by the branch that it would have alone. The pull request is closed, unless `branches` names its
+    branch too: then the new commit takes the old one's place. `obsolete` is ignored unless the commits that
+    it was `found_at` are on the default branch.
     A branch that fails does not stop the others: PublishFailed is raised once all were tried.
     """
     if branches is None:

@@ -48,7 +48,8 @@ class Reviews:
             for site, commit in status.commits.items()
             if site not in self.orphans
         }
-        return Review(status.blocked, kernels, status.room + len(self.orphans))
+        closing = {claim.sites[0] for site, claim in status.open.items() if site in self.orphans}
+        return Review(status.blocked, kernels, status.room + len(closing))
 
     def _kernel(self, site: str, commit: str) -> tuple[Candidate, Binding] | None:
         folder = folder_of(self.repository, self.project.root, "kernels", f"{PREFIX}{self.device}/{site}")

@@ -169,6 +169,11 @@ class Improvement(Winner):
     error: float  # of the model's outputs with the kernel, by norm, against higher precision
     original_error: float  # the same without it
 
+    @property
+    def sites(self) -> list[str]:
+        """The sites whose kernels `model_speedup` was measured with, and which share its pull request."""
+        return self.bundle or [self.site]
+
 
 class Unbinding(Record):
     """A merged kernel that has become wrong, or slower than the original."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from urllib.parse import quote
 
+from autokernel_ci.project.bundles import group_by_branch
 from autokernel_ci.project.formatting import count
 from autokernel_ci.project.nothing_tried import tried_nothing
 from autokernel_ci.project.records import Night, SiteOutcome, WorkloadOutcome
@@ -30,7 +31,7 @@ def night_summary(
     failed.sort(key=lambda entry: not tried_nothing(entry[1]))
     drifted = [(night, workload) for night in nights for workload in night.workloads if workload.drift]
     advised = [(night, workload) for night in nights for workload in night.workloads if workload.run_advice]
-    gains = [gain for night in nights for gain in night.improvements]
+    gains = [members[0] for night in nights for members in group_by_branch(night.improvements)]
     unbound = [(night, unbinding) for night in nights for unbinding in night.unbindings]
     news = [
         count(len(failed), "failure") if failed else "",

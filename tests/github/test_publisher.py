@@ -45,7 +45,7 @@ def baseline_update(repository, news, figure=1):
     ],
 )
 def test_what_counts_as_clearly_better(new, others, better):
-    new, *others = (improvement(model_speedup=speedup(*times)) for times in (new, *others))
+    new, *others = (speedup(*times) for times in (new, *others))
     assert clearly_better(new, others) is better
 
 

@@ -40,6 +40,7 @@ class Pull:
     comments: list = field(default_factory=list)
     events: list = field(default_factory=list)  # (kind, actor, and a label or a reviewer)
     commit: str | None = None  # of refs/pull/N/head, which follows the branch until it is closed
+    updated: int = 0  # larger for one that was closed later
 
 
 @dataclass
@@ -123,7 +124,7 @@ class GitHubServer:
 
     def close(self, pull, *, delete_branch=False, by=PERSON):
         self._follow_branches()
-        pull.state = "closed"
+        pull.state, pull.updated = "closed", 1 + max(other.updated for other in self.pulls)
         pull.events.append(("closed", by))
         if delete_branch:
             self.git("update-ref", "-d", f"refs/heads/{pull.head}")
@@ -229,7 +230,10 @@ class GitHubServer:
             if query.get("state", "open") in ("all", pull.state)
             and (":" not in head or head == f"{pull.owner}:{pull.head}")
         ]
-        pulls, headers = self._page(pulls, f"{API}/pulls", query, filters={"state", "head"})
+        if "sort" in query:
+            assert (query["sort"], query["direction"]) == ("updated", "desc"), "no other order is modelled"
+            pulls.sort(key=lambda pull: -pull.updated)
+        pulls, headers = self._page(pulls, f"{API}/pulls", query, {"state", "head", "sort", "direction"})
         return 200, self._describe(pulls), headers
 
     def _page(self, items, path, query, filters=frozenset()):

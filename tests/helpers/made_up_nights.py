@@ -65,6 +65,11 @@ def improvement(**changes):
     return Improvement(**fields).model_copy(update=changes)
 
 
+def bundle(*sites, **changes):
+    """The members of a bundle, which all carry its whole-model figures."""
+    return [improvement(site=site, bundle=list(sites), **changes) for site in sites]
+
+
 def search(count, before=260.0, after=26.0, floor=22.2):
     """The original, then candidates that close in on `after`, with some that fail."""
     chance, best = random.Random(count), before

@@ -48,12 +48,16 @@ def repository(tmp_path, server):
     return Repository.open(tmp_path / "work")
 
 
+def kernel_files(source, file="kernel.py"):
+    files = {name: f"# {source}\n".encode() for name in ("kernel.py", file)}
+    return files | {"binding.json": b'{"version": 3}'}
+
+
 def night(repository, site="rmsnorm", after=43_500, file="kernel.py", source=None, **changes):
     """A step goes from 51,200 µs to `after`, give or take 0.01×. Another time means another kernel."""
-    files = {name: f"# {source or after}\n".encode() for name in ("kernel.py", file)}
-    files, out = files | {"binding.json": b'{"version": 3}'}, repository.top.parent / "out" / site
+    files = kernel_files(source or after, file)
     found = improvement(**{"site": site, "model_speedup": speedup(51_200, after), "files": files} | changes)
-    return create_branch(repository, repository.top / ROOT, "HEAD", found, out)
+    return create_branch(repository, repository.top / ROOT, "HEAD", [found], repository.top.parent / "out")
 
 
 def run(repository, branches=None, obsolete=None, **settings):

@@ -189,6 +189,11 @@ def test_a_merged_kernel_has_its_values_and_figures(tmp_path, merged):
     assert f"{figures.site_speedup.ratio:.2f}×" in card and figures.device_name in card
     assert not any(markup in card for markup in ("<script", "[a](b)", "@someone", "\n# x", "<b>"))
 
+    assert "together with" not in card
+    edit_json(report / "improvement.json", bundle=[figures.site, "other"])
+    card = export_kernel(folder, "rms-norm", tmp_path / "out").files["README.md"].decode()
+    assert "| one step of the model, together with 1 other kernel |" in card
+
     edit_json(folder / "binding.json", values={"TILE": 512})
     done = export_kernel(folder, "rms-norm", tmp_path / "out")
     assert Candidate({"kernel.py": done.variant.files["kernel.py"]}).literals()["TILE"] == 512

@@ -193,7 +193,7 @@ def test_drift_gets_its_second_opinion_first_and_accepting_a_baseline_times_no_o
 
 def test_a_graphed_workload_is_compared_with_compile_in_a_graph(conclude):
     (gain,) = conclude(StandIn("cuda-graph", {"eager": 400, BOTH: 90}), MODULE).improvements
-    body = pull_request_text(gain, None)[1]
+    body = pull_request_text([gain], None)[1]
     assert "`torch.compile` alone, in a CUDA graph | 100 µs | 90.0 µs |" in body
     assert "in eager with no kernels | 100 µs | 400 µs |" in body and "run =" not in body
 
@@ -201,7 +201,7 @@ def test_a_graphed_workload_is_compared_with_compile_in_a_graph(conclude):
 def test_the_last_line_says_what_a_binding_needs(conclude):
     def last_line(binding):
         judge = StandIn("compile", dict.fromkeys(("eager", "cuda-graph", BOTH), 100))
-        body = pull_request_text(conclude(judge, binding).improvements[0], None)[1]
+        body = pull_request_text([conclude(judge, binding).improvements[0]], None)[1]
         return next(line for line in body.splitlines() if line.startswith("Once merged"))
 
     assert last_line(MODULE).endswith("passed to `autokernel_ci.apply(model)`.")
@@ -220,7 +220,7 @@ def test_every_report_gives_the_figure_and_the_line_to_set(day):
     tell_workload(report, workload)
     told = ["\n".join(report.lines), night_summary([night(day, workloads=[workload])])]
     assert all(("beats this night's kernels" in text) == (day == 0) for text in told)
-    for text in [*told, pull_request_text(improvement(run_advice=GRAPH), None)[1]]:
+    for text in [*told, pull_request_text([improvement(run_advice=GRAPH)], None)[1]]:
         (line,) = (line for line in text.splitlines() if 'set `run = "cuda-graph"`.' in line)
         assert "4.00× (3.99× to 4.01×)" in line and "fixed shapes and addresses" in line
     data = report.data["workloads"][0]["run_advice"]

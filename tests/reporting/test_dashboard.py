@@ -7,7 +7,7 @@ from datetime import timedelta
 from html.parser import HTMLParser
 
 import pytest
-from made_up_nights import START, night, night_saying, search
+from made_up_nights import START, bundle, night, night_saying, search
 
 from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.project.config import load_project
@@ -50,6 +50,14 @@ def test_one_night_shows_its_figures_sites_experiments_and_spend():
     for words in ("NVIDIA H100", "51.4 ms", "5.09 GiB", "3.02 TB/s", "8 tried", "$6.09", "a job was lost"):
         assert words in page.text
     assert "the same, within noise" in page.text and "1.06× to 1.08×" in page.text
+
+
+def test_a_bundle_is_one_improvement_in_whatever_order_a_night_finds_it():
+    page = Page(
+        [night(1, improvements=bundle("a.Norm", "a.Gelu")), night(2, improvements=bundle("a.Gelu", "a.Norm"))]
+    )
+    assert [page.text.count(words) for words in ("1.18×", "a.Norm", "a.Gelu")] == [1, 1, 1]
+    assert "2 kernels, proved together" in page.text and "2 nights since" in page.text
 
 
 def test_a_kernel_stays_on_the_roofline_until_it_is_unbound_or_its_site_changes():

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import matplotlib
 import pytest
-from made_up_nights import experiments, improvement, night, night_saying, search, speedup
+from made_up_nights import bundle, experiments, improvement, night, night_saying, search, speedup
 from markdown_it import MarkdownIt
 
 from autokernel_ci.project.formatting import duration, times
@@ -37,7 +37,7 @@ def test_the_first_screen_holds_what_a_reviewer_decides_on():
     gain = improvement(
         site="prefill.rmsnorm", eager_speedup=speedup(51_200, 56_100), peak_mb=4830, original_peak_mb=5210
     )
-    title, body = pull_request_text(gain, LINK)
+    title, body = pull_request_text([gain], LINK)
     first, folded = body.split("<details>", 1)
     assert title == "Make prefill 1.18× faster on NVIDIA H100 with a kernel for prefill.rmsnorm"
     assert "| 51.2 ms | 43.5 ms | **1.18×** | 1.17× to 1.19× |" in first
@@ -53,9 +53,40 @@ def test_the_first_screen_holds_what_a_reviewer_decides_on():
         assert f"({LINK}/{file})" in folded
 
 
+def test_a_bundle_s_first_screen_has_a_row_for_each_kernel_and_claims_no_gain_for_one_alone():
+    norm, rotary = bundle("norm", "rotary", peak_mb=4830, compile_speedup=speedup(51_200, 43_400))
+    changes = {"site_speedup": speedup(300, 100), "kind": "region", "outputs": ["loss"], "notes": ["Hot."]}
+    rotary = rotary.model_copy(update=changes)
+    title, body = pull_request_text([norm, rotary], LINK.replace("rmsnorm", "norm"))
+    assert title == "Make prefill 1.18× faster on NVIDIA H100 with 2 kernels proved together: norm, rotary"
+    assert "proved together, and not for any of them alone" in body and body.count("| **1.18×** |") == 1
+    rows = [line for line in body.splitlines() if line.startswith("| [")]
+    assert [("| 10.00× |" in row, "| 3.00× |" in row) for row in rows] == [(True, False), (False, True)]
+    assert f"({LINK.replace('rmsnorm', 'rotary')}/report.md)" in rows[1]
+    assert "(../rotary/report.md)" in pull_request_text([norm, rotary], None)[1]
+    assert body.count("Another process used the card.") == body.count("Hot.") == 1
+    assert 'outputs=["loss"])`; `rotary` only under `torch.compile`.' in body
+    report = report_files(rotary)["report.md"].decode()
+    assert "not proved alone" in report and "this kernel" not in body + report
+
+
+def test_a_bundle_of_hostile_text_keeps_its_structure_and_its_size():
+    def text(words, count):
+        sites = [f"{number}{words}" for number in range(count)]
+        members = [with_text(words).model_copy(update={"site": site, "bundle": sites}) for site in sites]
+        return pull_request_text(members, LINK)
+
+    title, body = text(HOSTILE, 2)
+    assert tags(body) == tags(text("calm", 2)[1]) and "<" not in title
+    shown = re.sub(r"\(https://github\.example/[\w%/.-]+\)", "", body)  # without our own links' addresses
+    assert not re.search(r"@\w|#\d|GH-\d|://x|^::", f"{title}\n{shown}", re.MULTILINE)
+    title, body = text("&" * 190, 200)
+    assert len(title) <= 256 and len(body) <= 60_000 and body.rstrip().endswith("</sub>")
+
+
 def test_a_search_with_no_candidates_has_no_progress_plot_and_no_link_to_one():
     gain = improvement(experiments=experiments(1))
-    body = pull_request_text(gain, LINK)[1]
+    body = pull_request_text([gain], LINK)[1]
     assert "progress.svg" not in report_files(gain) and "progress.svg" not in body
     assert "roofline.svg" in body and "None" not in body and "**Peak memory** was not measured" in body
 
@@ -71,7 +102,7 @@ def test_files_and_experiments_are_neither_written_to_json_nor_read_from_it():
 
 def test_torch_compile_is_reported_frankly():
     def body(compiled, **changes):
-        return pull_request_text(improvement(compile_speedup=compiled, **changes), None)[1]
+        return pull_request_text([improvement(compile_speedup=compiled, **changes)], None)[1]
 
     assert "alone | | | not measured" in body(None)
     assert "alone | | | not measured" not in body(None, run="compile")
@@ -84,7 +115,7 @@ def test_torch_compile_is_reported_frankly():
 
 def test_the_pull_request_and_the_report_state_the_cost():
     def line(cost):
-        body = pull_request_text(improvement(cost=cost), None)[1]
+        body = pull_request_text([improvement(cost=cost)], None)[1]
         return next((line for line in body.splitlines() if line.startswith("**Cost**")), None)
 
     paid = Cost(agent="claude", minutes=7.26, model="opus", input_tokens=1_204_000, output_tokens=31_500)
@@ -99,8 +130,8 @@ def test_the_pull_request_and_the_report_state_the_cost():
 
 
 def test_hostile_text_changes_no_structure_and_refers_to_nothing():
-    title, body = pull_request_text(with_text(HOSTILE), LINK)
-    assert tags(body) == tags(pull_request_text(with_text("calm"), LINK)[1])
+    title, body = pull_request_text([with_text(HOSTILE)], LINK)
+    assert tags(body) == tags(pull_request_text([with_text("calm")], LINK)[1])
     assert not re.search(r"@\w|#\d|GH-\d|://x|^::", f"{title}\n{body}", re.MULTILINE)
     assert "\n" not in title and "<" not in title
     files = report_files(with_text(HOSTILE))
@@ -148,7 +179,7 @@ def test_a_huge_night_fits_a_step_summary_whole():
 
 @pytest.mark.parametrize(("text", "copies"), [("8 warps", 1), ("&" * 2000, 200)], ids=["ordinary", "long"])
 def test_five_thousand_experiments_fit_and_the_best_are_shown(text, copies):
-    title, body = pull_request_text(with_text(text, copies, 5000), LINK)
+    title, body = pull_request_text([with_text(text, copies, 5000)], LINK)
     assert len(title) <= 256 and len(body) <= 60_000
     assert body.count("</details>") == 4 and "of 5000 rows" in body
     assert all(f"\n| {number} | " in body for number in (0, 1, 4999))

@@ -58,7 +58,7 @@ def propose(repository, found, tmp_path):
         binding = replace(read_binding(path), site=site)
         files = edit(Candidate.read(STARTER).with_binding(binding))
         gain = improvement(site=site, device=binding.device, files=files)
-        return create_branch(repository, repository.top, "HEAD", gain, tmp_path / "out").name
+        return create_branch(repository, repository.top, "HEAD", [gain], tmp_path / "out").name
 
     return propose
 

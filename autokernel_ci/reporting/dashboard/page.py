@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
+from autokernel_ci.project.bundles import group_by_branch
 from autokernel_ci.project.records import Experiment, Night, SiteOutcome, WorkloadOutcome
 from autokernel_ci.reporting.dashboard.sites import of_peak, progress_chart, roofline_chart
 from autokernel_ci.reporting.dashboard.timeline import measurements, memory_chart, spend_chart, step_chart
@@ -54,9 +55,9 @@ def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[E
     searches = [_search(site, rows) for site, rows in sorted(experiments.items())]
     troubles = ((night, trouble, trouble) for night in nights for trouble in dict.fromkeys(_troubles(night)))
     gains = (
-        (night, (gain.site, gain.backend, str(gain.values)), gain)
+        (night, frozenset((gain.site, gain.backend, str(gain.values)) for gain in members), members)
         for night in nights
-        for gain in night.improvements
+        for members in group_by_branch(night.improvements)
     )
     return {
         "slug": slug,
