@@ -27,7 +27,7 @@ from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents.space import Space
 from autokernel_ci.search.loop import is_gain
 
-sys.path.append(str(LIBRARY / "tests"))
+sys.path.append(str(LIBRARY / "tests" / "helpers"))
 from judging import PLAIN, TORCH_OPS, kernel  # type: ignore[import-not-found]
 
 DEVICE = choose_device(None)

@@ -31,6 +31,7 @@ from autokernel_ci.project.runs import replays
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.runtime.guard import Guard
 from autokernel_ci.runtime.kernel_file import BINDING_FILE
+from autokernel_ci.sandbox.device_queue import LATER
 from autokernel_ci.sandbox.errors import Rejected
 from autokernel_ci.sandbox.pool import WorkerPool
 from autokernel_ci.sandbox.workers import COMPILER_MODULES, ForkServer, Worker
@@ -159,11 +160,13 @@ class Judge:
             Sanitizer(self.pool, self.problem, self._problem_file) as sanitizer,
         ):
             request = _Request(candidate, best, deadline, secrets.randbits(32), self._graphs, server)
+            check = functools.partial(sanitizer.check, self._stage(candidate), request.seed, deadline)
+            sanitizing = self.pool.queue.start(check, LATER)  # it compiles the kernel again, meanwhile
             verdict = self._verdict(request, self._judged)
             if verdict.correctness != "PASS":
                 return verdict
             try:
-                note = sanitizer.check(self._stage(candidate), request.seed, deadline)
+                (note,) = self.pool.queue.results([sanitizing])
             except Rejected as error:
                 return Verdict(error.correctness, str(error), request.seed, seconds=request.seconds)
         request.lap("sanitizer")

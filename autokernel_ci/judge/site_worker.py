@@ -20,13 +20,13 @@ from autokernel_ci.judge.correctness.trials import Trial
 from autokernel_ci.judge.inspection.resources import compiled_resources
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.inputs import empty_tensors
-from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.devices import synchronize
 from autokernel_ci.runtime.apply import Plan
 from autokernel_ci.runtime.bound import BoundKernel, RegionKernel
 from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.runtime.swap import DECLINED
 from autokernel_ci.runtime.tensors import named_tensors
-from autokernel_ci.sandbox.compiling import release_device_while_compiling
+from autokernel_ci.sandbox.compiling import open_device
 from autokernel_ci.sandbox.errors import Misconduct
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -35,13 +35,14 @@ _HELD_BYTES = 1 << 23  # of results before the latest
 
 class SiteWorker:
     def __init__(self, problem_file: Path, device: str, graphs: bool) -> None:
-        self._device = choose_device(device)
-        release_device_while_compiling(self._device)
+        self._device = open_device(device)
         self._problem = Problem.load(problem_file)
         self._problem.settings.install()
         self._subject = Subject(self._problem)
         self._clock = Clock(self._subject, graphs)
         self._kernels: dict[str, BoundKernel] = {}
+        # Compiled code knows a kernel by its address, which a later one must therefore not get.
+        self._loaded: list[BoundKernel] = []
         self._sides: dict[str, Callable[..., Any]] = {"original": self._subject.original}
         self._traced: dict[str, Callable[..., Any]] = {}  # what to compile, where that is not the side itself
         self._compiled: dict[str, Callable[..., Any]] = {}
@@ -62,6 +63,7 @@ class SiteWorker:
         self._compiled.pop(side, None)
         self._earlier, self._older = [], []
         kernel = self._kernels[side] = BoundKernel(binding_file, self._problem.owner, is_checked=False)
+        self._loaded.append(kernel)
         if self._subject.module is None:
             original = self._subject.original
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autokernel_ci.project.devices import choose_device
 from autokernel_ci.runtime import native
 from autokernel_ci.sandbox import wire
 
@@ -24,23 +25,22 @@ def connect(channel: socket.socket) -> None:
     _Link.channel = channel
 
 
-def release_device_while_compiling(device: torch.device) -> None:
-    """Covers C++ and CUDA builds, Triton and torch.compile. It also starts CUDA, which is slow too."""
-    triton = importlib.import_module("triton") if device.type == "cuda" else None
+def open_device(name: str) -> torch.device:
+    """From here on, the worker gives the device up during C++ and CUDA builds, Triton and torch.compile."""
+    with _holding(name == "cpu"):  # starting CUDA takes half a second too
+        device = choose_device(name)
+        torch.empty(1, device=device)
     compilers: list[tuple[Any, str]] = [(native, "build")]
-    if triton:
-        compilers += [
-            (triton.JITFunction, "_do_compile"),
-            (sys.modules.get("triton.runtime.build"), "_build"),
-        ]
-        with _holding(False):
-            torch.empty(1, device=device)
-    for owner, name in compilers:
-        if hasattr(owner, name):  # Triton's are private. Without one, that step keeps the device
-            setattr(owner, name, _holding(False)(getattr(owner, name)))
+    if device.type == "cuda":
+        compilers.append((importlib.import_module("triton").JITFunction, "_do_compile"))
+        compilers.append((sys.modules.get("triton.runtime.build"), "_build"))
+    for owner, function in compilers:
+        if hasattr(owner, function):  # Triton's are private. Without one, that step keeps the device
+            setattr(owner, function, _holding(False)(getattr(owner, function)))
     callbacks = importlib.import_module("torch._dynamo.callback")
     callbacks.on_compile_start(_begin_dynamo)
     callbacks.on_compile_end(lambda _: _hold(_Link.before_dynamo))
+    return device
 
 
 def _begin_dynamo(event: Any) -> None:

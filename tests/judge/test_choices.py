@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from autokernel_ci.nightly.whole_model import WholeModel
 from binding_helpers import workload_of
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -20,7 +21,6 @@ from autokernel_ci.judge.whole_job.choices import follow_with_kernels
 from autokernel_ci.judge.whole_job.compare import compare_step, doubt, repeats
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
 from autokernel_ci.judge.whole_job.verifier import Side, Verifier
-from autokernel_ci.nightly.whole_model import WholeModel
 from autokernel_ci.project.config import Config
 from autokernel_ci.project.workload import seed_everything
 

@@ -5,6 +5,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from autokernel_ci.nightly.whole_model import Findings
 from forked_command import run_forked
 from made_up_nights import night
 from scratch_repository import MODEL, ScratchRepository, clean_environment
@@ -13,7 +14,6 @@ from two_sites import command
 from autokernel_ci.cli.running import cause_of
 from autokernel_ci.nightly import turn
 from autokernel_ci.nightly.conclusion import _why_no_verdict
-from autokernel_ci.nightly.whole_model import Findings
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 from autokernel_ci.project.plans import NO_TIME, Turn, WorkloadPlan

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from autokernel_ci.nightly.whole_model import best_disjoint
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.nightly.fleet import MAX_JOBS, assign, run_on_cards, with_share_of_budget
 from autokernel_ci.nightly.survey import Review, Survey
-from autokernel_ci.nightly.whole_model import best_disjoint
 from autokernel_ci.project.config import Config, Project, load_project
 
 MODEL = """

@@ -6,11 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from autokernel_ci.nightly.whole_model import WholeModel
 
 from autokernel_ci.judge.correctness.compare import Comparison
 from autokernel_ci.judge.whole_job.verifier import Side
 from autokernel_ci.nightly.audit import MOST_SECONDS
-from autokernel_ci.nightly.whole_model import WholeModel
 from autokernel_ci.project.config import Config
 from autokernel_ci.project.records import Speedup
 

@@ -14,14 +14,14 @@ from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_
 from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.devices import Settings, choose_device, synchronize
+from autokernel_ci.project.devices import Settings, synchronize
 from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.runtime.tensors import named_tensors
-from autokernel_ci.sandbox.compiling import release_device_while_compiling
+from autokernel_ci.sandbox.compiling import open_device
 
 SETTLE_SECONDS = 0.25
 
@@ -30,8 +30,7 @@ class JobWorker:
     """Every side is the same model object, so all have the same weights at the same addresses."""
 
     def __init__(self, project: Project, name: str, device: str, settings: Settings) -> None:
-        self._device = choose_device(device)
-        release_device_while_compiling(self._device)
+        self._device = open_device(device)
         settings.install()
         self._workload = load_workload(project, name, self._device)
         self._sides: dict[str, tuple[Plan, Callable[[], list[Any]]]] = {}
