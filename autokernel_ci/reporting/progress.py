@@ -10,6 +10,7 @@ from autokernel_ci.project.records import Experiment
 from autokernel_ci.reporting.plotting import FAILED, INK, KERNEL, MUTED, ORIGINAL, picture
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MAX_POINTS = 150  # past that, a plot has an even sample
@@ -39,7 +40,7 @@ class Progress:
 
     @property
     def steps(self) -> list[Point]:
-        """The corners of the line that follows the kernel in hand."""
+        """The corners of the line that follows the best kernel so far."""
         corners = [(0, 1.0)]
         for number, speed in self.kept:
             corners += [(number, corners[-1][1]), (number, speed)]
@@ -60,28 +61,10 @@ def most_telling(experiments: Sequence[Experiment], count: int) -> list[Experime
 
 def progress_image(progress: Progress) -> bytes:
     def draw(figure: "Figure") -> None:
-        from matplotlib.ticker import MaxNLocator
-
         axes = figure.subplots()
-        axes.set(title="Speedup at the site, over the original", ylim=(0, 1.18 * progress.highest))
+        draw_progress(axes, progress)
+        axes.set_title("Speedup at the site, over the original")
         axes.set_xlabel("Experiment" + " (the points are a sample)" * progress.sampled)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter("{x:g}×")
-        axes.tick_params(length=0, pad=5)
-        axes.grid(axis="y")
-        axes.axhline(1, color=MUTED, linewidth=0.8, linestyle="--")
-        axes.plot(*zip(*progress.steps, strict=True), color=KERNEL, linewidth=1.6)
-        for name, points, marker, color, size, order in (
-            ("kept", progress.kept, "o", KERNEL, 6, 4),
-            ("reverted", progress.reverted, "o", ORIGINAL, 3.5, 3),
-            ("failed", [(number, 0.0) for number in progress.failed], "x", FAILED, 5, 3),
-        ):
-            if points:
-                numbers, speeds = zip(*points, strict=True)
-                axes.plot(
-                    numbers, speeds, marker, color=color, ms=size, label=name, zorder=order, clip_on=False
-                )
         end = progress.steps[-1]
         axes.annotate(
             times(end[1]), end, (0, 7), textcoords="offset points", ha="right", color=KERNEL, weight="bold"
@@ -91,3 +74,23 @@ def progress_image(progress: Progress) -> bytes:
             axes.legend(**place, ncols=3, frameon=False, handletextpad=0, columnspacing=1, labelcolor=INK)
 
     return picture(draw, height=2.7)
+
+
+def draw_progress(axes: "Axes", progress: Progress) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axes.set_ylim(0, 1.18 * progress.highest)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:g}×")
+    axes.grid(axis="y")
+    axes.axhline(1, color=MUTED, linewidth=0.8, linestyle="--")
+    axes.plot(*zip(*progress.steps, strict=True), color=KERNEL, linewidth=1.6)
+    for name, points, marker, color, size, order in (
+        ("kept", progress.kept, "o", KERNEL, 6, 4),
+        ("reverted", progress.reverted, "o", ORIGINAL, 3.5, 3),
+        ("failed", [(number, 0.0) for number in progress.failed], "x", FAILED, 5, 3),
+    ):
+        if points:
+            numbers, speeds = zip(*points, strict=True)
+            axes.plot(numbers, speeds, marker, color=color, ms=size, label=name, zorder=order, clip_on=False)

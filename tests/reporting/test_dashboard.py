@@ -8,15 +8,17 @@ from html.parser import HTMLParser
 
 import pytest
 from made_up_nights import START, bundle, night, night_saying, search
+from matplotlib.dates import num2date
+from matplotlib.figure import Figure
 
 from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.project.config import load_project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Roofline, SiteOutcome, Unbinding, WorkloadOutcome
 from autokernel_ci.reporting.dashboard import dashboard_page
-from autokernel_ci.reporting.dashboard.chart import Axis
-from autokernel_ci.reporting.dashboard.sites import roofline_chart
-from autokernel_ci.reporting.dashboard.timeline import measurements, spend_chart, step_chart
+from autokernel_ci.reporting.dashboard.timeline import draw_steps, measurements
+from autokernel_ci.reporting.plotting import KERNEL
+from autokernel_ci.reporting.roofline import draw_roofline
 
 HOSTILE = (
     '=1+1\t@octocat closes #1 "><script>alert(1)</script></title><img src=x>\n::error::no ##[error]\u202e'
@@ -81,10 +83,8 @@ def test_four_hundred_nights_make_a_small_page_that_asks_for_nothing_and_does_no
     assert "torch 2.14.0 on 2027-01-30; torch 2.13.0 on" in page.text
     assert "200 nights since 2026-01-06" in page.text and "5,000 tried" in page.text
     assert dashboard_page("models", nights[::-1], experiments) == page.html
-    weeks = spend_chart(nights).bars
-    assert len(weeks) == 58 and all(0 <= bar.x < bar.x + bar.width <= 100 for bar in weeks)
-    total = sum(float(bar.tip.partition("$")[2]) for bar in weeks)
-    assert total == pytest.approx(
+    weeks = re.findall(r"<title>Week from [\d-]+: \$([\d.]+)</title>", page.html)
+    assert len(weeks) == 58 and sum(map(float, weeks)) == pytest.approx(
         float(re.search(r"Cost \$([\d,.]+)", page.text)[1].replace(",", "")), abs=0.5
     )
 
@@ -94,25 +94,44 @@ def test_with_no_nights_it_says_how_to_get_one_and_shows_older_experiments():
     assert "8 tried" in Page([], {("h100", "prefill.LlamaMLP"): search(8)}).text
 
 
-def test_points_lie_where_their_figures_say():
-    steps = (40_000, 50_000, 60_000)
-    nights = [with_figures(day, step_us=us, original_us=60_000, noise=0) for day, us in enumerate(steps)]
-    chart = step_chart(measurements(nights, "prefill"))
-    assert [chart.y.ticks[end][1] for end in (0, -1)] == ["40 ms", "60 ms"]
-    assert [dot.y for dot in chart.dots if dot.kind == "kernel"] == [100, 50, 0]
-    assert [text for _, text in chart.x.ticks] == ["Jan 7", "Jan 6", "Jan 5"]
+def steps_drawn(nights):
+    axes = Figure().subplots()
+    draw_steps(axes, measurements(nights, "prefill"))
+    return axes, [line for line in axes.lines if line.get_color() == KERNEL]
 
-    site = night(20).workloads[0].sites[1]
-    chart = roofline_chart([site.model_copy(update={"best_us": site.roofline.floor_us})])
-    assert [dot[1:3] for dot in chart.dots if dot.kind == "kernel"] == [chart.at((1, 3.02))]
-    assert Axis.decades(0.1, 1000).place(10) == 50
+
+def test_points_lie_where_their_figures_say():
+    steps = [40_000, 50_000, 60_000]
+    axes, (line,) = steps_drawn(
+        [with_figures(day, step_us=us, original_us=60_000, noise=0) for day, us in enumerate(steps)]
+    )
+    ticks = {label.get_text(): label.get_position()[1] for label in axes.get_yticklabels()}
+    assert (ticks["40 ms"], ticks["60 ms"]) == axes.get_ylim() == (40_000, 60_000)
+    assert list(line.get_ydata()) == steps
+    assert [f"{date:%b %d %H}" for date in num2date(line.get_xdata())] == [f"Jan 0{n} 02" for n in (5, 6, 7)]
+
+    roof, axes = night(20).workloads[0].sites[1].roofline, Figure().subplots()
+    ((_, at_the_ceiling),) = draw_roofline(axes, [(roof, 266, roof.floor_us)])
+    assert at_the_ceiling == pytest.approx((1, 3.02)) == tuple(axes.lines[-1].get_xydata()[0])
 
 
 def test_a_line_breaks_where_the_inputs_change():
-    nights = [night(0), night(1), with_figures(2, inputs="longer"), with_figures(3, inputs="longer")]
-    chart = step_chart(measurements(nights, "prefill"))
-    assert [kind for kind, _ in chart.paths].count("kernel") == 2
-    assert [label.text for label in chart.labels] == ["other inputs"]
+    axes, lines = steps_drawn(
+        [night(0), night(1), with_figures(2, inputs="longer"), with_figures(3, inputs="longer")]
+    )
+    assert len(lines) == 2 and [label.get_text() for label in axes.texts] == ["other inputs"]
+
+
+def test_each_point_has_a_tooltip_and_nothing_is_a_link():
+    page = Page([night(0), night(1)], {("h100", "prefill.LlamaMLP"): search(8)})
+    tips = re.findall(r'<g class="tip">.*?<title>(.*?)</title>', page.html, re.DOTALL)
+    assert [sum(words in tip for tip in tips) for words in ("with none", "5.09 GiB", "Experiment")] == [
+        2,
+        2,
+        8,
+    ]
+    assert "prefill.LlamaMLP: 1.11 ms a call with a kernel" in tips
+    assert "<a" not in page.html and not re.search(r'href="(?!#|data:,)', page.html)
 
 
 @pytest.mark.filterwarnings("error")

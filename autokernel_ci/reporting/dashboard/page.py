@@ -11,6 +11,7 @@ from autokernel_ci.project.records import Experiment, Night, SiteOutcome, Worklo
 from autokernel_ci.reporting.dashboard.sites import of_peak, progress_chart, roofline_chart
 from autokernel_ci.reporting.dashboard.timeline import measurements, memory_chart, spend_chart, step_chart
 from autokernel_ci.reporting.night import sites_that_matter
+from autokernel_ci.reporting.plotting import DARK_THEME_CSS
 from autokernel_ci.reporting.progress import Progress, most_telling
 from autokernel_ci.reporting.spend import Spend
 from autokernel_ci.reporting.templating import html_templates
@@ -47,12 +48,23 @@ def dashboard_page(
         for slug in slugs
     ]
     template = html_templates().get_template("dashboard/page.html.jinja")
-    return template.render(name=name, nights=ordered, devices=devices, generator=GENERATOR, rows=MAX_ROWS)
+    return template.render(
+        name=name,
+        nights=ordered,
+        devices=devices,
+        generator=GENERATOR,
+        dark_charts=DARK_THEME_CSS,
+        rows=MAX_ROWS,
+    )
 
 
 def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[Experiment]]) -> View:
     names = dict.fromkeys(workload.name for night in reversed(nights) for workload in night.workloads)
-    searches = [_search(site, rows) for site, rows in sorted(experiments.items())]
+    searches = [
+        _search(site, rows)
+        for site, rows in sorted(experiments.items())
+        if any(row.experiment > 0 for row in rows)
+    ]
     troubles = ((night, trouble, trouble) for night in nights for trouble in dict.fromkeys(_troubles(night)))
     gains = (
         (night, frozenset((gain.site, gain.backend, str(gain.values)) for gain in members), members)
@@ -65,9 +77,7 @@ def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[E
         "nights": nights,
         "alerts": _troubles(nights[-1]) if nights else [],
         "workloads": [_workload(name, nights) for name in names],
-        "searches": sorted(
-            filter(lambda search: search["tried"], searches), key=lambda search: -search["best"]
-        ),
+        "searches": sorted(searches, key=lambda search: -search["best"]),
         "gains": _gathered(gains),
         "troubles": _gathered(troubles),
         "spend": Spend.of(nights),
@@ -83,13 +93,14 @@ def _workload(name: str, nights: list[Night]) -> View:
     profiled_on, profiled = next((entry for entry in reversed(outcomes) if entry[1].sites), outcomes[-1])
     profiled = profiled.model_copy(update={"sites": [_with_best(site, outcomes) for site in profiled.sites]})
     sites, rows = sites_that_matter(profiled, MAX_SITES), table.to_dict("records")
+    memory = memory_chart(table) if len(rows) > 1 else None
     return {
         "name": name,
         "rows": rows[::-1],
         "changes": [row for row in rows[::-1] if row["change"]],
         "together": outcomes[-1][1].together if outcomes[-1][0] is nights[-1] else None,
-        "step_chart": step_chart(table) if rows else None,
-        "memory_chart": memory_chart(table) if rows else None,
+        "step_chart": step_chart(table, 620 if memory else 1060) if len(rows) > 1 else None,
+        "memory_chart": memory,
         "profiled": profiled_on.started,
         "sites": [(site, of_peak(site)) for site in sites],
         "smaller_sites": len(profiled.sites) - len(sites),
@@ -98,7 +109,7 @@ def _workload(name: str, nights: list[Night]) -> View:
 
 
 def _with_best(site: SiteOutcome, outcomes: list[tuple[Night, WorkloadOutcome]]) -> SiteOutcome:
-    """A kernel is timed on the night that confirms it. It stands while the site does the same work."""
+    """Adds an earlier night's best kernel, unless it was unbound or the site's work has changed since."""
     for night, workload in reversed(outcomes):
         if any(unbinding.site == site.id for unbinding in night.unbindings):
             break

@@ -1,87 +1,63 @@
-"""Charts of sites: where they stand under the roof, and how their searches went."""
+"""Charts of sites: their places on the roofline, and how their searches went."""
 
+import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from autokernel_ci.project.formatting import duration, quantity, times
+from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.records import SiteOutcome
-from autokernel_ci.reporting.dashboard.chart import Axis, Chart, Mark, positive
-from autokernel_ci.reporting.progress import Progress
+from autokernel_ci.reporting.plotting import INK, add_tooltips, inline_chart, positive
+from autokernel_ci.reporting.progress import Progress, draw_progress
+from autokernel_ci.reporting.roofline import Point, draw_roofline, label
 
-LABEL_WIDTH, LABEL_HEIGHT = 5.0, 5.0  # percent of the chart
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+LABEL_ROOM = 0.05  # of the chart's width and height
 
 
 def of_peak(site: SiteOutcome) -> float | None:
-    """The floor over the best time so far."""
+    """The time at the device's ceiling, over the best time so far."""
     roofline, time = site.roofline, site.best_us or site.original_us
     if roofline is None or time is None or not positive(roofline.peak_flops, roofline.peak_bytes, time):
         return None
     return roofline.floor_us / time or None
 
 
-def roofline_chart(sites: Sequence[SiteOutcome]) -> Chart | None:
+def roofline_chart(sites: Sequence[SiteOutcome]) -> str | None:
     """Sites are numbered from 1. One with no FLOPs or no bytes has no place on logarithmic axes."""
-    placed = [
-        (number, site, roof, site.original_us)
+    calls = {
+        number: (roof, site.original_us, site.best_us)
         for number, site in enumerate(sites, 1)
         if (roof := site.roofline) and site.original_us
-        if positive(
-            roof.flops, roof.bytes, roof.peak_flops, roof.peak_bytes, site.original_us, site.best_us or 1
-        )
-    ]
-    if not placed:
-        return None
-    roofs = sorted({(roof.peak_flops, roof.peak_bytes) for _, _, roof, _ in placed})
-    name, unit = ("TFLOP/s", 1e12) if roofs[-1][0] >= 1e13 else ("GFLOP/s", 1e9)
-    intensities = [roof.flops / roof.bytes for _, _, roof, _ in placed] + [
-        peak / slope for peak, slope in roofs
-    ]
-    rates = [
-        1e6 * r.flops / us / unit for _, site, r, before in placed for us in (before, site.best_us or before)
-    ]
-    left, right = min(intensities) / 4, max(intensities) * 6
-    bottom, top = min(*rates, roofs[0][0] / unit / 10) / 5, max(*rates, roofs[-1][0] / unit) * 3
-    chart = Chart(
-        f"Roofline: {name} against FLOP per byte", Axis.decades(left, right), Axis.decades(bottom, top)
-    )
-    for peak, slope in roofs:
-        start = max(left, bottom * unit / slope)
-        chart.line("roof", [(start, start * slope / unit), (peak / slope, peak / unit), (right, peak / unit)])
-    peak, slope = roofs[-1]
-    chart.label("roof end", (right, peak / unit), quantity(peak, "FLOP/s"))
-    chart.label("roof end", (peak / slope / 2.5, peak / unit / 2.5), quantity(slope, "B/s"))
+        if positive(*dict(roof).values(), site.original_us, site.best_us or 1)
+    }
 
-    taken: list[Mark] = []
-    placed.sort(key=lambda place: not place[1].best_us)  # where labels collide, these get theirs
-    for number, site, roof, before in placed:
-        start_at, best_at = (
-            (roof.flops / roof.bytes, 1e6 * roof.flops / us / unit) for us in (before, site.best_us or before)
-        )
-        chart.dot("original", start_at, f"{site.id}: {duration(before)} a call")
-        if site.best_us:
-            chart.line("gain", [start_at, best_at])
-            chart.dot("kernel", best_at, f"{site.id}: {duration(site.best_us)} a call with a kernel")
-        x, y = chart.at(min(start_at, best_at))
-        if not any(abs(x - other.x) < LABEL_WIDTH and abs(y - other.y) < LABEL_HEIGHT for other in taken):
-            taken.append(Mark("number middle", x, round(y, 2), str(number)))
-        elif site.best_us:
-            taken.append(Mark("number middle", x, round(y + LABEL_HEIGHT, 2), str(number)))
-    chart.labels += taken
-    return chart
+    def draw(axes: "Axes") -> None:
+        places = dict(zip(calls, draw_roofline(axes, list(calls.values())), strict=True))
+        tips, labelled = {}, list[Point]()
+        # Where numbers would collide, those of sites with a kernel are drawn, and the others left out.
+        for number in sorted(calls, key=lambda number: not sites[number - 1].best_us):
+            site, (before, after) = sites[number - 1], places[number]
+            tips[before] = f"{site.id}: {duration(site.original_us)} a call"
+            if site.best_us:
+                tips[after] = f"{site.id}: {duration(site.best_us)} a call with a kernel"
+            lowest = min(before, after)
+            x, y = (axes.transScale + axes.transLimits).transform(lowest)
+            collides = any(math.dist((x, y), other) < LABEL_ROOM for other in labelled)
+            if site.best_us or not collides:
+                labelled.append((x, y))
+                label(axes, str(number), lowest, (0, -15 - 11 * collides), INK, ha="center", weight="bold")
+        add_tooltips(axes, list(tips), list(tips.values()))
+
+    return inline_chart(draw, "Roofline of the sites", 410, 300) if calls else None
 
 
-def progress_chart(progress: Progress) -> Chart:
-    numbers = Axis.linear(0, progress.last, finest=1)
-    end = max(progress.last, 1)
-    chart = Chart(
-        "Speedup at the site, by experiment",
-        Axis(0, 1.03 * end, [tick for tick in numbers.ticks if tick[0] <= end]),
-        Axis.linear(0, progress.highest, "{}×"),
-    )
-    chart.line("level", [(0, 1), (chart.x.high, 1)])
-    chart.line("kernel", progress.steps)
-    for number in progress.failed:
-        chart.dot("failed small", (number, 0), f"Experiment {number} failed")
-    for kind, points in (("original small", progress.reverted), ("kernel", progress.kept)):
-        for point in points:
-            chart.dot(kind, point, f"Experiment {point[0]}: {times(point[1])}")
-    return chart
+def progress_chart(progress: Progress) -> str:
+    def draw(axes: "Axes") -> None:
+        draw_progress(axes, progress)
+        tips = {(number, 0.0): f"Experiment {number} failed" for number in progress.failed}
+        tips |= {at: f"Experiment {at[0]}: {times(at[1])}" for at in (*progress.reverted, *progress.kept)}
+        add_tooltips(axes, list(tips), list(tips.values()))
+
+    return inline_chart(draw, "Speedup at the site, by experiment", 330, 160)

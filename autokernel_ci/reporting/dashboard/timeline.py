@@ -1,22 +1,33 @@
 """Charts over time: a workload's step and memory, and spend."""
 
-import math
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from autokernel_ci.project.formatting import duration, megabytes, percent
 from autokernel_ci.project.records import Figures, Night
-from autokernel_ci.reporting.dashboard.chart import Axis, Chart, Mark, positive
 from autokernel_ci.reporting.markdown import one_line
+from autokernel_ci.reporting.plotting import (
+    KERNEL,
+    MUTED,
+    ORIGINAL,
+    PAPER,
+    add_tooltips,
+    inline_chart,
+    positive,
+)
 from autokernel_ci.reporting.spend import Spend
 
-DAY = 86_400
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+DAY = 86_400  # seconds. Matplotlib counts dates in days since 1970, and so does the column `day`.
 MAX_DOTS = 45  # with more nights, the lines alone show them
 MAX_BARS = 90
-WIDE_ROOM, PHONE_ROOM = 16, 36  # percent of the width that a label needs
+LABEL_ROOM = 0.22  # of the chart's width
 
 
 def measurements(nights: Sequence[Night], workload: str) -> pd.DataFrame:
@@ -34,7 +45,7 @@ def measurements(nights: Sequence[Night], workload: str) -> pd.DataFrame:
     table = pd.DataFrame(
         {
             "started": night.started,
-            "time": night.started.timestamp(),
+            "day": night.started.timestamp() / DAY,
             "commit": night.commit[:10],
             **dict(figures),
         }
@@ -47,42 +58,45 @@ def measurements(nights: Sequence[Night], workload: str) -> pd.DataFrame:
     return table
 
 
-def step_chart(table: pd.DataFrame) -> Chart:
-    table = table.assign(low=table.step_us * (1 - table.noise), high=table.step_us * (1 + table.noise))
-    values = table[["low", "high", "original_us"]].to_numpy()
-    name, unit = next(
-        (n, size) for n, size in (("s", 1e6), ("ms", 1e3), ("µs", 1)) if size == 1 or values.max() >= size
-    )
-    chart = Chart(
-        "Time of one step, by night", _dates(table.time), _around(values.min(), values.max(), name, unit)
-    )
+def step_chart(table: pd.DataFrame, width: int) -> str:
+    return inline_chart(lambda axes: draw_steps(axes, table), "Time of one step, by night", width, 230)
+
+
+def draw_steps(axes: "Axes", table: pd.DataFrame) -> None:
+    low, high = (table.step_us * (1 + sign * table.noise) for sign in (-1, 1))
+    least, most = max(min(low.min(), table.original_us.min()), 0), max(high.max(), table.original_us.max())
+    units = (("s", 1e6), ("ms", 1e3), ("µs", 1))
+    _value_axis(axes, least, most, *next(unit for unit in units if most >= unit[1] or unit[1] == 1))
     for _, rows in table.groupby("stretch"):
-        upper, lower = (list(zip(rows.time, rows[edge], strict=True)) for edge in ("high", "low"))
-        chart.line("band", upper + lower[::-1])
-    _series(chart, table, "original_us", "original")
-    _series(chart, table, "step_us", "kernel")
-    tips = [
+        edges = low[rows.index].clip(lower=0), high[rows.index]
+        axes.fill_between(rows.day, *edges, color=KERNEL, alpha=0.22, linewidth=0)
+    _draw_series(axes, table, "original_us", ORIGINAL)
+    _draw_series(axes, table, "step_us", KERNEL)
+    _date_axis(axes, table.day)
+    _mark_changes(axes, table, labelled=True)
+    figures = [
         f"{duration(row['step_us'])} ± {percent(row['noise'])}, {duration(row['original_us'])} with none"
         for row in table.to_dict("records")
     ]
-    _annotate(chart, table, tips, labelled=True)
-    return chart
+    _add_nights_tooltips(axes, table, "step_us", figures)
 
 
-def memory_chart(table: pd.DataFrame) -> Chart | None:
+def memory_chart(table: pd.DataFrame) -> str | None:
     peaks = table.dropna(subset="peak_mb")
-    if peaks.empty:
-        return None
-    low, high = peaks.peak_mb.min(), peaks.peak_mb.max()
-    axis = _around(low, high, *(("GiB", 1024) if high >= 1024 else ("MiB", 1)))
-    chart = Chart("Peak memory of one step, by night", _dates(table.time), axis)
-    _series(chart, peaks, "peak_mb", "kernel")
-    _annotate(chart, table, [megabytes(peak) for peak in table.peak_mb], labelled=False)
-    return chart
+
+    def draw(axes: "Axes") -> None:
+        least, most = peaks.peak_mb.min(), peaks.peak_mb.max()
+        _value_axis(axes, least, most, *(("GiB", 1024) if most >= 1024 else ("MiB", 1)))
+        _draw_series(axes, peaks, "peak_mb", KERNEL)
+        _date_axis(axes, table.day)
+        _mark_changes(axes, table, labelled=False)
+        _add_nights_tooltips(axes, peaks, "peak_mb", [megabytes(peak) for peak in peaks.peak_mb])
+
+    return None if peaks.empty else inline_chart(draw, "Peak memory of one step, by night", 410, 230)
 
 
-def spend_chart(nights: Sequence[Night]) -> Chart | None:
-    """In dollars if every token had a price, else in tokens; with no tokens, in minutes."""
+def spend_chart(nights: Sequence[Night]) -> tuple[str, str] | None:
+    """Its caption and the chart: in dollars if every token had a price, else in tokens, else in minutes."""
     total = Spend.of(nights)
     if total.dollars and not total.unpriced_tokens:
         column, name, form, unit = "dollars", "Dollars", "${}", 1.0
@@ -90,26 +104,29 @@ def spend_chart(nights: Sequence[Night]) -> Chart | None:
         column, name, form, unit = "tokens", "Tokens", "{} M", 1e6
     else:
         column, name, form, unit = "minutes", "Minutes of search", "{} min", 1.0
-    if not positive(getattr(total, column)):
+    if len(nights) < 2 or not positive(getattr(total, column)):
         return None
     amounts = pd.Series(
-        [getattr(Spend.of([night]), column) or 0 for night in nights],
+        [(getattr(Spend.of([night]), column) or 0) / unit for night in nights],
         index=pd.to_datetime([night.started for night in nights], utc=True),
     )
     period, days = ("day", 1) if (nights[-1].started - nights[0].started).days < MAX_BARS else ("week", 7)
-    sums = amounts.resample(f"{days}D").sum()
-    starts = [start.timestamp() for start in sums.index]
-    half = days * DAY / 2
-    chart = Chart(
-        f"{name} for each {period}",
-        _dates(pd.Series(starts), margin=max(half, (14 - len(starts)) * DAY / 2)),
-        Axis.linear(0, sums.max(), form, unit),
-    )
-    for start, amount in zip(starts, sums, strict=True):
-        if amount > 0:
-            tip = f"{'Week from ' * (days > 1)}{_day(start):%Y-%m-%d}: {form.format(f'{amount / unit:,.2f}')}"
-            chart.bars.append(chart.column(start - 0.75 * half, start + 0.75 * half, amount, tip))
-    return chart
+    sums = amounts.resample(f"{days}D").sum().clip(lower=0)
+    starts = pd.Series([start.timestamp() / DAY for start in sums.index])
+
+    def draw(axes: "Axes") -> None:
+        axes.bar(starts, sums, width=0.75 * days, color=KERNEL)
+        axes.yaxis.set_major_formatter(lambda value, _: form.format(f"{value:,g}"))
+        axes.grid(axis="y")
+        _date_axis(axes, starts, margin=max(days, 14 - len(starts)) / 2)
+        tips = [
+            f"{'Week from ' * (days > 1)}{start:%Y-%m-%d}: {form.format(f'{amount:,.2f}')}"
+            for start, amount in zip(sums.index, sums, strict=True)
+        ]
+        add_tooltips(axes, list(zip(starts, sums, strict=True)), tips)
+
+    caption = f"{name} for each {period}"
+    return caption, inline_chart(draw, caption, 1060, 160)
 
 
 def _change(before: Night, old: Figures, after: Night, new: Figures) -> str:
@@ -118,54 +135,49 @@ def _change(before: Night, old: Figures, after: Night, new: Figures) -> str:
     return ", ".join(changes)
 
 
-def _series(chart: Chart, table: pd.DataFrame, column: str, kind: str) -> None:
+def _draw_series(axes: "Axes", table: pd.DataFrame, column: str, color: str) -> None:
     for _, rows in table.groupby("stretch"):
-        points = list(zip(rows.time, rows[column], strict=True))
-        chart.line(kind, points)
-        for point in points if len(table) <= MAX_DOTS else points[-1:]:
-            chart.dot(kind, point)
+        dots = 1 if len(table) <= MAX_DOTS else [len(rows) - 1]
+        axes.plot(rows.day, rows[column], "-o", color=color, markevery=dots, markeredgecolor=PAPER)
 
 
-def _annotate(chart: Chart, table: pd.DataFrame, tips: Sequence[str], labelled: bool) -> None:
-    """A tip for each night, and a rule for each change. Of two close changes, the later is labelled."""
-    edges = [chart.x.low, *((a + b) / 2 for a, b in pairwise(table.time)), chart.x.high]
-    for row, (left, right), tip in zip(table.to_dict("records"), pairwise(edges), tips, strict=True):
-        words = [f"{row['started']:%Y-%m-%d}", row["commit"], tip, row["change"]]
-        chart.tips.append(chart.column(left, right, chart.y.high, " · ".join(filter(None, words))))
-    changed = table[table.change != ""]
-    free = {WIDE_ROOM: math.inf, PHONE_ROOM: math.inf}  # where the last label starts
-    for time, change in reversed(list(zip(changed.time, changed.change, strict=True))):
-        x = chart.x.place(time)
-        chart.rules.append(Mark("change" if len(changed) <= MAX_DOTS else "change faint", x, 0))
-        side, before = ("end", 1) if x > 100 - PHONE_ROOM / 2 else ("middle", 0.5)
-        fits = {room: x - before * room for room in free if x + (1 - before) * room <= free[room]}
-        if labelled and WIDE_ROOM in fits:
-            free |= fits
-            kind = side if PHONE_ROOM in fits else f"{side} wide"
-            chart.labels.append(Mark(kind, x, 0, one_line(change, 16)))
+def _add_nights_tooltips(axes: "Axes", table: pd.DataFrame, column: str, figures: Sequence[str]) -> None:
+    tips = [
+        " · ".join(filter(None, [f"{row['started']:%Y-%m-%d}", row["commit"], words, row["change"]]))
+        for row, words in zip(table.to_dict("records"), figures, strict=True)
+    ]
+    add_tooltips(axes, list(zip(table.day, table[column], strict=True)), tips)
 
 
-def _around(low: float, high: float, name: str, unit: float) -> Axis:
-    """At least a tenth of the value high, so that noise does not look like news."""
-    room = max(0.1 * high - (high - low), 0) / 2
-    return Axis.linear(max(low - room, 0), high + room, f"{{}} {name}", unit)
+def _mark_changes(axes: "Axes", table: pd.DataFrame, labelled: bool) -> None:
+    """A dashed line at each change of setup. Of two close changes, only the later is labelled."""
+    changed, (left, right) = table[table.change != ""], axes.get_xlim()
+    place, opacity = axes.get_xaxis_transform(), 1 if len(changed) <= MAX_DOTS else 0.2
+    axes.vlines(changed.day, 0, 1, MUTED, "dashed", transform=place, linewidth=0.8, alpha=opacity)
+    free_until = right
+    for day, change in reversed(list(zip(changed.day, changed.change, strict=True))):
+        if labelled and day <= free_until:
+            axes.text(day, 1.02, one_line(change, 16), transform=place, ha="right", color=MUTED)
+            free_until = day - LABEL_ROOM * (right - left)
 
 
-def _dates(times: "pd.Series[float]", margin: float = 0) -> Axis:
-    first, last = times.min(), times.max()
-    margin = margin or 0.02 * (last - first) or DAY
-    days = (last - first) / DAY
-    if days > 100:
-        starts = pd.date_range(_day(first), _day(last), freq="MS", normalize=True)
-        ticks, form = [start.timestamp() for start in starts if start.timestamp() >= first], "%b %Y"
-    elif days >= 0.75:
-        ticks, form = [last - n * DAY for n in range(round(days), -1, -1)], "%b %-d"
-    else:
-        ticks, form = sorted({first, last}), "%b %-d, %H:%M"
-    ticks = ticks[:: -math.ceil(len(ticks) / 4)]
-    low = min(first - margin, *ticks)
-    return Axis(low, last + margin, [(tick, _day(tick).strftime(form)) for tick in ticks])
+def _value_axis(axes: "Axes", least: float, most: float, name: str, unit: float) -> None:
+    """It spans at least a tenth of the value, so that noise does not look like a change."""
+    from matplotlib.ticker import MaxNLocator
+
+    room = max(0.1 * most - (most - least), 0) / 2
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(max(least - room, 0) / unit, (most + room) / unit)
+    axes.set_yticks([tick * unit for tick in ticks], [f"{tick:,g} {name}" for tick in ticks])
+    axes.set_ylim(ticks[0] * unit, ticks[-1] * unit)
+    axes.grid(axis="y")
 
 
-def _day(time: float) -> datetime:
-    return datetime.fromtimestamp(time, UTC)
+def _date_axis(axes: "Axes", days: "pd.Series[float]", margin: float = 0) -> None:
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    margin = margin or max(0.03 * (days.max() - days.min()), 1 / 24)
+    axes.set_xlim(days.min() - margin, days.max() + margin)
+    locator = AutoDateLocator(UTC, minticks=2, maxticks=7)
+    formats = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M"]  # for ticks that are years apart, months, ...
+    axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, UTC, formats, show_offset=False))
