@@ -46,7 +46,7 @@ class GitHub:
         self.url = self._repository.html_url
 
     def open_pulls(self) -> list[PullRequest]:
-        """Those whose branch is in this repository: a fork may name its branches as we do."""
+        """Only those whose branch is in this repository, since a fork may name its branches as we do."""
         return self._request(lambda: self._own(self._repository.get_pulls(state="open")))
 
     def recently_closed(self) -> list[PullRequest]:
@@ -195,7 +195,7 @@ class GitHub:
         return sorted(self._own(pulls), key=lambda pull: (pull.state == "open", pull.number), reverse=True)
 
     def _own(self, pulls: Iterable[PullRequest]) -> list[PullRequest]:
-        """A deleted fork's `repo` is null."""
+        """Leaves out forks' pull requests. A deleted fork's `repo` is null."""
         ours = {"full_name": self._repository.full_name}
         return [p for p in pulls if ours.items() <= (p.head.raw_data.get("repo", ours) or {}).items()]
 

@@ -1,6 +1,6 @@
 """The data branch: an orphan branch that holds each site's journal and each night's record.
 
-A site is the unit. Its files are restored, saved and merged together, and never in part.
+A site's files are restored, saved and merged together, and never in part.
 """
 
 import logging
@@ -36,7 +36,7 @@ BRANCH = "autokernel-data"  # outside autokernel/, which is for pull requests
 MAX_RESTORED_BYTES = 1 << 30
 FETCH_SECONDS = 30.0
 ATTEMPTS = 5
-README = f"""# What autokernel-ci remembers
+README = f"""# autokernel-ci's experiments and nights
 
 `{LAYOUT}/<device>/<site>/` holds a site's experiments (`results.tsv`), the kernels that were kept
 (`kept/`), and what they were measured on (`state.json`). Each night starts from here.
@@ -95,7 +95,7 @@ class DataBranch:
         return History(read_nights(self._repository, entries, self._top), experiments)
 
     def night_before(self, night: Night) -> Night | None:
-        """The latest on its device."""
+        """The latest earlier night on the same device."""
         own, entries = self._top + night_path(night), self._entries(self._tip())
         earlier = [path for path in entries if path < own and path.startswith(own.rpartition("/")[0] + "/")]
         found = read_nights(
@@ -104,13 +104,13 @@ class DataBranch:
         return found[0] if found else None
 
     def save(self, nights: Sequence[Night] = (), journals: Mapping[str, dict[str, bytes]] = {}) -> str | None:
-        """Commits these, and each journal that has moved on. Returns the branch's commit, if it has one.
+        """Commits these, and each journal that has changed. Returns the branch's commit, if it has one.
 
-        `journals` holds other jobs' files, by <device>/<site>. They count as the scratch folder's do.
+        `journals` holds other jobs' files, by <device>/<site>. They replace the scratch folder's.
         """
         for attempt in range(1, ATTEMPTS + 1):
             previous = self._repository.resolve(_REF)
-            commit = self._with_news(self._tip(), nights, journals)
+            commit = self._commit_changes(self._tip(), nights, journals)
             try:
                 if commit and commit != previous:
                     self._repository.move_branch(BRANCH, commit, previous)
@@ -169,7 +169,7 @@ class DataBranch:
         return None
 
     def _tip(self) -> str | None:
-        """All that is known here. A fresh checkout has only origin's copy."""
+        """The local branch merged with origin's. A fresh checkout has only the latter."""
         tip = self._merge(
             self._repository.resolve(_REF), self._fetched or self._repository.resolve(_TRACKING_REF)
         )
@@ -200,13 +200,13 @@ class DataBranch:
         return self._repository.commit_entries(entries, [theirs, ours], "Merge two runners' experiments")
 
     def _is_better(self, ours: Entries, theirs: Entries) -> bool:
-        """Of two journals of one site, the other stays in the branch's history."""
+        """Which of two journals of one site a merge keeps. The other stays in the branch's history."""
         mine, other = self._stored(ours), self._stored(theirs)
         if mine is None or other is None or mine.state.key != other.state.key:
             return mine is not None
         return (mine.best, mine.progress) > (other.best, other.progress)
 
-    def _with_news(
+    def _commit_changes(
         self, tip: str | None, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]]
     ) -> str | None:
         entries, saved = self._entries(tip), []
@@ -274,7 +274,7 @@ class DataBranch:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
         for kept in draft.glob("kept/*"):
-            try:  # nobody has reviewed these
+            try:  # nobody has reviewed these kernels, so drop those that this machine may not run
                 check_may_run(self._project.config, Candidate.read(kept / "kernel.py"))
             except CannotRun:
                 shutil.rmtree(kept)

@@ -40,7 +40,7 @@ class StoredJournal:
 
     @classmethod
     def parse(cls, files: dict[str, bytes]) -> Self | None:
-        """None for one that a night could not start from."""
+        """None if the files are too damaged for a night to carry on from them."""
         try:
             state = _State.model_validate_json(files["state.json"])
             rows = parse_results(files["results.tsv"], "results.tsv")
@@ -61,7 +61,7 @@ class StoredJournal:
 
     @property
     def progress(self) -> tuple[int, bool, int]:
-        """A run that stalls may add no row."""
+        """Orders two states of one journal. It counts stalls too, since a stalled run may add no row."""
         return len(self.results), self.state.run_start is None, self.state.stalls
 
 

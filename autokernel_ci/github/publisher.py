@@ -37,7 +37,7 @@ Action = Literal[
     "already merged",
     "left closed",  # a person closed its pull request, or we closed one for this very result
     "left alone",  # the remote branch holds a person's commit, or a person reopened an obsolete one
-    "held back",  # not pushed: enough are open, or one at an overlapping site is
+    "held back",  # not pushed: `max-open` is reached, or another pull request covers the same code
     "closed",  # as obsolete
 ]
 
@@ -153,7 +153,7 @@ class Publisher:
             if (pushed := self._push(branch, ours if replaces else head)) is None:
                 return
             head = pushed
-        # A body that does not name the commit is out of date. Any other edit is a person's.
+        # The body's links name its commit. While they match, keep the body: a person may have edited it.
         if head.commit in (origin.open[branch].body or ""):
             self._note(branch, "unchanged")
         else:

@@ -1,4 +1,4 @@
-"""Branches to pull requests. Publishing again is always safe."""
+"""Turns local branches into pull requests. Publishing again is always safe."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

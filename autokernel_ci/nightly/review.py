@@ -1,4 +1,4 @@
-"""Tells the scheduler where the pull requests stand."""
+"""Tells the scheduler which sites have an open or a declined pull request."""
 
 import logging
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from autokernel_ci.project import formatting
 from autokernel_ci.project.records import Improvement
 from autokernel_ci.project.results import format_results
 from autokernel_ci.reporting.markdown import Markdown, plain
-from autokernel_ci.reporting.progress import Progress, most_telling, progress_image
+from autokernel_ci.reporting.progress import Progress, progress_image, top_experiments
 from autokernel_ci.reporting.roofline import roofline_image
 from autokernel_ci.reporting.templating import markdown_templates
 
@@ -90,7 +90,7 @@ def _render(template: str, members: Sequence[Improvement], link_base: str | None
             tried=len(candidates),
             kept=sum(row.kept for row in candidates),
             verdicts=Counter(row.correctness for row in candidates),
-            shown=most_telling(first.experiments, min(rows, MAX_EXPERIMENTS)),
+            shown=top_experiments(first.experiments, min(rows, MAX_EXPERIMENTS)),
             total=len(first.experiments),
         )
     )

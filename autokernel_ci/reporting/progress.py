@@ -51,7 +51,7 @@ class Progress:
         return max(speed for _, speed in [(0, 1.0), *self.kept, *self.reverted])
 
 
-def most_telling(experiments: Sequence[Experiment], count: int) -> list[Experiment]:
+def top_experiments(experiments: Sequence[Experiment], count: int) -> list[Experiment]:
     """The original, then what was kept, then the fastest of the rest; in the order they ran."""
     ranked = sorted(
         experiments, key=lambda row: (row.experiment > 0, not row.kept, -(row.speedup_vs_pytorch or 0))

@@ -27,8 +27,8 @@ def open_heads(server):
     return [pull.head for pull in server.pulls if pull.state == "open"]
 
 
-def baseline_update(repository, news, figure=1):
-    message = f"Accept new figures\n\nA step takes {figure} ms.\n\nAutokernel-News: {news}\n"
+def baseline_update(repository, cause, figure=1):
+    message = f"Accept new figures\n\nA step takes {figure} ms.\n\nAutokernel-News: {cause}\n"
     files = {f"{ROOT}/baselines/h100.json": f"[{figure}]".encode()}
     repository.commit_files(BASELINES, "HEAD", files, message)
 
@@ -175,7 +175,7 @@ def test_a_repository_without_drafts_is_told_the_setting(repository, server):
         run(repository, draft=True)
 
 
-def test_a_maintenance_branch_is_pushed_only_for_news_or_a_conflict(repository, server):
+def test_a_maintenance_branch_is_pushed_only_for_cause_or_a_conflict(repository, server):
     baseline_update(repository, "a")
     assert run(repository) == ["opened"]
     (pull,) = server.pulls
@@ -193,9 +193,9 @@ def test_a_maintenance_branch_is_pushed_only_for_news_or_a_conflict(repository, 
     assert run(repository) == ["already merged"]
 
 
-def test_closing_a_maintenance_branch_holds_for_that_news_only(repository, server):
-    for news in "ab":
-        baseline_update(repository, news)
+def test_closing_a_maintenance_branch_holds_for_that_cause_only(repository, server):
+    for cause in "ab":
+        baseline_update(repository, cause)
         assert run(repository) == ["opened"]
         server.close(server.pulls[-1], delete_branch=True)
     runner = fresh_clone(server)

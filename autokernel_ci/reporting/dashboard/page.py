@@ -12,7 +12,7 @@ from autokernel_ci.reporting.dashboard.sites import of_peak, progress_chart, roo
 from autokernel_ci.reporting.dashboard.timeline import measurements, memory_chart, spend_chart, step_chart
 from autokernel_ci.reporting.night import sites_that_matter
 from autokernel_ci.reporting.plotting import DARK_THEME_CSS
-from autokernel_ci.reporting.progress import Progress, most_telling
+from autokernel_ci.reporting.progress import Progress, top_experiments
 from autokernel_ci.reporting.spend import Spend
 from autokernel_ci.reporting.templating import html_templates
 
@@ -65,7 +65,7 @@ def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[E
         for site, rows in sorted(experiments.items())
         if any(row.experiment > 0 for row in rows)
     ]
-    troubles = ((night, trouble, trouble) for night in nights for trouble in dict.fromkeys(_troubles(night)))
+    problems = ((night, problem, problem) for night in nights for problem in dict.fromkeys(_problems(night)))
     gains = (
         (night, frozenset((gain.site, gain.backend, str(gain.values)) for gain in members), members)
         for night in nights
@@ -75,11 +75,11 @@ def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[E
         "slug": slug,
         "name": nights[-1].device_name if nights else slug,
         "nights": nights,
-        "alerts": _troubles(nights[-1]) if nights else [],
+        "alerts": _problems(nights[-1]) if nights else [],
         "workloads": [_workload(name, nights) for name in names],
         "searches": sorted(searches, key=lambda search: -search["best"]),
         "gains": _gathered(gains),
-        "troubles": _gathered(troubles),
+        "problems": _gathered(problems),
         "spend": Spend.of(nights),
         "spend_chart": spend_chart(nights),
     }
@@ -135,12 +135,12 @@ def _search(site: str, rows: Sequence[Experiment]) -> View:
         "best": progress.steps[-1][1],
         "sampled": progress.sampled,
         "chart": progress_chart(progress),
-        "shown": most_telling(rows, MAX_ROWS),
+        "shown": top_experiments(rows, MAX_ROWS),
         "total": len(rows),
     }
 
 
-def _troubles(night: Night) -> list[tuple[str, str]]:
+def _problems(night: Night) -> list[tuple[str, str]]:
     return [
         *(("Failure", failure) for failure in night.failures),
         *(("Drift", f"{workload.name}: {text}") for workload in night.workloads for text in workload.drift),
