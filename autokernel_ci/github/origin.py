@@ -9,7 +9,7 @@ from github.PullRequest import PullRequest
 
 from autokernel_ci.github import copies
 from autokernel_ci.github.api import TO_PUBLISH, GitHub
-from autokernel_ci.github.branches import PREFIX, branch_name
+from autokernel_ci.github.branches import PREFIX
 from autokernel_ci.github.proposal import (
     KernelProposal,
     Proposal,
@@ -17,7 +17,6 @@ from autokernel_ci.github.proposal import (
     device_of,
     is_our_name,
     read_proposal,
-    site_of,
 )
 from autokernel_ci.github.remote import NeedsSignature, Remote, StaleWorkflow, find_address
 from autokernel_ci.project.git import EMAIL, Repository
@@ -65,19 +64,20 @@ class Origin:
                     found[branch] = proposal
         return found
 
-    def declined(self, device: str, sites: Iterable[str]) -> dict[str, PullRequest]:
-        """By site, the pull request with a kernel for it that a person closed.
+    def declined(self, device: str | None, branches: Iterable[str]) -> dict[str, PullRequest]:
+        """The kernel pull requests that a person closed, under the branch name of each of their sites.
 
         GitHub finds a pull request by its branch, which only a bundle's first site names. So this looks at
-        the branches of `sites`, and also at those of the pull requests that were closed most recently.
+        `branches`, and also at those of the pull requests that were closed most recently.
         """
-        recent = (branch for branch in self._recently_closed if device_of(branch) == device)
         found: dict[str, PullRequest] = {}
-        for branch in dict.fromkeys([*(branch_name(device, site) for site in sites), *recent]):
+        recent = (name for name in self._recently_closed if device_of(name) == device)
+        for branch in dict.fromkeys([*branches, *recent]):
             if (pulls := self.pulls(branch)) and self.was_declined(pulls[0]):
                 proposal = self.proposal_of(pulls[0])
-                held = proposal.sites if isinstance(proposal, KernelProposal) else [site_of(branch)]
-                found |= dict.fromkeys(held, pulls[0])
+                found |= dict.fromkeys(
+                    proposal.branches if isinstance(proposal, KernelProposal) else [branch], pulls[0]
+                )
         return found
 
     @cached_property

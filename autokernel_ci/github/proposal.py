@@ -29,6 +29,7 @@ class KernelProposal:
 
     commit: str
     members: Sequence[Improvement]
+    branches: Sequence[str]  # the name that each member's branch would have alone; the first is in use
     trees: Mapping[str, str | None]  # by path, git's id of each member's folder under `kernels`
     report_folders: Sequence[str]
 
@@ -142,7 +143,7 @@ def read_proposal(repository: Repository, root: Path, branch: str, commit: str) 
     members = [first, *(read_report(repository, commit, folder) for folder in reports[1:])]
     check_bundle(members)
     return KernelProposal(
-        commit, members, {path: _object(repository, commit, path) for path in kernels}, reports
+        commit, members, names, {path: _object(repository, commit, path) for path in kernels}, reports
     )
 
 

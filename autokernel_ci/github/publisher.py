@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
-from autokernel_ci.github.branches import PREFIX, branch_name
+from autokernel_ci.github.branches import PREFIX
 from autokernel_ci.github.copies import is_ours
 from autokernel_ci.github.proposal import (
     KernelProposal,
@@ -98,7 +98,7 @@ class Publisher:
     def _offer(self, branch: str, ours: Proposal) -> None:
         origin, repository = self._origin, self._repository
         pulls = origin.pulls(branch)
-        if branch not in origin.open and (closed := self._closed_for(branch, ours, pulls)):
+        if branch not in origin.open and (closed := self._closed_for(ours, pulls)):
             self._note(branch, "left closed", closed)
         elif origin.is_merged(ours.commit, pulls) or ours.is_in(repository, origin.default):
             if branch in origin.open and branch in self._obsolete:
@@ -116,15 +116,13 @@ class Publisher:
         elif not isinstance(ours, KernelProposal) or self._admit(branch, ours):
             self._open(branch, ours, pulls)
 
-    def _closed_for(
-        self, branch: str, ours: Proposal, pulls: Sequence["PullRequest"]
-    ) -> "PullRequest | None":
+    def _closed_for(self, ours: Proposal, pulls: Sequence["PullRequest"]) -> "PullRequest | None":
         """The closed pull request that rules out a new one for `ours`."""
         origin = self._origin
         if isinstance(ours, KernelProposal):
             if pulls and not pulls[0].merged_at and ours.repeats(origin.proposal_of(pulls[0])):
                 return pulls[0]
-            return self._declined(branch, ours.sites)
+            return self._declined(ours.branches)
         for pull in (pull for pull in pulls if not pull.merged_at):
             if origin.was_declined(pull):
                 if ours.is_same_change(origin.proposal_of(pull)):
@@ -134,9 +132,10 @@ class Publisher:
                 return pull
         return None
 
-    def _declined(self, branch: str, sites: Sequence[str]) -> "PullRequest | None":
-        declined = self._origin.declined(device_of(branch) or "", sites) if sites else {}
-        return next((declined[site] for site in sites if site in declined), None)
+    def _declined(self, names: Sequence[str]) -> "PullRequest | None":
+        """A pull request that a person closed, and that held the site of one of these branches."""
+        declined = self._origin.declined(device_of(names[0]), names) if names else {}
+        return next((declined[name] for name in names if name in declined), None)
 
     def _update(self, branch: str, ours: Proposal) -> None:
         origin = self._origin
@@ -199,7 +198,7 @@ class Publisher:
             if name in origin.open and ours.is_same_change(other) and not self._takes_over(ours, other):
                 self._note(branch, "unchanged", origin.open[name])  # the same bundle, led by another site
                 return False
-        if unreadable := self._unreadable(branch, ours):
+        if unreadable := self._unreadable(ours):
             log.info("%s is held back: %s is open, and cannot be read", branch, unreadable)
             self._note(branch, "held back", origin.open[unreadable])
             return False
@@ -219,8 +218,8 @@ class Publisher:
         """Whether an open pull request may move from `head` to `ours`, which can hold other sites."""
         if not (isinstance(ours, KernelProposal) and isinstance(head, KernelProposal)):
             return True
-        added = [site for site in ours.sites if site not in head.sites]
-        if self._declined(branch, added) or self._unreadable(branch, ours):
+        added = [name for name in ours.branches if name not in head.branches]
+        if self._declined(added) or self._unreadable(ours):
             return False
         others = self._overlapping(branch, ours)
         if others.keys() <= self._overlapping(branch, head).keys():
@@ -236,10 +235,10 @@ class Publisher:
             if name != branch and device_of(name) == device_of(branch) and ours.overlaps(other)
         }
 
-    def _unreadable(self, branch: str, ours: KernelProposal) -> str | None:
+    def _unreadable(self, ours: KernelProposal) -> str | None:
         """The branch of a member's site, if it has an open pull request that cannot be compared."""
-        names = {branch_name(device_of(branch) or "", site) for site in ours.sites}
-        return min((names & self._origin.open.keys()) - self._origin.open_kernels().keys(), default=None)
+        unreadable = self._origin.open.keys() - self._origin.open_kernels().keys()
+        return next((name for name in ours.branches if name in unreadable), None)
 
     def _takes_over(self, ours: KernelProposal, other: KernelProposal) -> bool:
         """Whether they share a site, and only `other` conflicts with the default branch."""
@@ -275,8 +274,7 @@ def _with_bundles(obsolete: Mapping[str, str], opened: Mapping[str, KernelPropos
     """`obsolete` names each site by its own branch. A bundle is obsolete as soon as one member is."""
     reasons = dict(obsolete)
     for branch, proposal in opened.items():
-        names = (branch_name(device_of(branch) or "", site) for site in proposal.sites)
-        causes = [f"at {site_of(name)}, {obsolete[name]}" for name in names if name in obsolete]
+        causes = [f"at {site_of(name)}, {obsolete[name]}" for name in proposal.branches if name in obsolete]
         if causes and len(proposal.sites) > 1:
             reasons[branch] = "; ".join(causes)
     return reasons

@@ -30,17 +30,17 @@ def read_pull_status(
     from autokernel_ci.github.origin import Origin  # a night with no token needs no PyGithub
 
     origin = Origin(repository, project.root, token, "`contents: read` and `pull-requests: read`")
-    opened = [site_of(branch) for branch in origin.open if device_of(branch) == device]
-    wanted = list(dict.fromkeys([*sites, *opened]))
+    opened = [branch for branch in origin.open if device_of(branch) == device]
+    wanted = list(dict.fromkeys([*(branch_name(device, site) for site in sites), *opened]))
     blocked = {
-        site: f"a person closed its pull request, number {pull.number}"
-        for site, pull in origin.declined(device, wanted).items()
+        site_of(branch): f"a person closed its pull request, number {pull.number}"
+        for branch, pull in origin.declined(device, wanted).items()
     }
     kernels = origin.open_kernels()
     claims: dict[str, Improvement] = {}
     commits: dict[str, str] = {}
-    for site in wanted:
-        branch = branch_name(device, site)
+    for branch in wanted:
+        site = site_of(branch)
         if origin.has_persons_commit(branch, origin.pulls(branch)):
             for held in kernels[branch].sites if branch in kernels else [site]:
                 blocked.setdefault(held, f"its branch, {branch}, holds a person's commit")

@@ -86,6 +86,23 @@ def test_publishing_needs_no_torch_and_can_be_run_again(night, tmp_path):
     assert 2 / 16 < gain.peak_mb <= gain.original_peak_mb == figures.peak_mb < 5 / 16
 
 
+def test_publishing_makes_one_branch_of_a_bundle(night, files, tmp_path):
+    def bundle(record):
+        joint = {"bundle": sites, "model_speedup": record["improvements"][0]["model_speedup"]}
+        record["improvements"] = [gain | joint for gain in record["improvements"]]
+
+    sites, clone = ["tiny.Cosine", "tiny.Sine"], tmp_path / "clone"
+    edit(files / "gpu/night.json", bundle)
+    subprocess.run(["git", "clone", "--quiet", night.repository.folder, clone], check=True)
+    argv = [sys.executable, "-c", WITHOUT_TORCH, "publish", "--from", files, "--json"]
+    done = subprocess.run(argv, cwd=clone, env=clean_environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (entry,) = json.loads(done.stdout)["improvements"]
+    assert entry["sites"] == sites and entry["branch"].endswith("/tiny.Cosine")
+    paths = Repository.open(clone).entries(entry["branch"])
+    assert [path.split("/")[-2] for path in paths if path.endswith("/binding.json")] == sites
+
+
 def test_a_lost_job_loses_only_its_own_site(night, files):
     shutil.rmtree(files / "gpu/turns/tiny.Sine")
     result = command(night.repository, "fleet", "verify", files, "--out", files, status=2)
