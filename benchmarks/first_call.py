@@ -9,13 +9,13 @@ compilation is in the figure. The model has run before, so no warm-up of torch's
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 
 import autokernel_ci
-from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.measure.step_timer import time_step
+from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY
 from benchmarks import workloads
 
@@ -41,11 +41,7 @@ def measure(name: str, root: str) -> None:
     model, inputs = getattr(workloads, name)(device)
 
     def seconds() -> float:
-        synchronize(device)
-        start = time.perf_counter()
-        model(**inputs)
-        synchronize(device)
-        return time.perf_counter() - start
+        return time_step(lambda: model(**inputs), device)[0] / 1e6
 
     seconds()
     autokernel_ci.apply(model, root=root)

@@ -29,7 +29,8 @@ from autokernel_ci.cli.context import held_device
 from autokernel_ci.gate.processes import measuring_threads
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
-from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.measure.step_timer import time_step
+from autokernel_ci.project.devices import choose_device
 from autokernel_ci.reporting.gate_report import GateReport
 
 HERE = Path(__file__).resolve().parent
@@ -70,18 +71,12 @@ def calibrate(device: torch.device, slowdown: float) -> tuple[int, float]:
     torch.set_num_threads(measuring_threads(device))
 
     @torch.no_grad()
-    def seconds(extra: int) -> float:
-        factory.__globals__["EXTRA"], times = extra, []
-        for _ in range(4):
-            synchronize(device)
-            start = time.perf_counter()
-            model(*inputs)
-            synchronize(device)
-            times.append(time.perf_counter() - start)
-        return min(times)
+    def microseconds(extra: int) -> float:
+        factory.__globals__["EXTRA"] = extra
+        return min(time_step(lambda: model(*inputs), device)[0] for _ in range(4))
 
     def effect(extra: int, rounds: int) -> float:
-        return statistics.median(seconds(extra) / seconds(0) for _ in range(rounds)) - 1
+        return statistics.median(microseconds(extra) / microseconds(0) for _ in range(rounds)) - 1
 
     most = len(model[0].spare)
     extra = most // 4

@@ -19,6 +19,7 @@ from autokernel_ci.judge.correctness.compare import compare
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
 from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
+from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
@@ -113,11 +114,7 @@ class Contender:
 
     def _step(self) -> float:
         self._workload.reset()
-        synchronize(self._device)
-        start = time.perf_counter()
-        results = self._run()  # noqa: F841  # freed off the clock, as in the judge
-        synchronize(self._device)
-        return 1e6 * (time.perf_counter() - start)
+        return time_step(self._run, self._device)[0]
 
     def _rest(self, collect: bool = True) -> None:
         self._workload.reset()

@@ -20,9 +20,9 @@ class Redirect:
         self._keeps_harness = True
         self.roots: set[str] = set()  # the folders of the top-level modules that were moved
 
-    def install(self, search: Sequence[str]) -> None:
+    def install(self) -> None:
         own = [str(path) for path in (self._folder, self._folder / "src") if path.is_dir()]
-        moved = [str(path) if (path := self._moved(entry)) and path.exists() else entry for entry in search]
+        moved = [str(path) if (path := self._moved(entry)) and path.exists() else entry for entry in sys.path]
         sys.path[:] = dict.fromkeys([*own, *moved])
         sys.meta_path.insert(0, self)
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.gate.pairs import Built
-from autokernel_ci.gate.processes import Failed, Side, one_process
+from autokernel_ci.gate.processes import Failed, GateSide
 from autokernel_ci.judge.correctness.compare import Comparison, Expected
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step
@@ -23,7 +23,7 @@ _FAULTS = TypeAdapter(dict[str, str | None])
 log = logging.getLogger(__name__)
 
 
-def changed_kernels(head: Side, built: Built, changed: list[str]) -> dict[str, str]:
+def changed_kernels(head: GateSide, built: Built, changed: list[str]) -> dict[str, str]:
     """Those that ran, and whose bindings or sources the change touches."""
     touched = _touched_kernels(head.checkout, changed)
     return {site: folder for site, folder in built.ran.items() if Path(folder) in touched}
@@ -51,7 +51,7 @@ def _label(folder: Path) -> str:
 
 
 def check_kernels(
-    subject: SubjectReport, sides: list[Side], built: dict[str, Built], changed: list[str]
+    subject: SubjectReport, sides: list[GateSide], built: dict[str, Built], changed: list[str]
 ) -> None:
     """`built` has no base if the workload is new, or broken there."""
     base, head = sides
@@ -92,16 +92,16 @@ def check_kernels(
         subject.wrong_kernels[" or ".join(edited or now.ran)] = f"in the whole model, {fault}"
 
 
-def excuse_unbinding(subject: SubjectReport, base: Side) -> None:
+def excuse_unbinding(subject: SubjectReport, base: GateSide) -> None:
     """The speed of a wrong kernel is no mark to hold its removal against."""
     found = _compare_model(base, subject.name, bound=True)
     if found.is_wrong and not _compare_model(base, subject.name, bound=False).fault:
         subject.status, subject.reason = "broken-base", f"its kernels give wrong outputs there: {found.fault}"
 
 
-def _examine(subject: SubjectReport, head: Side, edited: dict[str, str]) -> None:
+def _examine(subject: SubjectReport, head: GateSide, edited: dict[str, str]) -> None:
     """The judge's trials, which reach sizes and values that the workload's inputs do not."""
-    with one_process(head) as process:
+    with head.process() as process:
         faults = process.read(_FAULTS, "examine", subject.name, edited)
     for site in edited:
         if fault := faults.get(site):
@@ -110,13 +110,13 @@ def _examine(subject: SubjectReport, head: Side, edited: dict[str, str]) -> None
             subject.notes.append(f"it has no site named {site}, so only the whole model checked that kernel.")
 
 
-def _compare_model(side: Side, name: str, bound: bool) -> Comparison:
+def _compare_model(side: GateSide, name: str, bound: bool) -> Comparison:
     seed = secrets.randbits(32)
-    with one_process(side) as process:
+    with side.process() as process:
         reference: Any = process.call("expected", name, seed)
     try:
         expected = Expected(**reference["rest"] | {"original": read_outcome(reference)})
-        with one_process(side) as process:
+        with side.process() as process:
             process.call("build", name, bound)
             got = read_outcome(process.call("outcome", seed))
             comparison = compare_step(
@@ -129,7 +129,7 @@ def _compare_model(side: Side, name: str, bound: bool) -> Comparison:
             return comparison
         if bound and comparison.integers and not _compare_model(side, name, bound=False).is_moved:
             return comparison
-        with one_process(side) as process:  # compiled, even the plain model may differ from eager
+        with side.process() as process:  # compiled, even the plain model may differ from eager
             process.call("build", name, False)
             plain = read_outcome(process.call("outcome", seed))
         return compare_compiled(got, expected.around(plain))

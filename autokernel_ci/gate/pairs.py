@@ -13,7 +13,7 @@ from typing import Annotated
 import torch
 from pydantic import BaseModel, Field, TypeAdapter
 
-from autokernel_ci.gate.processes import Failed, Process, Side, cores, one_process, together
+from autokernel_ci.gate.processes import Failed, GateSide, Process, cores, together
 from autokernel_ci.gate.rule import MIN_PAIRS, Pair, pair_figures
 from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.errors import OutOfTime
@@ -54,7 +54,7 @@ class Runner:
 
 
 class Pairs:
-    def __init__(self, sides: Sequence[Side], name: str) -> None:
+    def __init__(self, sides: Sequence[GateSide], name: str) -> None:
         self.sides, self._name, self._device = sides, name, sides[0].device
         self.built: dict[str, Built] = {}
         self.alone = False  # the two sides do not fit together
@@ -119,8 +119,8 @@ class Pairs:
             self.release()
 
     @contextlib.contextmanager
-    def runner(self, side: Side) -> Iterator[Runner]:
-        with one_process(side) as process:
+    def runner(self, side: GateSide) -> Iterator[Runner]:
+        with side.process() as process:
             yield self._build(process)
 
     def release(self) -> None:
@@ -132,10 +132,10 @@ class Pairs:
         self.release()
         self.alone = True
 
-    def _start(self, sides: Sequence[Side]) -> list[Runner]:
+    def _start(self, sides: Sequence[GateSide]) -> list[Runner]:
         processes: list[Process] = []
 
-        def start(side: Side) -> Runner:
+        def start(side: GateSide) -> Runner:
             processes.append(process := side.process())
             return self._build(process)
 

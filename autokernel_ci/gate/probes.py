@@ -38,9 +38,9 @@ def peak_bytes(workload: Workload, step: Callable[[], Any]) -> int:
     return resident + max(itertools.accumulate(changes, initial=0))
 
 
-def kernel_times(workload: Workload, kernels: Sequence[Any], stopwatch: Stopwatch) -> dict[str, float]:
+def kernel_times(workload: Workload, kernels: Sequence[Any]) -> dict[str, float]:
     """Microseconds for each kernel's mean call, in its place in an eager step."""
-    on_gpu = workload.device.type == "cuda"
+    on_gpu, stopwatch = workload.device.type == "cuda", Stopwatch()
     spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
 
     def now() -> Any:
@@ -80,10 +80,10 @@ def kernel_times(workload: Workload, kernels: Sequence[Any], stopwatch: Stopwatc
 class _Calls:
     """Counts each place's calls, and the host's time under each stack of places."""
 
-    def __init__(self, names: Mapping[Place, str], stopwatch: Stopwatch) -> None:
+    def __init__(self, names: Mapping[Place, str]) -> None:
         self.counts: Counter[str] = Counter()
         self.times: dict[Stack, float] = defaultdict(float)
-        self._names, self._stopwatch = names, stopwatch
+        self._names, self._stopwatch = names, Stopwatch()
         self._stack: Stack = ()
         self._last: float | None = None
 
@@ -105,7 +105,7 @@ def needs_profiler(workload: Workload) -> bool:
     return workload.device.type == "cuda" or workload.trains
 
 
-def site_times(workload: Workload, kernels: Sequence[Any], stopwatch: Stopwatch) -> dict[str, Any]:
+def site_times(workload: Workload, kernels: Sequence[Any]) -> dict[str, Any]:
     """An eager step's time under each stack of places. A place is "Name path", on either side."""
     ran = [kernel for kernel in kernels if kernel.hits]
     bound = [m for m in workload.model.modules() if any(f.kernel in ran for f in attached(m).forwards)]
@@ -115,7 +115,7 @@ def site_times(workload: Workload, kernels: Sequence[Any], stopwatch: Stopwatch)
         place.modules = {path: module for path, module in place.modules.items() if module not in skipped}
         if place.modules:
             names[place] = f"{place.name} {path_pattern(next(iter(place.modules)))}"
-    calls = _Calls(names, stopwatch)
+    calls = _Calls(names)
     workload.reset()
     with watching(list(names), calls):
         workload.step()

@@ -1,28 +1,24 @@
-"""The gate's hold on one side: its sandbox, and the measuring processes in it."""
+"""The sandbox of each side, base or head, and the measuring processes that are forked in it."""
 
 import contextlib
+import functools
 import math
 import os
 import secrets
-import socket
-import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from pydantic import TypeAdapter, ValidationError
 
 from autokernel_ci.gate.checkout import Checkout
-from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.sandbox import wire
+from autokernel_ci.gate.imports import Redirect
+from autokernel_ci.gate.worker import GateWorker
 from autokernel_ci.sandbox.advice import HiddenFiles
-from autokernel_ci.sandbox.environment import download_folders
-from autokernel_ci.sandbox.errors import OutOfTime
-from autokernel_ci.sandbox.process import Sandbox
-from autokernel_ci.sandbox.workers import how_it_ended, worker_environment
+from autokernel_ci.sandbox.errors import NoWorker, Rejected, is_out_of_memory
+from autokernel_ci.sandbox.workers import ForkServer, Worker
 
 BUILD_SECONDS = 1800  # torch.compile of a large model
 SPARE_CORES = 8  # with this many, interpreters for a confirmation start ahead
@@ -40,8 +36,8 @@ class Failed(Exception):
 
     @property
     def lacked_memory(self) -> bool:
-        signs = ("outofmemory", "out of memory", "alloc_failed", "allocate memory", "memoryerror", "sigkill")
-        return any(sign in str(self).lower() for sign in signs)
+        """Linux ends a process with SIGKILL when the host's memory runs out."""
+        return is_out_of_memory(self) or "SIGKILL" in str(self)
 
 
 def cores() -> list[int]:
@@ -49,14 +45,14 @@ def cores() -> list[int]:
 
 
 def measuring_threads(device: torch.device) -> int:
-    """On a CPU, half the cores: a team that fills them all stalls whenever a neighbour runs."""
+    """On a CPU, half the cores: threads that fill them all stall whenever another program runs."""
     if device.type == "cuda" or "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
     return max(1, min(torch.get_num_threads(), len(cores()) // 2))
 
 
 def together(function: Callable[[Item], Result], items: Sequence[Item]) -> list["Future[Result]"]:
-    """Runs them all at once, to their ends. The threads do not hold up an interrupted command."""
+    """Runs them all at once, to their ends. An executor's threads would hold up an interrupted command."""
     futures: list[Future[Result]] = [Future() for _ in items]
 
     def run(item: Item, future: "Future[Result]") -> None:
@@ -71,193 +67,115 @@ def together(function: Callable[[Item], Result], items: Sequence[Item]) -> list[
     return futures
 
 
-def _ask(channel: socket.socket, name: str, args: Sequence[Any], deadline: float) -> dict[str, Any]:
-    wire.send_request(channel, (name, tuple(args)))
-    return dict(wire.receive_reply(channel, deadline))
+class _CheckoutServer(ForkServer):
+    """A fork server whose workers import the project from one checkout."""
 
-
-class _Server:
     def __init__(self, checkout: Checkout, device: torch.device, hash_seed: int) -> None:
-        self._control, theirs = socket.socketpair()
-        self.has_preloaded = False
-        self._lock = threading.Lock()
-        env = worker_environment(device) | {
-            "PYTHONHASHSEED": str(hash_seed),
-            "KINETO_LOG_LEVEL": "6",
-        }
-        places = [checkout.user_top, checkout.top, checkout.project.folder, *map(os.path.abspath, sys.path)]
-        with theirs:
-            self.box = Sandbox(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "autokernel_ci.gate.server",
-                    str(theirs.fileno()),
-                    *map(str, places),
-                ],
-                cwd=checkout.project.folder,
-                scratch=checkout.scratch,
-                read_only=[path for path in (*checkout.visible, *download_folders()) if path.exists()],
-                env=env,
-                pass_fds=[theirs.fileno()],
-            )
+        self._checkout = checkout
+        redirect = Redirect(checkout.user_top, checkout.top, checkout.project.folder)
+        super().__init__(
+            checkout.top,
+            device,
+            checkout.visible,
+            patience=BUILD_SECONDS,
+            env={"PYTHONHASHSEED": str(hash_seed), "KINETO_LOG_LEVEL": "6"},
+            cwd=checkout.project.folder,
+            scratch=checkout.scratch,
+            on_start=functools.partial(GateWorker.prepare_server, redirect),
+        )
 
-    def ask(self, name: str, args: Sequence[Any], deadline: float, descriptors: Sequence[int] = ()) -> Any:
-        with self._lock:
-            self.has_preloaded |= name == "preload" and bool(args)
-            try:
-                socket.send_fds(self._control, [b"r"], descriptors)
-                return _ask(self._control, name, args, deadline)["result"]
-            except TimeoutError:
-                self.box.kill()
-                raise
-
-    def warm(self, modules: Sequence[str]) -> None:
-        with contextlib.suppress(OSError, EOFError):  # it was closed unused
-            self.ask("preload", modules, time.monotonic() + BUILD_SECONDS)
-
-    def close(self) -> None:
-        self.box.kill()
-        self._control.close()
+    def explain(self, error: str) -> str:
+        """The checkout lacks what the sandbox hides of the user's tree, under the same names."""
+        checkout, error = self._checkout, error.removeprefix("CannotRun: ")
+        hidden = HiddenFiles(self.sandbox.files, checkout.user_folder)
+        paths = hidden.mentioned(error.replace(str(checkout.top), str(checkout.user_top)))
+        return f"{error}\n{hidden.advice(paths)}. {FROM_THE_BASE}" if paths else error
 
 
 class Process:
-    def __init__(self, side: "Side", server: _Server) -> None:
-        self.side, self._server = side, server
-        self.pid: int | None = None
-        self._channel, self._theirs = socket.socketpair()
+    """A worker that holds a GateWorker. Whatever goes wrong in it is raised as its side's failure."""
 
-    def start(self) -> None:
-        with self._theirs, self._failures(BUILD_SECONDS) as deadline:
-            self._server.ask("preload", self.side.preload, deadline)
-            self.pid = int(self._server.ask("fork", (), deadline, [self._theirs.fileno()]))
-        self.call("start", self.side.checkout.project, str(self.side.device), self.side.threads)
+    def __init__(self, side: "GateSide", worker: Worker) -> None:
+        self.side, self._worker = side, worker
 
-    def call(self, name: str, *args: Any, seconds: float = BUILD_SECONDS) -> Any:
-        with self._failures(seconds) as deadline:
-            reply = _ask(self._channel, name, args, deadline)
-        if "result" not in reply:
-            raise Failed(self.side.name, self._explained(str(reply.get("raised"))))
-        return reply["result"]
+    def __enter__(self) -> Self:
+        return self
 
-    def _explained(self, error: str) -> str:
-        """The side's copy lacks what the sandbox hides of the user's tree, under the same names."""
-        checkout = self.side.checkout
-        hidden = HiddenFiles(self._server.box.files, checkout.user_folder)
-        paths = hidden.mentioned(error.replace(str(checkout.top), str(checkout.user_top)))
-        return self.side.tidy(error) + (f"\n{hidden.advice(paths)}. {FROM_THE_BASE}" if paths else "")
+    def __exit__(self, *_: object) -> None:
+        self.end()
 
-    def read(
-        self, kind: TypeAdapter[Result], name: str, *args: Any, seconds: float = BUILD_SECONDS
-    ) -> Result:
+    def call(self, name: str, *args: Any, seconds: float | None = None) -> Any:
+        try:
+            return self._worker.call(name, *args, seconds=seconds)
+        except Rejected as error:
+            raise Failed(self.side.name, self.side.tidy(str(error))) from None
+
+    def read(self, kind: TypeAdapter[Result], name: str, *args: Any, seconds: float | None = None) -> Result:
         try:
             return kind.validate_python(self.call(name, *args, seconds=seconds))
         except ValidationError:
             raise Failed(self.side.name, "its process sent something that is no result") from None
 
-    def end(self) -> int | None:
-        """Returns its exit status, if that can be had."""
-        pid, self.pid = self.pid, None
-        try:
-            return None if pid is None else int(self._server.ask("end", [pid], time.monotonic() + 60)[0])
-        except (OSError, EOFError, ValueError):
-            return None
-        finally:
-            self._channel.close()
-
-    @contextlib.contextmanager
-    def _failures(self, seconds: float) -> Iterator[float]:
-        limit = time.monotonic() + seconds
-        try:
-            yield min(limit, self.side.deadline)
-        except TimeoutError:
-            if self.side.deadline < limit:
-                raise OutOfTime from None
-            raise Failed(self.side.name, f"it gave no answer within {seconds:.0f} s") from None
-        except (EOFError, OSError):
-            how, box = how_it_ended(self.end()), self._server.box
-            words = self.side.tidy(box.output()[-600:].strip())
-            raise Failed(self.side.name, box.violation() or f"its process {how}. {words}".strip()) from None
-        except (ValueError, TypeError, LookupError, RuntimeError):
-            raise Failed(self.side.name, "its process sent something that is no reply") from None
+    def end(self) -> None:
+        self._worker.end()
 
 
-class Side:
+class GateSide:
+    """The base or the head: its checkout, and the fork server that runs it."""
+
     def __init__(self, checkout: Checkout, device: torch.device, hash_seed: int, deadline: float) -> None:
         self.name, self.checkout, self.device, self.deadline = checkout.name, checkout, device, deadline
-        self.preload: list[str] = []
         self.threads = measuring_threads(device)
-        self._hash_seed, self._may_preload = hash_seed, True
-        self._lock = threading.Lock()
-        self._server = _Server(checkout, device, hash_seed)
-        self._spare = _Server(checkout, device, hash_seed + 1) if len(cores()) >= SPARE_CORES else None
+        self._hash_seed = hash_seed
+        self._modules: list[str] = []
+        self._server = _CheckoutServer(checkout, device, hash_seed)
+        self._spare = (
+            _CheckoutServer(checkout, device, hash_seed + 1) if len(cores()) >= SPARE_CORES else None
+        )
         self._warm_spare(["torch._inductor.config"])  # the profiler imports it
 
     def process(self) -> Process:
         """A new one, which the caller must end."""
-        with self._lock:
-            if self._server.box.returncode is not None:
-                self.renew()
-            process, server = Process(self, self._server), self._server
+        self._server.preload(self._modules, self.deadline)
+        arguments = (self.checkout.project, str(self.device), self.threads)
         try:
-            process.start()
-        except Failed as error:
-            process.end()
-            if error.lacked_memory:
-                raise
-            if not server.has_preloaded:
-                raise CannotRun(f"a measuring process could not start: {error}") from None
-            with self._lock:  # an import may have started CUDA, which no forked process can then use
-                if self._server is server:
-                    if self._spare:
-                        self._spare.close()
-                    self.preload, self._may_preload, self._spare = [], False, None
-                    self.renew()
-            return self.process()
-        return process
+            return Process(self, self._server.worker(GateWorker, *arguments, deadline=self.deadline))
+        except NoWorker as error:
+            if (failure := Failed(self.name, str(error))).lacked_memory:
+                raise failure from None
+            raise
 
     def learn_imports(self, process: Process) -> None:
         """Later processes are forked with the installed modules that this one had to import."""
-        if not self._may_preload:
-            return
-        self.preload = process.read(TypeAdapter(list[str]), "modules")
-        self._warm_spare(self.preload)
+        self._modules = process.read(TypeAdapter(list[str]), "modules")
+        self._warm_spare(self._modules)
 
     def _warm_spare(self, modules: Sequence[str]) -> None:
         if self._spare:
-            threading.Thread(target=self._spare.warm, args=[modules], daemon=True).start()
+            threading.Thread(target=self._spare.preload, args=[modules, self.deadline], daemon=True).start()
 
     def renew(self) -> None:
         """Forks share their interpreter's address layout and hash seed, so a confirmation needs another."""
         self._server.close()
         self._hash_seed += 1
-        self._server, self._spare = self._spare or _Server(self.checkout, self.device, self._hash_seed), None
+        self._server = self._spare or _CheckoutServer(self.checkout, self.device, self._hash_seed)
+        self._spare = None
 
     def tidy(self, text: str) -> str:
         return text.replace(f"{self.checkout.top}/", "")
 
     def close(self) -> None:
-        together(_Server.close, [server for server in (self._server, self._spare) if server])
+        together(ForkServer.close, [server for server in (self._server, self._spare) if server])
 
 
 @contextlib.contextmanager
 def open_sides(
     checkouts: Sequence[Checkout], device: torch.device, deadline: float = math.inf
-) -> Iterator[list[Side]]:
-    sides: list[Side] = []
+) -> Iterator[list[GateSide]]:
+    sides: list[GateSide] = []
     hash_seed = secrets.randbits(30)
     try:
-        sides.extend(Side(checkout, device, hash_seed, deadline) for checkout in checkouts)
+        sides.extend(GateSide(checkout, device, hash_seed, deadline) for checkout in checkouts)
         yield sides
     finally:
-        together(Side.close, sides)
-
-
-@contextlib.contextmanager
-def one_process(side: Side) -> Iterator[Process]:
-    process = side.process()
-    try:
-        yield process
-    finally:
-        process.end()
+        together(GateSide.close, sides)

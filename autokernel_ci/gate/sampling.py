@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autokernel_ci.gate.processes import Side, together
+from autokernel_ci.gate.processes import GateSide, together
 from autokernel_ci.gate.rule import Evidence, Pair
 from autokernel_ci.reporting.gate_report import GateComparison
 from autokernel_ci.sandbox.errors import OutOfTime
@@ -30,7 +30,7 @@ def sample(
     name: str,
     evidence: Evidence,
     draw: Callable[[int], list[Pair]],
-    sides: Sequence[Side],
+    sides: Sequence[GateSide],
     allowance: Allowance,
 ) -> None:
     """`draw(n)` gives at least one pair and at most n."""
@@ -48,7 +48,7 @@ def sample(
                     name,
                     len(evidence.pairs),
                 )
-                for renewal in together(Side.renew, sides):
+                for renewal in together(GateSide.renew, sides):
                     renewal.result()
 
 

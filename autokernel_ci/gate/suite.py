@@ -6,7 +6,7 @@ import random
 from pydantic import BaseModel, TypeAdapter
 
 from autokernel_ci.gate.pairs import Positive
-from autokernel_ci.gate.processes import Failed, Side, cores, one_process
+from autokernel_ci.gate.processes import Failed, GateSide, cores
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit, Pair
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
@@ -22,7 +22,7 @@ class _Run(BaseModel):
     files: dict[str, str]
 
 
-def gate_suite(revisions: Revisions, sides: list[Side], allowance: Allowance) -> SubjectReport:
+def gate_suite(revisions: Revisions, sides: list[GateSide], allowance: Allowance) -> SubjectReport:
     before, after = (side.checkout.project.config.gate.benchmarks for side in sides)
     if not after:
         return SubjectReport(name=NAME, status="removed")
@@ -49,7 +49,7 @@ def _compare(
     base: _Run,
     head: _Run,
     revisions: Revisions,
-    sides: list[Side],
+    sides: list[GateSide],
     allowance: Allowance,
 ) -> None:
     subject.notes += [f"{test} is new." for test in head.times if test not in base.times]
@@ -76,8 +76,8 @@ def _compare(
     subject.comparisons = comparisons(evidence, dict.fromkeys(limits, "benchmark"))
 
 
-def _run(side: Side, chosen: list[int]) -> _Run:
-    with one_process(side) as process:
+def _run(side: GateSide, chosen: list[int]) -> _Run:
+    with side.process() as process:
         process.call("pin", chosen)
         run = process.read(TypeAdapter(_Run), "suite", side.checkout.project.config.gate.benchmarks)
         side.learn_imports(process)

@@ -8,11 +8,10 @@ import random
 import resource
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -21,9 +20,9 @@ from autokernel_ci.gate.imports import Redirect
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
-from autokernel_ci.measure.step_timer import Stopwatch
+from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.runs import replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.binding import binding_files
@@ -33,21 +32,21 @@ from autokernel_ci.runtime.tensors import named_tensors
 
 
 class GateWorker:
-    def __init__(self, redirect: Redirect) -> None:
-        self._redirect = redirect
-        self._kernels: list[Any] = []
-        self._stopwatch = Stopwatch()
+    _redirect: ClassVar[Redirect]
 
-    def start(self, project: Project, device: str, threads: int) -> None:
+    @classmethod
+    def prepare_server(cls, redirect: Redirect) -> None:
+        """Runs in the fork server, so that what it preloads comes from the checkout too."""
+        cls._redirect = redirect
+        redirect.install()
+
+    def __init__(self, project: Project, device: str, threads: int) -> None:
         """No code of the project runs yet. A spacer of random size moves the buffers that follow."""
-        self._project, self._device, self._threads = project, choose_device(device), threads
+        self._project, self._device = project, choose_device(device)
         torch.set_num_threads(threads)
         on_gpu = self._device.type == "cuda"
-        size = (
-            random.SystemRandom().randrange(8, 64) << 21
-            if on_gpu
-            else random.SystemRandom().randrange(1 << 22)
-        )
+        draw = random.SystemRandom().randrange
+        size = draw(8, 64) << 21 if on_gpu else draw(1 << 22)
         self._spacer = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._spacer_bytes = torch.cuda.memory_allocated() if on_gpu else 0
 
@@ -96,20 +95,10 @@ class GateWorker:
 
     def _timed(self, step: Callable[[], Any]) -> float:
         self._workload.reset()
-        synchronize(self._device)
-        if self._device.type == "cuda":
-            start = time.perf_counter()
-            step()
-            synchronize(self._device)
-            return 1e6 * (time.perf_counter() - start)
-        start, worked = self._stopwatch.microseconds(), time.process_time()
-        step()
-        # The step's own threads may be what it queued behind, so their work is a floor.
-        floor = 1e6 * (time.process_time() - worked) / self._threads
-        return max(self._stopwatch.microseconds() - start, floor)
+        return time_step(step, self._device)[0]
 
     def kernel_times(self) -> dict[str, float]:
-        return probes.kernel_times(self._workload, self._kernels, self._stopwatch)
+        return probes.kernel_times(self._workload, self._kernels)
 
     def warm_profiler(self) -> None:
         """Its first use takes seconds, which both sides can spend at once."""
@@ -118,7 +107,7 @@ class GateWorker:
                 self._timed(self._workload.step)
 
     def site_times(self) -> dict[str, Any]:
-        return probes.site_times(self._workload, self._kernels, self._stopwatch)
+        return probes.site_times(self._workload, self._kernels)
 
     def outcome(self, seed: int, with_graph: bool = True) -> dict[str, Any]:
         self._workload.reset()

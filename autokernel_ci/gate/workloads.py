@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
 from autokernel_ci.gate.kernels import changed_kernels, check_kernels, excuse_unbinding
 from autokernel_ci.gate.pairs import Pairs
-from autokernel_ci.gate.processes import Failed, Side, together
+from autokernel_ci.gate.processes import Failed, GateSide, together
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit
 from autokernel_ci.gate.sampling import Allowance, comparisons, sample
@@ -21,7 +21,9 @@ _SITE_TIMES = TypeAdapter(SiteTimes)
 log = logging.getLogger(__name__)
 
 
-def gate_workload(name: str, revisions: Revisions, sides: list[Side], allowance: Allowance) -> SubjectReport:
+def gate_workload(
+    name: str, revisions: Revisions, sides: list[GateSide], allowance: Allowance
+) -> SubjectReport:
     subject, pairs = SubjectReport(name=name), Pairs(sides, name)
     before, after = (side.checkout.project.config.workloads.get(name) for side in sides)
     if after is None:

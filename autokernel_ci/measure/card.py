@@ -16,7 +16,7 @@ import filelock
 import torch
 
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.sandbox.boot import Family
+from autokernel_ci.sandbox.boot import ProcessTree
 
 LOCK_FOLDER = "/tmp/autokernel-ci-locks"  # not under TMPDIR, which differs between users and between jobs
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
@@ -102,7 +102,7 @@ class CardWatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._family = Family(os.getpid())
+        self._processes = ProcessTree(os.getpid())
         self._card_users: set[int] = set()
         self._samples = 0
         self._tenants = 0
@@ -183,9 +183,9 @@ class CardWatch:
 
     def _count_tenants(self) -> int:
         """How many processes on the card are neither this one nor its descendants, at the least."""
-        ours = self._family.poll()
+        ours = self._processes.poll()
         listed = [p.pid for p in self._ask("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()]
-        ours |= self._family.poll()
+        ours |= self._processes.poll()
         unknown = [pid for pid in listed if pid not in ours and pid != os.getpid()]
         if not unknown or _in_host_pid_namespace():
             return len(unknown)

@@ -2,7 +2,6 @@
 
 import bisect
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import synchronize
 from autokernel_ci.project.workload import Workload
@@ -28,7 +28,7 @@ Stack = tuple[str, ...]  # outermost first
 class Times:
     """Microseconds in one eager step. On a CPU, the device is the host."""
 
-    step: float  # by the wall clock, with no profiler
+    step: float  # with no profiler
     device: dict[Stack, float]
     host: dict[Stack, float]
 
@@ -52,14 +52,10 @@ class _Ranges:
 
 def step_microseconds(workload: Workload) -> float:
     times: list[float] = []
-    while len(times) < 2 or (len(times) < 7 and sum(times) < 1):
+    while len(times) < 2 or (len(times) < 7 and sum(times) < 1e6):
         workload.reset()
-        synchronize(workload.device)
-        start = time.perf_counter()
-        workload.step()
-        synchronize(workload.device)
-        times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median_low(times)
+        times.append(time_step(workload.step, workload.device)[0])
+    return statistics.median_low(times)
 
 
 def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path | None = None) -> Times:

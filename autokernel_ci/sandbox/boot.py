@@ -1,8 +1,8 @@
-"""The two helper processes of a box. They import little, and only from the standard library.
+"""The two helper processes of a sandbox. They import little, and only from the standard library.
 
-    judge -> keeper -> [bwrap ->] init -> the command
+    judge -> supervisor -> [bwrap ->] init -> the command
 
-The keeper stays outside, and ends everything below it when the judge says so or dies. Init is
+The supervisor stays outside, and ends everything below it when the judge says so or dies. Init is
 PID 1 inside: it gives up every privilege, starts the command and reaps orphans.
 """
 
@@ -52,7 +52,7 @@ def prctl(option: int, value: int, extra: int = 0) -> None:
         call("prctl", option, value, extra, 0, 0)
 
 
-class Family:
+class ProcessTree:
     """Follows a process's descendants. It reads each process's parent once, so a poll is cheap."""
 
     def __init__(self, root: int) -> None:
@@ -180,7 +180,7 @@ def drop_privileges() -> None:
     header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     call("capset", ctypes.addressof(header), ctypes.addressof(sets))
     prctl(PR_SET_NO_NEW_PRIVS, 1)
-    prctl(PR_SET_DUMPABLE, 0)  # /proc/1/exe and /proc/1/fd would lead out of the box
+    prctl(PR_SET_DUMPABLE, 0)  # /proc/1/exe and /proc/1/fd would lead out of the sandbox
 
 
 def filter_syscalls(is_agent: bool) -> None:
@@ -258,7 +258,7 @@ def bubblewrap_options(mounts: Sequence[Sequence[str]], network: bool) -> list[s
 
 
 def wait_for_the_end(child: int, judge: int) -> int:
-    """Return the exit status once the box ends, or the judge writes to stdin, closes it or dies."""
+    """Return the exit status once the sandbox ends, or the judge writes to stdin, closes it or dies."""
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -279,7 +279,7 @@ def kill_descendants(group: int) -> None:
     with contextlib.suppress(OSError):
         os.killpg(group, signal.SIGKILL)
     while True:
-        for pid in Family(os.getpid()).poll():
+        for pid in ProcessTree(os.getpid()).poll():
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         try:
@@ -291,7 +291,7 @@ def kill_descendants(group: int) -> None:
 
 
 def keep() -> int:
-    """Read the plan from stdin, start the box, and outlive it."""
+    """Read the plan from stdin, start the sandbox, and outlive it."""
     plan = marshal.load(sys.stdin.buffer)
     method, job = plan["method"], plan["job"]
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # daemons stay descendants, with or without a namespace
@@ -303,7 +303,7 @@ def keep() -> int:
         os.setsid()
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-            file.write("1000")  # if memory runs out between two polls, the kernel picks the box
+            file.write("1000")  # if memory runs out between two polls, the kernel picks the sandbox
         if method == "bubblewrap":
             inside = [*helper_command(), marshal.dumps(job).hex()]
             options = bubblewrap_options(plan["mounts"], network=job["is_agent"])
@@ -335,7 +335,7 @@ def helper_command() -> list[str]:
 
 
 def main() -> None:
-    """Be init if there is a job in the arguments, and otherwise the keeper."""
+    """Be init if there is a job in the arguments, and otherwise the supervisor."""
     try:
         os._exit(init(**marshal.loads(bytes.fromhex(sys.argv[1]))) if sys.argv[1:] else keep())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The caps on a box's memory, processes and scratch space, and how its use of each is measured."""
+"""The caps on a sandbox's memory, processes and scratch space, and how its use of each is measured."""
 
 import contextlib
 import math
@@ -18,10 +18,10 @@ MAX_THREADS = 16384
 
 
 class Caps:
-    """Measures a box. Each cap has a cheap upper bound, and an exact figure for when that is over."""
+    """Measures a sandbox. Each cap has a cheap upper bound, and an exact figure for when that is over."""
 
-    def __init__(self, keeper: int, scratch: Path, memory_bytes: int) -> None:
-        self.family = boot.Family(keeper)
+    def __init__(self, supervisor: int, scratch: Path, memory_bytes: int) -> None:
+        self.processes = boot.ProcessTree(supervisor)
         self._memory_cap = memory_bytes
         self._scratch = scratch
         self._scratch_cap: int | None = None
@@ -30,7 +30,7 @@ class Caps:
         self._walked = -math.inf
 
     def check(self) -> str | None:
-        pids = self.family.poll()
+        pids = self.processes.poll()
         if len(pids) > MAX_PROCESSES:
             return f"The worker started more than its cap of {MAX_PROCESSES} processes."
         statuses = {pid: _fields(f"/proc/{pid}/status") for pid in pids}
@@ -101,7 +101,7 @@ def _exists(pid: int) -> bool:
 
 
 def _temporary_bytes(pids: Iterable[int]) -> int:
-    """What the box's private /tmp and /dev/shm hold, seen through any process inside it."""
+    """What the sandbox's private /tmp and /dev/shm hold, seen through any process inside it."""
     for pid in pids:
         with contextlib.suppress(OSError):
             if os.stat(f"/proc/{pid}/root/dev/shm").st_dev != os.stat("/dev/shm").st_dev:

@@ -46,7 +46,7 @@ def settings(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def environment(scratch: Path, read_only: Sequence[Path], extra: Mapping[str, str]) -> dict[str, str]:
-    """The box's variables. Creates the folders in `scratch` that they point to."""
+    """The sandbox's variables. Creates the folders in `scratch` that they point to."""
     env = settings(os.environ)
     for name, folder in IN_SCRATCH.items():
         env[name] = str(scratch / folder)
@@ -60,7 +60,7 @@ def environment(scratch: Path, read_only: Sequence[Path], extra: Mapping[str, st
 
 
 def _make_folder(scratch: Path, relative: str) -> None:
-    """Never follows a link, which an earlier box may have left there."""
+    """Never follows a link, which an earlier sandbox may have left there."""
     folder = scratch
     for part in relative.split("/"):
         folder /= part
@@ -70,7 +70,7 @@ def _make_folder(scratch: Path, relative: str) -> None:
 
 
 def _download_caches() -> dict[str, Path]:
-    """Where libraries keep downloads outside the box. With a new HOME they would look elsewhere."""
+    """Where libraries keep downloads outside the sandbox. With a new HOME they would look elsewhere."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     hub = Path(os.environ.get("HF_HOME") or cache / "huggingface") / "hub"
     defaults = {"HF_HUB_CACHE": hub, "TORCH_HOME": cache / "torch"}
@@ -78,6 +78,6 @@ def _download_caches() -> dict[str, Path]:
 
 
 def download_folders() -> list[Path]:
-    """Where a factory that ran outside the box left its weights. Tokens are kept elsewhere."""
+    """Where a factory that ran outside the sandbox left its weights. Tokens are kept elsewhere."""
     caches = _download_caches()
     return [caches["HF_HUB_CACHE"], caches["TORCH_HOME"] / "hub"]

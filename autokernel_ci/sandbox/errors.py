@@ -24,3 +24,9 @@ class OutOfTime(Exception):
 
 class Misconduct(Exception):
     """Raised inside a worker: the candidate did something that no kernel may do."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """By its text, since torch, CUDA's libraries and Python each raise a class of their own."""
+    signs = ("outofmemory", "out of memory", "alloc_failed", "allocate memory", "memoryerror")
+    return any(sign in str(error).lower() for sign in signs)

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import json
 import os
 import pkgutil
 import resource
@@ -14,7 +13,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -25,11 +24,15 @@ from autokernel_ci.sandbox.errors import Misconduct
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
-def main(control: socket.socket, setup: dict[str, Any]) -> None:
-    """Each request follows one byte, which for a fork carries the new worker's socket."""
-    sys.path[:] = setup["path"]
+def main(control: socket.socket) -> None:
+    """After the setup, each request follows one byte, which for a fork carries the new worker's socket."""
+    # Unpickling imports the module of `on_start`, before a project's files are on the path to shadow any.
+    search, on_start, modules = wire.receive_request(control)
+    sys.path[:] = search
+    if on_start:
+        on_start()
     torch.set_num_threads(1)  # OpenMP threads do not survive a fork
-    _preload(setup["preload"])
+    _preload(modules)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a segfault is reported at once, not after a dump
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_DUMPABLE, 0)  # a worker cannot reach into this process, and so into later workers
@@ -40,6 +43,8 @@ def main(control: socket.socket, setup: dict[str, Any]) -> None:
         match wire.receive_request(control):
             case ("fork",):
                 workers.add(result := _fork(control, message[1][0]))
+            case ("preload", modules):
+                _preload(modules)
             case ("signal", number, spared):
                 for pid in workers - {spared}:
                     with contextlib.suppress(OSError):
@@ -127,4 +132,4 @@ def _serve(channel: socket.socket) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2]))
+    main(socket.socket(fileno=int(sys.argv[1])))

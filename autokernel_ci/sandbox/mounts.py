@@ -50,7 +50,7 @@ SECRET_FILES = [
     *("activate", "activate.csh", "activate.fish", "postactivate"),  # people export keys in these
 ]
 _SECRET_FILE = re.compile("|".join(map(fnmatch.translate, SECRET_FILES)))
-# A box has its own version of these, or must have none.
+# A sandbox has its own version of these, or must have none.
 RESERVED = {Path(path) for path in ("/", "/tmp", "/dev", "/dev/shm", "/proc", "/run", "/var", "/etc")}
 
 
@@ -70,7 +70,7 @@ class Access:
 class FileSystem:
     mounts: dict[Path, Mount] = field(default_factory=dict)  # parents first; empty with no isolation
     sources: Collection[Path] = ()
-    stage: str = ""  # holds the copied files, until the sandbox's keeper removes it
+    stage: str = ""  # holds the copied files, until the sandbox's supervisor removes it
     copied: Collection[str] = ()
 
     def hides(self, path: Path) -> bool:
@@ -268,7 +268,7 @@ def _secrets_in(folder: Path) -> Iterator[Path]:
 
 
 def _resolve(path: Path, links: dict[Path, str], depth: int = 0) -> Path:
-    """The real path. Every link on the way is added to `links`, for the box to have too."""
+    """The real path. Every link on the way is added to `links`, for the sandbox to have too."""
     real = Path("/")
     for part in path.absolute().parts[1:]:
         real = real.parent if part == ".." else real / part

@@ -14,7 +14,7 @@ from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.errors import NoWorker
 from autokernel_ci.sandbox.slots import Slots
-from autokernel_ci.sandbox.workers import ForkServer, Host
+from autokernel_ci.sandbox.workers import KERNEL_MODULES, ForkServer, Host
 
 WORKER_HOST_BYTES = 4 << 30  # with its compiler
 DEVICE_MEMORY_SHARE = 0.8
@@ -41,7 +41,7 @@ class WorkerPool:
         self._spare: ForkServer | None = None
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(work_folder(scratch))  # its workers can read all of this
-            self._arguments = (self.folder, device, read_only, list(preload), patience)
+            self._arguments = (self.folder, device, read_only, [*KERNEL_MODULES, *preload], patience)
             self.server = self.new_server()
             self._cleanup = cleanup.pop_all()
 

@@ -1,6 +1,6 @@
-"""Runs a command in a box: no secrets, no network, one writable folder, and caps on what it uses.
+"""Runs a command in a sandbox: no secrets, no network, one writable folder, and caps on what it uses.
 
-`mounts` and `environment` decide what the box sees, `boot` builds it, and
+`mounts` and `environment` decide what the sandbox sees, `boot` builds it, and
 `caps` measures it. docs/security.md has the threat model.
 """
 
@@ -41,7 +41,7 @@ class Isolation:
 
 @functools.cache
 def isolation() -> Isolation:
-    """The best method that can start a box on this machine."""
+    """The best method that can start a sandbox on this machine."""
     if sys.platform != "linux":
         return Isolation("none", "Isolation needs Linux namespaces. Run in a Linux virtual machine.")
     failures = []
@@ -53,13 +53,15 @@ def isolation() -> Isolation:
 
 
 def probe(method: str) -> str:
-    """Run Python in a box of this method. Returns what went wrong, or an empty string."""
+    """Run Python in a sandbox of this method. Returns what went wrong, or an empty string."""
     argv = [sys.executable, "-I", "-S", "-c", "import os; assert os.getppid() == 1"]
     with tempfile.TemporaryDirectory(prefix="autokernel-probe-") as folder:
         try:
-            with Sandbox(argv, cwd=Path(folder), scratch=Path(folder), read_only=(), method=method) as box:
-                status = box.wait(START_SECONDS)
-                return "" if status == 0 else box.output().strip() or f"exit status {status}"
+            with Sandbox(
+                argv, cwd=Path(folder), scratch=Path(folder), read_only=(), method=method
+            ) as sandbox:
+                status = sandbox.wait(START_SECONDS)
+                return "" if status == 0 else sandbox.output().strip() or f"exit status {status}"
         except CannotRun as error:
             return str(error.__cause__ or error)
 
@@ -78,11 +80,11 @@ def _fix() -> str:
     return "Install bubblewrap, and allow user namespaces (`sudo sysctl user.max_user_namespaces=15000`)."
 
 
-class Keeper:
+class Supervisor:
     """Starts a command under the process that will end all that the command starts.
 
-    The keeper watches its stdin, the lifeline, so the command ends even if this process is killed. One byte
-    arrives on `started` once the command runs.
+    The supervisor watches its stdin, the lifeline, so the command ends even if this process is killed. One
+    byte arrives on `started` once the command runs.
     """
 
     def __init__(
@@ -161,24 +163,28 @@ class Sandbox:
         try:
             scratch.mkdir(parents=True, exist_ok=True)
             env = environment(scratch.resolve(), read_only, env)
-            keeper = Keeper(argv, cwd, Access(scratch, read_only, hidden), env, self.method, pass_fds)
+            supervisor = Supervisor(argv, cwd, Access(scratch, read_only, hidden), env, self.method, pass_fds)
         except OSError as error:
             raise CannotRun(f"The sandbox could not start: {error}") from error
 
-        self.files = keeper.files
-        self._keeper, self._lifeline, self._pipe = keeper.process, keeper.lifeline, keeper.output
-        self._family = boot.Family(self._keeper.pid)
+        self.files = supervisor.files
+        self._supervisor, self._lifeline, self._pipe = (
+            supervisor.process,
+            supervisor.lifeline,
+            supervisor.output,
+        )
+        self._processes = boot.ProcessTree(self._supervisor.pid)
         self._lock = threading.RLock()  # a signal handler may call kill() during output()
         self._tail = bytearray()
         self._written = 0
         self._violation: str | None = None
-        with open(keeper.started, "rb", buffering=0) as confirmation:
+        with open(supervisor.started, "rb", buffering=0) as confirmation:
             os.set_blocking(self._pipe.fileno(), False)
-            caps = Caps(self._keeper.pid, scratch.resolve(), memory_bytes or default_memory_bytes())
+            caps = Caps(self._supervisor.pid, scratch.resolve(), memory_bytes or default_memory_bytes())
             self._watchdog = threading.Thread(target=self._watch, args=[caps], name="sandbox", daemon=True)
             self._watchdog.start()
             try:
-                running = _readable(keeper.started, START_SECONDS) and confirmation.read(1)
+                running = _readable(supervisor.started, START_SECONDS) and confirmation.read(1)
             except BaseException:
                 self.kill()
                 raise
@@ -197,25 +203,25 @@ class Sandbox:
     @property
     def returncode(self) -> int | None:
         """None while it runs. Death by a signal, or an exit with 128 plus one, is minus that signal."""
-        status = self._keeper.poll()
+        status = self._supervisor.poll()
         return 128 - status if status is not None and 128 < status < 128 + signal.NSIG else status
 
     def wait(self, seconds: float) -> int | None:
         """Wait for the end, at most this long, and return `returncode`."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(seconds)
+            self._supervisor.wait(seconds)
         return self.returncode
 
     def kill(self) -> None:
-        """End every process in the box, and wait until they are gone."""
-        self._tell_keeper_to_stop()
+        """End every process in the sandbox, and wait until they are gone."""
+        self._tell_supervisor_to_stop()
         self._watchdog.join(3)  # a driver may take a moment to free a killed process's GPU memory
         self.wait(0.5)
 
     def signal(self, number: int) -> None:
-        """To every process in the box. Its keeper stays awake, to end them if this process dies."""
-        if self._keeper.poll() is None:
-            for pid in self._family.poll():
+        """To every process in the sandbox. Its supervisor stays awake, to end them if this process dies."""
+        if self._supervisor.poll() is None:
+            for pid in self._processes.poll():
                 with contextlib.suppress(OSError):
                     os.kill(pid, number)
 
@@ -229,19 +235,19 @@ class Sandbox:
         return "[...] " * cut + tail.decode(errors="replace")
 
     def violation(self) -> str | None:
-        """The cap that the box was killed for passing, as a sentence."""
+        """The cap that the sandbox was killed for passing, as a sentence."""
         return self._violation
 
-    def _tell_keeper_to_stop(self) -> None:
+    def _tell_supervisor_to_stop(self) -> None:
         with self._lock:
             with contextlib.suppress(OSError, ValueError):  # gone, or already told
                 self._lifeline.write(b"\n")
             self._lifeline.close()
-        self._keeper.send_signal(signal.SIGCONT)  # without isolation, the box can stop its keeper
+        self._supervisor.send_signal(signal.SIGCONT)  # without isolation, the sandbox can stop its supervisor
 
     def _stop_for(self, violation: str) -> None:
         self._violation = self._violation or violation
-        self._tell_keeper_to_stop()
+        self._tell_supervisor_to_stop()
 
     def _drain(self) -> bool:
         """Take in what the pipe holds. False once nothing can write to it any more."""
@@ -259,7 +265,7 @@ class Sandbox:
     def _watch(self, caps: Caps) -> None:
         due = time.monotonic() + POLL_SECONDS
         try:
-            while self._keeper.poll() is None:
+            while self._supervisor.poll() is None:
                 if _readable(self._pipe.fileno(), due - time.monotonic()) and not self._drain():
                     break
                 if time.monotonic() >= due:
@@ -269,12 +275,12 @@ class Sandbox:
                     # A costly check buys a longer pause, which holds this thread to 2% of a core.
                     due = time.monotonic() + min(2, max(POLL_SECONDS, 50 * (time.thread_time() - before)))
         finally:
-            self._tell_keeper_to_stop()
+            self._tell_supervisor_to_stop()
             self._drain()
             with self._lock:
                 self._pipe.close()
-            if self._keeper.wait() < 0:  # the keeper was killed before it could clean up
-                for pid in caps.family.poll():
+            if self._supervisor.wait() < 0:  # the supervisor was killed before it could clean up
+                for pid in caps.processes.poll():
                     with contextlib.suppress(OSError):
                         os.kill(pid, signal.SIGKILL)
 

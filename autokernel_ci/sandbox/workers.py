@@ -1,6 +1,5 @@
 """The trusted side of a sandbox: starts its fork server, and calls and ends the workers in it."""
 
-import json
 import math
 import os
 import select
@@ -23,12 +22,13 @@ from autokernel_ci.sandbox import wire
 from autokernel_ci.sandbox.advice import HiddenFiles
 from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.environment import download_folders
-from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected, is_out_of_memory
 from autokernel_ci.sandbox.process import Sandbox
 from autokernel_ci.sandbox.redaction import redact
 
 START_SECONDS = 600  # for the user's own imports and model, before any candidate runs
 CONTROL_SECONDS = 30  # a driver may take a while to free a killed worker's memory
+KERNEL_MODULES = ["triton", "triton.language", "torch._dynamo", "tvm_ffi"]
 COMPILER_MODULES = ["torch._inductor.compile_fx", "torch._inductor.lowering"]  # seconds for each worker
 
 
@@ -72,7 +72,7 @@ class Worker:
 
     def __init__(self, server: "ForkServer", channel: socket.socket, pid: int, deadline: float) -> None:
         self.server, self.pid, self.deadline = server, pid, deadline
-        self.box, self._channel, self._host = server.box, channel, server.host
+        self.sandbox, self._channel, self._host = server.sandbox, channel, server.host
         self._is_alone = self._has_ended = False
 
     def __enter__(self) -> "Worker":
@@ -92,7 +92,7 @@ class Worker:
             if "misconduct" in reply:
                 raise Rejected("FAIL", str(reply["misconduct"]))
             if "raised" in reply:
-                raise Rejected("CRASH", self.server.hidden.explain(str(reply["raised"])), str(reply["kind"]))
+                raise Rejected("CRASH", self.server.explain(str(reply["raised"])), str(reply["kind"]))
             return reply["result"]
         except TimeoutError:
             if time.monotonic() >= self.deadline:
@@ -158,11 +158,15 @@ class Worker:
         how = how_it_ended(self.end())
         lines = [line for line in self.server.output().splitlines() if not line.startswith("frame #")]
         last_words = "\n".join(lines)[-600:].strip()
-        return self.box.violation() or f"the worker {how}" + (f": {last_words}" if last_words else "")
+        return self.sandbox.violation() or f"the worker {how}" + (f": {last_words}" if last_words else "")
 
 
 class ForkServer:
-    """One sandbox with compile caches of its own. It starts at once, so that its imports run ahead."""
+    """One sandbox with compile caches of its own. It starts at once, so that its imports run ahead.
+
+    Its writable folder is a temporary one in `folder`, unless it is given a `scratch` that outlives it.
+    `on_start` is pickled, and runs in the server before anything is preloaded.
+    """
 
     def __init__(
         self,
@@ -174,14 +178,21 @@ class ForkServer:
         launcher: Sequence[str] = (),
         env: Mapping[str, str] = {},
         host: Host | None = None,
+        *,
+        cwd: Path | None = None,
+        scratch: Path | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> None:
         self.patience, self.host, self.is_closed = patience, host or Host(), False
         if self.host.is_closed:
             raise OutOfTime
         self._launcher, self._env = launcher, worker_environment(device) | dict(env)
         self._read_only = [path for path in (folder, *read_only, *download_folders()) if path.exists()]
-        self._preload = ["triton", "triton.language", "torch._dynamo", "tvm_ffi", *preload]
-        self._scratch = Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder))
+        self._preload, self._may_preload, self._on_start = list(preload), True, on_start
+        self._owns_scratch = scratch is None
+        self._scratch = scratch or Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder))
+        in_project = any(Path.cwd().is_relative_to(path) for path in self._read_only)
+        self._cwd = cwd or (Path.cwd() if in_project else self._scratch)
         self._lock = threading.RLock()
         self._has_served = False
         self._start()
@@ -190,106 +201,126 @@ class ForkServer:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         self._is_ready, self._output = False, ""
-        setup = json.dumps({"path": [os.path.abspath(entry) for entry in sys.path], "preload": self._preload})
-        argv = [sys.executable, "-P", "-m", "autokernel_ci.sandbox.fork_server", str(theirs.fileno()), setup]
-        in_project = any(Path.cwd().is_relative_to(path) for path in self._read_only)
+        argv = [sys.executable, "-P", "-m", "autokernel_ci.sandbox.fork_server", str(theirs.fileno())]
         with theirs:
-            self.box = Sandbox(
+            self.sandbox = Sandbox(
                 [*self._launcher, *argv],
-                cwd=Path.cwd() if in_project else self._scratch,
+                cwd=self._cwd,
                 scratch=self._scratch,
                 read_only=self._read_only,
                 env=self._env,
                 pass_fds=[theirs.fileno()],
             )
-        self.hidden = HiddenFiles(self.box.files, Path.cwd())
+        search = [os.path.abspath(entry) for entry in sys.path]
+        with suppress(OSError):  # if the server is gone, the first call says why
+            wire.send_request(self._control, (search, self._on_start, self._preload))
+        self.hidden = HiddenFiles(self.sandbox.files, Path.cwd())
         self.hidden.warn()
+
+    def _restart(self) -> None:
+        self.sandbox.kill()
+        self._control.close()
+        self._start()
+
+    def preload(self, modules: Sequence[str], deadline: float) -> None:
+        """Later workers are forked with these imported too, unless preloading has broken a worker before."""
+        with self._lock:
+            known = set(self._preload)
+            if self._may_preload and (new := [name for name in modules if name not in known]):
+                self._preload, self._has_served = [*self._preload, *new], False
+                self._ask(("preload", new), seconds=min(START_SECONDS, deadline - time.monotonic()))
 
     def worker(self, kind: Callable[..., object] | str, *args: Any, deadline: float = math.inf) -> Worker:
         """A fresh process that no candidate has touched, holding `kind(*args)`. The caller must end it."""
         name = kind if isinstance(kind, str) else f"{kind.__module__}:{kind.__qualname__}"
-        box = self._running_box(deadline)
+        sandbox = self._running_sandbox(deadline)
         try:
             with ExitStack() as cleanup:
                 worker = cleanup.enter_context(self._fork(deadline))
                 worker.call(name, *args, seconds=START_SECONDS)
                 cleanup.pop_all()
         except Rejected as error:
-            if box is self.box:
-                if self._has_served or not self._preload:
-                    cause = self.hidden.explain_workload(str(error))
-                    raise NoWorker(f"the worker could not start: {cause}") from None
-                self._preload = []  # an import may have started CUDA, which no forked process can then use
-                box.kill()
+            with self._lock:
+                if sandbox is self.sandbox and not self.is_closed:
+                    if self._has_served or not self._preload or is_out_of_memory(error):
+                        cause = self.hidden.explain_workload(str(error))
+                        raise NoWorker(f"the worker could not start: {cause}") from None
+                    # An import may have started CUDA, which no forked process can then use.
+                    self._preload, self._may_preload = [], False
+                    self._restart()
             return self.worker(kind, *args, deadline=deadline)
         self._has_served = True
         return worker
 
-    def _running_box(self, deadline: float) -> Sandbox:
+    def _running_sandbox(self, deadline: float) -> Sandbox:
         """Starts it again if it has died, and waits for its imports."""
         if self.is_closed or time.monotonic() >= deadline:
             raise OutOfTime
         with self._lock:
-            if self.box.returncode is not None:
-                self._control.close()
-                self._start()
-            box, control = self.box, self._control
+            if self.sandbox.returncode is not None:
+                self._restart()
+            sandbox, control = self.sandbox, self._control
         if not self._is_ready:
             end = min(deadline, time.monotonic() + START_SECONDS)
             with self.host.queue.released(), suppress(ValueError):  # another thread may close the socket
                 while not (self._is_ready or self.is_closed or time.monotonic() >= end):
                     if _readable(control, min(time.monotonic() + 0.1, end)):
                         break
-        return box if box is self.box and not self.is_closed else self._running_box(deadline)
+        return sandbox if sandbox is self.sandbox and not self.is_closed else self._running_sandbox(deadline)
 
     def _fork(self, deadline: float) -> Worker:
         if time.monotonic() >= deadline:
             raise OutOfTime
-        self.box.output()
+        self.sandbox.output()
         self._output = ""
         channel, theirs = socket.socketpair()
         with theirs:  # if the server is gone, the first call says why
             return Worker(self, channel, self._ask(("fork",), [theirs.fileno()]) or 0, deadline)
 
-    def _ask(self, request: tuple[Any, ...], descriptors: Sequence[int] = ()) -> int | None:
+    def _ask(
+        self, request: tuple[Any, ...], descriptors: Sequence[int] = (), seconds: float = CONTROL_SECONDS
+    ) -> int | None:
         with self._lock:
             try:
                 if not self._is_ready:
-                    self._is_ready = bool(
-                        wire.receive_reply(self._control, time.monotonic() + CONTROL_SECONDS)
-                    )
+                    self._is_ready = bool(wire.receive_reply(self._control, time.monotonic() + seconds))
                 socket.send_fds(self._control, [b"r"], descriptors)
                 wire.send_request(self._control, request)
-                answer = wire.receive_reply(self._control, time.monotonic() + CONTROL_SECONDS)
+                answer = wire.receive_reply(self._control, time.monotonic() + seconds)
                 return None if answer is None else int(answer)
             except (OSError, EOFError, ValueError, TypeError):
-                self.box.kill()
+                self.sandbox.kill()
                 return None
 
     def end(self, worker: Worker) -> int | None:
-        is_alive = worker.box is self.box and worker.pid and not self.is_closed
+        is_alive = worker.sandbox is self.sandbox and worker.pid and not self.is_closed
         return self._ask(("end", worker.pid)) if is_alive else None
 
     def signal(self, number: signal.Signals, spared: Worker) -> None:
         """To each process in the sandbox. The spared worker and its own server go on."""
-        if spared.box is not self.box:
-            self.box.signal(number)
+        if spared.sandbox is not self.sandbox:
+            self.sandbox.signal(number)
         elif not self.is_closed:
             self._ask(("signal", number, spared.pid))
 
+    def explain(self, error: str) -> str:
+        """An exception from a worker, with advice if it mentions a file that the sandbox hides."""
+        return self.hidden.explain(error)
+
     def output(self) -> str:
         """The end of what has been printed since the latest worker started."""
-        self._output += self.box.output()
+        self._output += self.sandbox.output()
         return redact(self._output)
 
     def close(self) -> None:
         """A call that another thread has under way raises OutOfTime."""
         self.is_closed = True
-        self.box.kill()
+        self.sandbox.kill()
         self.host.servers = [server for server in self.host.servers if server is not self]
         with self._lock:
             self._control.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._owns_scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _readable(channel: socket.socket, deadline: float) -> bool:

@@ -5,7 +5,7 @@ import torch
 from gate_repository import CONFIG, History
 
 from autokernel_ci.gate.checkout import check_out
-from autokernel_ci.gate.processes import Failed, one_process, open_sides
+from autokernel_ci.gate.processes import Failed, open_sides
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
 from autokernel_ci.judge import policy
@@ -63,7 +63,7 @@ def chat(device):
     history.commit({"workloads.py": source, "data.txt": "allowed", "conf/keys.txt": "decoy"})
     with (
         open_sides([head_copy(history, tmp_path / "work")], CPU) as (side,),
-        one_process(side) as process,
+        side.process() as process,
         pytest.raises(Failed, match=r'read-only = \["conf/keys.txt"\].*base commit'),
     ):
         process.call("build", "chat")

@@ -20,7 +20,7 @@ from autokernel_ci.judge.site_judge import Verdict, open_judge
 from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
-from autokernel_ci.sandbox.workers import ForkServer
+from autokernel_ci.sandbox.workers import KERNEL_MODULES, ForkServer
 
 PATIENCE = 600.0  # seconds for one build or call: `load_inline` can take minutes
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def evaluate(
         except (NotReplayable, torch.OutOfMemoryError) as error:
             obstacle = str(error) if isinstance(error, NotReplayable) else f"it is too large for {device}"
             server = stack.enter_context(
-                closing(ForkServer(problem.folder, device, problem.visible, (), patience))
+                closing(ForkServer(problem.folder, device, problem.visible, KERNEL_MODULES, patience))
             )
         torch.cuda.empty_cache()
         log.info("  KernelBench's protocol")

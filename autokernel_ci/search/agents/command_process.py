@@ -14,7 +14,7 @@ from autokernel_ci.project.stored import write_whole
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.sandbox import boot
 from autokernel_ci.sandbox.advice import HiddenFiles
-from autokernel_ci.sandbox.process import Keeper, isolation
+from autokernel_ci.sandbox.process import Supervisor, isolation
 from autokernel_ci.search.agents.command_access import AgentAccess
 
 MAX_LOG_BYTES = 1 << 20
@@ -38,17 +38,23 @@ class Program:
         self._name, self._log, self._agent = os.path.basename(argv[0]), log, agent
         self._output, self._saved, self._save_at = b"", b"", 0.0
         try:
-            keeper = Keeper(argv, folder, agent.access(folder), agent.environment(folder), isolation().method)
+            supervisor = Supervisor(
+                argv, folder, agent.access(folder), agent.environment(folder), isolation().method
+            )
         except OSError as error:
             raise CannotRun(f"The sandbox of {self._name} could not start: {error}") from error
-        self._keeper, self._lifeline, self._pipe = keeper.process, keeper.lifeline, keeper.output
-        self._started, self._hidden = keeper.started, HiddenFiles(keeper.files, agent.project.folder)
+        self._supervisor, self._lifeline, self._pipe = (
+            supervisor.process,
+            supervisor.lifeline,
+            supervisor.output,
+        )
+        self._started, self._hidden = supervisor.started, HiddenFiles(supervisor.files, agent.project.folder)
         os.set_blocking(self._started, False)
-        self._family = boot.Family(self._keeper.pid)
+        self._processes = boot.ProcessTree(self._supervisor.pid)
 
     @property
     def running(self) -> bool:
-        return self._keeper.poll() is None
+        return self._supervisor.poll() is None
 
     def listen(self, seconds: float) -> None:
         """Wait this long, and take in what it prints."""
@@ -57,7 +63,7 @@ class Program:
             if not self._take(left):
                 time.sleep(min(left, 0.005))
         if time.monotonic() >= self._save_at:
-            self._family.poll()
+            self._processes.poll()
             self.save_log()
 
     @contextlib.contextmanager
@@ -65,7 +71,7 @@ class Program:
         """It can neither disturb a timing nor edit a file under the judge. After an error it stays paused."""
         stopped: list[int] = []
         for _ in range(20):  # a process may fork before its signal arrives
-            if not (fresh := sorted(self._family.poll().difference(stopped))):
+            if not (fresh := sorted(self._processes.poll().difference(stopped))):
                 break
             _signal(fresh, signal.SIGSTOP)
             stopped += fresh
@@ -74,12 +80,12 @@ class Program:
 
     def end(self) -> str:
         """Ends every process. Returns how the program failed, if it had ended by itself and not well."""
-        status = self._keeper.poll()
+        status = self._supervisor.poll()
         self._lifeline.close()
-        self._keeper.send_signal(signal.SIGCONT)
+        self._supervisor.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(3)
-        _signal(sorted(self._family.poll()), signal.SIGKILL)  # in case the keeper itself was killed
+            self._supervisor.wait(3)
+        _signal(sorted(self._processes.poll()), signal.SIGKILL)  # in case the supervisor itself was killed
         for _ in range(16):
             self._take(0)
         self._pipe.close()
