@@ -30,10 +30,14 @@ def test_a_merged_kernel_is_held_to_the_floats_behind_the_tokens(tmp_path, sourc
 )
 def test_a_changed_kernel_that_cannot_be_checked_is_an_error(edited, verdict, monkeypatch):
     monkeypatch.setattr(kernels, "changed_kernels", lambda *_: edited)
+    monkeypatch.setattr(kernels, "_touched_kernels", lambda *_: [])
     monkeypatch.setattr(kernels, "_examine", lambda *_: None)
     monkeypatch.setattr(kernels, "_compare_model", lambda *_, **__: Comparison("could not check: ties"))
     built = SimpleNamespace(ran={"w.Norm": "kernels/cpu/w.Norm"}, unused={}, broken={})
     kernels.check_kernels(
-        subject := SubjectReport(name="w"), [None, SimpleNamespace(tidy=str)], {"head": built}, []
+        subject := SubjectReport(name="w"),
+        [None, SimpleNamespace(tidy=str, checkout=None)],
+        {"head": built},
+        [],
     )
     assert subject.verdict() == verdict
