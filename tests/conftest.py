@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import random
@@ -95,6 +96,14 @@ def needs_nvcc():
         find_nvcc()
     except BuildError:
         missing("needs nvcc, which `make test` installs")
+
+
+@pytest.fixture
+def site_turn(tmp_path, monkeypatch):
+    """Takes a site's turn on a simulated device. Each call is a later night in the same project."""
+    from simulated import take_turn
+
+    return functools.partial(take_turn, tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

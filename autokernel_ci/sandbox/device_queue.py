@@ -35,7 +35,7 @@ class DeviceQueue:
         self._waiting: list[_Ticket] = []
         self._numbers = itertools.count()
         self._own = threading.local()
-        self._tasks: list[Future[Any]] = []
+        self._tasks: list[Future[Any]] = []  # those under way
 
     def start(self, task: Callable[[], Result], priority: float = URGENT) -> "Future[Result]":
         """Runs the task in a thread of its own, whenever it has the device."""
@@ -50,11 +50,12 @@ class DeviceQueue:
             except BaseException as error:
                 future.set_exception(error)
             finally:
+                self._tasks.remove(future)
                 self._hand_over()
 
         thread = threading.Thread(target=run, daemon=True)
         self._join_queue(thread, priority, lambda: True)
-        self._tasks = [*(other for other in self._tasks if not other.done()), future]
+        self._tasks.append(future)
         thread.start()
         return future
 
@@ -68,7 +69,7 @@ class DeviceQueue:
         """For the thread that made the queue, which a signal may have left without the device."""
         if self._holder is threading.current_thread():
             self._hand_over()
-        self._join_queue(threading.current_thread(), URGENT, lambda: all(task.done() for task in self._tasks))
+        self._join_queue(threading.current_thread(), URGENT, lambda: not self._tasks)
         self._await_turn()
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:

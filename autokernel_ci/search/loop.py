@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +18,7 @@ from autokernel_ci.judge.site_judge import Judge, Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.formatting import duration, interval, times
 from autokernel_ci.project.records import Cost, Experiment, Speedup
-from autokernel_ci.sandbox.device_queue import LATER
+from autokernel_ci.sandbox.device_queue import LATER, URGENT, Result
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.journal import Journal
 
@@ -98,7 +99,18 @@ class Loop:
     def screen(self, attempts: Sequence[Attempt]) -> list[Experiment | None]:
         """Side by side. Each gets its row, or None if it cannot fit the device."""
         queue = self.judge.slots.queue
-        return queue.results([queue.start(functools.partial(self._screen, one), LATER) for one in attempts])
+        tasks = [
+            queue.start(functools.partial(self._screen, one), URGENT if one.is_owed else LATER)
+            for one in attempts
+        ]
+        return self.results(tasks)
+
+    def results(self, tasks: Sequence["Future[Result]"]) -> list[Result]:
+        """Waits for all of them. A Stop hides no other task's error, and a plateau no lack of time."""
+        self.judge.slots.queue.wait_until(lambda: all(task.done() for task in tasks))
+        if errors := [error for task in tasks if (error := task.exception())]:
+            raise min(errors, key=lambda error: (error.reason != "time") if isinstance(error, Stop) else -1)
+        return [task.result() for task in tasks]
 
     def _screen(self, attempt: Attempt) -> Experiment | None:
         candidate = attempt.candidate

@@ -101,6 +101,7 @@ class SiteSearch:
         try:
             yield
         except Stop as raised:
+            raised.__context__ = None  # its frames would keep the judge's tensors on the device
             self.stop = raised.with_traceback(None)
         except Exception as error:
             if not (self.journal.best_row or self.journal.challenger):

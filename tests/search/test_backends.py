@@ -6,80 +6,49 @@ from types import SimpleNamespace
 
 import pytest
 from judging import CPU
-from scratch_repository import CONFIG
 
 from autokernel_ci.judge.problem import family_problem
 from autokernel_ci.judge.site_judge import Verdict
-from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project import library
-from autokernel_ci.project.config import load_project
-from autokernel_ci.project.records import Roofline, Speedup
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents.search import SearchAgent, starters
 from autokernel_ci.search.agents.workbench import Workbench
 from autokernel_ci.search.extract import problem_files
-from autokernel_ci.search.site import optimise_site
 
-FLOOR_US = 10
-# As the `claude` agent begins, with a third of the time.
-WRITER = SimpleNamespace(name="claude", run=lambda loop: Workbench(loop).tune_starters())
+VERDICT_SECONDS = 10  # by then the kernel has been compiled
 
 
-class SimulatedGpu:
-    """A judge and its clock. The original takes 100 µs, and each backend has one time for all its tunings."""
-
-    def __init__(self, problem, microseconds, seconds):
-        self.problem, self.microseconds, self.seconds, self.now = problem, microseconds, seconds, 0.0
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        pass
-
-    def time_original(self, deadline):
-        return 100.0
-
-    def judge(self, candidate, best, deadline):
-        seconds = self.seconds[candidate.backend]
-        self.now = min(self.now + seconds, deadline)
-        if self.now == deadline:
-            raise OutOfTime
-        after = self.microseconds[candidate.backend]
-        if after is None:
-            return Verdict("CRASH", "no nvcc", 1)
-        speedup, gain = (
-            Speedup(ratio=us / after, low=us / after, high=us / after, before_us=us, after_us=after, pairs=10)
-            for us in (100, self.microseconds[best.backend] if best else 100)
-        )
-        guard = self.problem.guard()
-        return Verdict("PASS", "", 1, speedup=speedup, over_best=gain, guard=guard, seconds={"all": seconds})
-
-    confirm = judge
+def as_a_writer(loop):
+    """As the `claude` agent begins, with a third of the time."""
+    Workbench(loop).tune_starters()
 
 
 @pytest.fixture
-def turn(tmp_path, monkeypatch):
-    """A site's turn. Gives the backends in the order that they were judged, the winner's, and the time."""
-    (tmp_path / "pyproject.toml").write_text(CONFIG)
+def turn(site_turn, monkeypatch):
+    """Gives the backends in the order that they were screened, the winner's, and the time.
+
+    The original takes 100 µs, and each backend has one time for all its tunings.
+    """
     on_a_gpu = library.backends_for("cuda")
     monkeypatch.setattr(library, "backends_for", lambda device_type: on_a_gpu)
 
     def take(triton, cuda, seconds=(5, 5), box=60, night=600, agent=None):
-        line = Roofline(flops=0, bytes=FLOOR_US, peak_flops=1, peak_bytes=1e6)
-        problem = replace(family_problem("fused_mlp", CPU), roofline=line)
-        gpu = SimulatedGpu(
-            problem, {"triton": triton, "cuda": cuda}, dict(zip(on_a_gpu, seconds, strict=True))
-        )
-        monkeypatch.setattr("autokernel_ci.search.site.Judge", lambda *args: gpu)
-        clock = SimpleNamespace(monotonic=lambda: gpu.now)
+        clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
         for module in ("site", "loop", "agents.workbench"):
             monkeypatch.setattr(f"autokernel_ci.search.{module}.time", clock)
-        project = load_project(tmp_path)
-        result = optimise_site(project, problem, agent or SearchAgent(), CardWatch(CPU), box, night, True)
-        tried = [row.description.split()[0] for row in result.journal.this_run if row.tag != "confirm"]
-        result.end()
-        return tried, result.winner and result.winner.candidate.backend, gpu.now
+
+        def outcome(call):
+            index = on_a_gpu.index(call.candidate.backend)
+            if call.stage != "rival":
+                passed = seconds[index] if call.stage == "screen" else VERDICT_SECONDS
+                clock.now = min(clock.now + passed, call.deadline)
+                if clock.now == call.deadline:
+                    raise OutOfTime
+            return (triton, cuda)[index] or Verdict("CRASH", "no nvcc", 1)
+
+        done = site_turn(outcome, agent, "fused_mlp", floor_us=10, search_by=box, confirm_by=night)
+        rows = [row for row in done.journal.this_run if row.is_screening or row.correctness != "PASS"]
+        return [row.description.split()[0] for row in rows], done.winner and done.winner.backend, clock.now
 
     return take
 
@@ -94,18 +63,26 @@ def test_both_are_tried_before_either_is_tuned_and_the_better_is_kept(turn, trit
     assert (tried[:2], kept) == (["triton", "cuda"], winner)
 
 
-@pytest.mark.parametrize(("agent", "box"), [(None, 30), (None, 10), (WRITER, 60)], ids=["30", "10", "claude"])
-def test_a_short_time_box_stretches_for_the_second_backend_and_no_further(turn, agent, box):
-    assert turn(50, 40, (25, 25), box, agent=agent) == (["triton", "cuda"], "cuda", 75)
+@pytest.mark.parametrize(
+    ("agent", "box", "verdicts"),
+    [(None, 30, 1), (None, 10, 1), (as_a_writer, 60, 2)],
+    ids=["30", "10", "claude"],
+)
+def test_a_short_time_box_stretches_for_the_second_backend_and_no_further(turn, agent, box, verdicts):
+    assert turn(50, 40, (25, 25), box, agent=agent) == (
+        ["triton", "cuda"],
+        "cuda",
+        50 + verdicts * VERDICT_SECONDS,
+    )
 
 
 def test_a_backend_that_hangs_does_not_starve_the_other(turn):
-    assert turn(50, 40, (math.inf, 5)) == (["cuda"], "cuda", 70)
+    assert turn(50, 40, (math.inf, 5)) == (["cuda"], "cuda", 65 + VERDICT_SECONDS)
 
 
 def test_at_the_end_of_a_night_confirming_comes_first_and_the_next_night_tries_the_other(turn):
-    assert turn(50, 40, (20, 20), box=30, night=55) == (["triton"], "triton", 40)
-    assert turn(50, 40, (20, 20), box=30)[:2] == (["cuda"], "cuda")
+    assert turn(50, 40, (20, 30), box=30, night=60) == (["triton"], "triton", 45 + VERDICT_SECONDS)
+    assert turn(50, 40, (20, 30), box=30)[:2] == (["cuda"], "cuda")
 
 
 def test_with_no_time_neither_is_tried(turn):

@@ -195,7 +195,9 @@ def test_edits_to_the_copies_and_to_the_journal_change_nothing(turn, site, tmp_p
     assert Journal(journal.folder, site[1].problem).best is None
 
 
-@pytest.mark.parametrize("name", ["wasteful_model.py", ".autokernel/work/*/problem.pt", "sitecustomize.py"])
+@pytest.mark.parametrize(
+    "name", ["wasteful_model.py", ".autokernel/work/*/site-*/problem.pt", "sitecustomize.py"]
+)
 def test_a_change_to_what_the_judge_reads_ends_the_turn(turn, site, name, no_sandbox):
     path = next(site[0].folder.glob(name), site[0].folder / name)
     size = path.stat().st_size if path.exists() else None

@@ -9,20 +9,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from judging import CPU
+from simulated import MISFIT, SimulatedJudge, simulated_pool, simulated_problem
 from torch import nn
 
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.judge.problem import family_problem
-from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.profiling.sites import Profile
 from autokernel_ci.project.library import LIBRARY
-from autokernel_ci.project.records import Cost, Roofline, Speedup
+from autokernel_ci.project.records import Cost
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.search.agents.search import tune
+from autokernel_ci.sandbox.errors import NoWorker, OutOfTime
+from autokernel_ci.search.agents.search import JUMPS, tune
 from autokernel_ci.search.agents.space import Space
 from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import PLATEAU, Loop, Stop
+from autokernel_ci.search.loop import LONGEST_PLATEAU, PLATEAU, Attempt, Loop, Stop
 from autokernel_ci.search.scheduler import Scheduler
 
 KERNEL = Candidate(
@@ -38,86 +38,133 @@ VARIANTS = {"plain": [], "piped": ["STAGES"]}
 )
 
 
-class SimulatedJudge:
-    def __init__(self, microseconds, floor_us=1.0, noise=0.001):
-        line = Roofline(flops=0, bytes=floor_us, peak_flops=1, peak_bytes=1e6)
-        self.problem = replace(family_problem("rmsnorm", CPU), roofline=line)
-        self.microseconds, self.noise, self.judged = microseconds, noise, []
-
-    def time_original(self, deadline):
-        return 100.0
-
-    def judge(self, candidate, best, deadline):
-        self.judged.append(candidate.values)
-        after = self.microseconds(**candidate.values)
-        if after is None:
-            return Verdict("CRASH", "too large", 1, fits=False)
-        rival = self.microseconds(**best.values) if best else 100
-        return Verdict(
-            "PASS", "", 1, speedup=self._speedup(100, after), over_best=self._speedup(rival, after)
-        )
-
-    def _speedup(self, before, after):
-        ratio = before / after
-        low, high = ratio - self.noise, ratio + self.noise
-        return Speedup(ratio=ratio, low=low, high=high, before_us=before, after_us=after, pairs=10)
+WIDE = Candidate({"kernel.py": b"A = 0\nB = 0\nTUNABLES = {'A': %r, 'B': %r}" % (2 * ([*range(20)],))})
 
 
-def search(judge, folder, seconds=60):
-    loop = Loop(
-        judge,
-        Journal(folder, judge.problem),
-        CardWatch(CPU),
-        time.monotonic() + seconds,
-        Cost(agent="search"),
-    )
+def judge_of(microseconds, floor_us=1.0, noise=0.001, slots=1):
+    """`microseconds` takes a candidate's values."""
+    problem, pool = simulated_problem(floor_us=floor_us), simulated_pool(slots)
+    return SimulatedJudge(problem, pool, lambda call: microseconds(**call.candidate.values), noise)
+
+
+def loop_of(judge, folder, seconds=60, potential=1.0):
+    journal, deadline = Journal(folder, judge.problem), time.monotonic() + seconds
+    loop = Loop(judge, journal, CardWatch(CPU), deadline, Cost(agent="search"), potential=potential)
+    loop.owed_by = deadline
+    loop.begin()
+    return loop
+
+
+def search(loop, *kernels):
+    """Tunes, and has the leader judged. Returns why the tuning stopped."""
     try:
-        loop.begin()
-        tune([(KERNEL, "starter")], loop)
+        tune([(kernel, f"starter{index}") for index, kernel in enumerate(kernels or [KERNEL])], loop)
+        reason = "exhausted"
     except Stop as stop:
-        return loop.journal, stop.reason
-    return loop.journal, "exhausted"
+        reason = stop.reason
+    loop.judge_challengers()
+    return reason
+
+
+def screenings(journal, label=""):
+    return sum(row.is_screening and row.description.startswith(label) for row in journal.this_run)
 
 
 def bowl(VARIANT, BLOCK, STAGES=1):
     if BLOCK * STAGES > 768:
-        return None
+        return MISFIT
     return 30 + 8 * abs(math.log2(BLOCK / 256)) + (6 * abs(STAGES - 3) if VARIANT == "piped" else 20)
 
 
-@pytest.fixture(scope="module")
-def searched(tmp_path_factory):
-    judge = SimulatedJudge(bowl)
-    return judge, search(judge, tmp_path_factory.mktemp("bowl"))[0]
+@pytest.fixture(scope="module", params=[1, 8], ids=["one slot", "eight slots"])
+def searched(tmp_path_factory, request):
+    loop = loop_of(judge_of(bowl, slots=request.param), tmp_path_factory.mktemp("bowl"))
+    search(loop)
+    return loop.judge, loop.journal
 
 
 def test_the_search_tries_each_variant_first_and_climbs_to_the_best_that_fits(searched):
     judge, journal = searched
-    assert [values["VARIANT"] for values in judge.judged[:2]] == ["plain", "piped"]
+    screened = [call.candidate.values for call in judge.calls if call.stage == "screen"]
+    assert [values["VARIANT"] for values in screened[:2]] == ["plain", "piped"]
     assert journal.best.values == {"VARIANT": "piped", "BLOCK": 256, "STAGES": 3}
-    assert len({str(values) for values in judge.judged}) == len(judge.judged)
-    assert not any("STAGES" in values for values in judge.judged if values["VARIANT"] == "plain")
-    assert (
-        len(journal.rows) - 1
-        == sum(bowl(**values) is not None for values in judge.judged)
-        < len(judge.judged)
-    )
+    assert len({str(values) for values in screened}) == len(screened)
+    assert not any("STAGES" in values for values in screened if values["VARIANT"] == "plain")
+    assert screenings(journal) == sum(bowl(**values) is not MISFIT for values in screened) < len(screened)
+
+
+def test_only_the_leader_gets_the_judge_and_nothing_is_kept_before_that(searched):
+    judge, journal = searched
+    assert [call.candidate for call in judge.calls if call.stage == "judge"] == [journal.best]
+    assert [row for row in journal.rows if row.kept] == [journal.rows[-1]]
+    assert not journal.rows[-1].is_screening and journal.challenger is None
+
+
+SHORTEST, LONGEST = (range(length + 1, length + 1 + JUMPS) for length in (PLATEAU, LONGEST_PLATEAU))
 
 
 @pytest.mark.parametrize(
-    ("judge", "seconds", "reason", "experiments", "kept"),
+    ("microseconds", "device", "potential", "reason", "screened", "kept"),
     [
-        (lambda: SimulatedJudge(lambda **_: 99.5), 60, "plateau", PLATEAU, False),  # too small a gain
-        (lambda: SimulatedJudge(lambda **_: 95, noise=0.1), 60, "plateau", PLATEAU, False),  # or too unsure
-        (lambda: SimulatedJudge(lambda **_: 300), 60, "plateau", 3, False),
-        (lambda: SimulatedJudge(lambda **_: 50, floor_us=47), 60, "ceiling", 1, True),
-        (lambda: SimulatedJudge(lambda **_: 99.5, floor_us=500), 60, "plateau", PLATEAU, False),  # misread
-        (lambda: SimulatedJudge(lambda **_: 50), 0, "time", 0, False),
+        pytest.param(99.5, {}, 0.005, "plateau", SHORTEST, False, id="too small a gain"),
+        pytest.param(95, {"noise": 0.1}, 0.005, "plateau", SHORTEST, False, id="too unsure"),
+        pytest.param(95, {}, 0.5, "plateau", LONGEST, True, id="much left to gain"),
+        pytest.param(300, {}, 0.5, "plateau", SHORTEST, False, id="far behind"),
+        pytest.param(50, {"floor_us": 47}, 0.5, "ceiling", [1], True, id="at the ceiling"),
+        pytest.param(99.5, {"floor_us": 500}, 0.005, "plateau", SHORTEST, False, id="a misread ceiling"),
     ],
 )
-def test_when_it_stops(tmp_path, judge, seconds, reason, experiments, kept):
-    journal, stopped = search(judge(), tmp_path, seconds)
-    assert (stopped, len(journal.this_run), journal.best is not None) == (reason, experiments, kept)
+def test_when_it_stops(tmp_path, microseconds, device, potential, reason, screened, kept):
+    """A plateau begins after the first configuration, and a batch that is under way is finished."""
+    loop = loop_of(judge_of(lambda **_: microseconds, **device), tmp_path, potential=potential)
+    assert (search(loop, WIDE), loop.journal.best is not None) == (reason, kept)
+    assert screenings(loop.journal) in screened
+
+
+def test_with_no_time_nothing_is_screened(tmp_path):
+    loop = loop_of(judge_of(lambda **_: 50), tmp_path, seconds=0)
+    assert search(loop) == "time" and not loop.judge.calls
+
+
+def test_each_kernel_has_a_plateau_of_its_own(tmp_path):
+    loop = loop_of(judge_of(lambda **values: 50 if "A" in values else 80), tmp_path)
+    assert search(loop, KERNEL, WIDE) == "plateau"
+    assert (
+        screenings(loop.journal, "starter0") in SHORTEST and screenings(loop.journal, "starter1") in LONGEST
+    )
+
+
+@pytest.mark.parametrize("error", [NoWorker("it could not start"), OSError("the disk is full")])
+def test_the_end_of_one_screening_or_tuner_does_not_hide_the_error_of_another(tmp_path, error):
+    def microseconds(**values):
+        raise error if "A" in values else OutOfTime
+
+    loop = loop_of(judge_of(microseconds), tmp_path)
+    with pytest.raises(type(error)):
+        loop.screen([Attempt(KERNEL, "variant", ""), Attempt(WIDE.with_values({"A": 0}), "variant", "")])
+    with pytest.raises(type(error)):
+        search(loop, KERNEL, WIDE)
+
+
+def test_a_search_is_cut_short_if_any_of_its_tuners_is(tmp_path):
+    def microseconds(**values):
+        if "A" in values:
+            raise OutOfTime
+        return 300
+
+    assert search(loop_of(judge_of(microseconds), tmp_path), KERNEL, WIDE) == "time"
+
+
+def test_the_leader_of_a_screening_survives_a_killed_run(tmp_path):
+    killed = loop_of(judge_of(bowl), tmp_path)
+    blocks = [KERNEL.with_values({"VARIANT": "plain", "BLOCK": size}) for size in (32, 256, 64)]
+    killed.screen([Attempt(candidate, "explore", "") for candidate in blocks])
+    resumed = loop_of(judge_of(bowl), tmp_path)
+    assert resumed.journal.best is None and resumed.journal.this_run == killed.journal.this_run
+    resumed.judge_challengers()
+    assert resumed.journal.best == blocks[1]
+    resumed.screen([Attempt(candidate, "explore", "") for candidate in blocks])
+    assert [call.stage for call in resumed.judge.calls] == ["judge"]
 
 
 def test_a_journal_of_other_cases_is_set_aside(searched, tmp_path):
@@ -178,16 +225,20 @@ def scheduler():
     return Scheduler(Profile("w", 1, 1, False, sites, cost), lambda site: "", 1.01)
 
 
+def turns(plan, seconds, most):
+    return plan.turns(plan.profile.sites, time.monotonic() + seconds, most)
+
+
 def test_sites_go_by_share_times_headroom_and_share_the_time_so():
     plan = scheduler()
-    turns = [(site.id, round(seconds)) for site, seconds in plan.turns(lambda: 430, 300)]
-    assert turns == [("norm", 180), ("mlp", 275), ("linear", 300)]
+    given = [(site.id, round(seconds)) for site, seconds in turns(plan, 430, 300)]
+    assert given == [("norm", 180), ("mlp", 275), ("linear", 300)]
     assert "ceiling" in plan.skipped["head"] and "stack of layers" in plan.skipped["model"]
 
 
 def test_a_site_inside_a_replaced_one_gets_no_turn():
     plan = scheduler()
-    for chosen, _ in plan.turns(lambda: 600, 600):
+    for chosen, _ in turns(plan, 600, 600):
         plan.replaced.add(chosen.id)
     assert plan.replaced == {"norm", "mlp"} and "only inside" in plan.skipped["linear"]
 
@@ -204,9 +255,9 @@ def test_what_the_compiler_fuses_is_not_taken_at_its_eager_time():
 def test_a_turn_too_short_for_a_sandbox_is_not_given():
     plan = scheduler()
     plan.least_seconds = 20
-    assert not list(plan.turns(lambda: 13, 600))
+    assert not list(turns(plan, 13, 600))
 
 
 def test_with_no_time_left_every_site_says_so():
     plan = scheduler()
-    assert not list(plan.turns(lambda: 0, 600)) and "time ran out" in plan.skipped["norm"]
+    assert not list(turns(plan, 0, 600)) and "time ran out" in plan.skipped["norm"]

@@ -1,33 +1,22 @@
 """A busy machine is no fault of a kernel: it is tried again."""
 
-import math
-from types import SimpleNamespace
-
 import pytest
-from judging import CPU, PLAIN, kernel
-from test_loop import KERNEL, SimulatedJudge, bowl, search
+from judging import PLAIN, kernel
+from simulated import WRONG
+from test_loop import KERNEL, bowl, judge_of, loop_of, search
 
 from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.judge.timing import Timer, Untimed
-from autokernel_ci.measure.card import CardWatch
-from autokernel_ci.project.records import Cost
-from autokernel_ci.search import site
-from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import IDEA, Loop
+from autokernel_ci.search.loop import IDEA, Attempt
 
 CLOCKS = "the worker reports 1347 µs, and the judge's clock 3639 µs"
 BUSY = [Verdict("TIMEOUT", f"could not be timed: {CLOCKS}", 1), Verdict("FAIL", f"timing: {CLOCKS}", 1)]
-WRONG = Verdict("FAIL", "timing, case (float32[8]), a timed call: output[0] is 0, expected 1", 1)
 
 
 def loop_in(folder, *verdicts):
     """Its judge gives these verdicts first."""
-    judge, waiting = SimulatedJudge(lambda **_: 50), list(verdicts)
-    honest = judge.judge
-    judge.judge = judge.confirm = lambda *args: waiting.pop(0) if waiting else honest(*args)
-    loop = Loop(judge, Journal(folder, judge.problem), CardWatch(CPU), math.inf, Cost(agent="test"))
-    loop.begin()
-    return loop
+    waiting = list(verdicts)
+    return loop_of(judge_of(lambda **_: waiting.pop(0) if waiting else 50), folder)
 
 
 @pytest.mark.usefixtures("few_rounds")
@@ -48,28 +37,38 @@ def test_the_judge_tries_again_and_then_says_that_it_could_not_time(judges, monk
 @pytest.mark.parametrize("verdict", [*BUSY, WRONG])
 def test_only_an_untimed_kernel_is_judged_again(tmp_path, verdict, next_run):
     loop = loop_in(tmp_path, verdict)
-    assert site.is_wrong(loop.experiment(KERNEL, IDEA, "an idea")) == (verdict is WRONG)
+    assert loop.experiment(KERNEL, IDEA, "an idea").is_wrong == (verdict is WRONG)
     if next_run:
         loop.journal.end_run(stalled=None)
         loop = loop_in(tmp_path)
     assert loop.experiment(KERNEL, IDEA, "an idea").kept == (verdict is not WRONG)
 
 
+@pytest.mark.parametrize("stage", ["screen", "judge"], ids=["a screening's leader", "a kept kernel"])
 @pytest.mark.parametrize("verdict", [*BUSY, WRONG])
-def test_an_untimed_confirmation_does_not_overturn_the_best(tmp_path, verdict):
-    loop = loop_in(tmp_path)
-    loop.experiment(KERNEL, IDEA, "an idea")
-    assert site._confirmed(loop_in(tmp_path, verdict), None, math.inf)[0] is None
-    assert (loop_in(tmp_path).journal.best is None) == (verdict is WRONG)
+def test_an_untimed_confirmation_does_not_overturn_the_best(site_turn, verdict, stage):
+    def propose(loop):
+        if stage == "screen":
+            loop.screen([Attempt(KERNEL, "variant", "")])
+        else:
+            loop.experiment(KERNEL, IDEA, "an idea")
+
+    assert site_turn(lambda call: verdict if call.stage == "confirm" else 50, propose).winner is None
+    assert (site_turn(lambda call: 50, lambda loop: None).winner is None) == (verdict is WRONG)
 
 
-def test_a_busy_start_neither_ends_the_search_nor_shortens_the_next_turn(tmp_path):
-    judge, busy = SimulatedJudge(bowl), [BUSY[0]] * 10
-    honest = judge.judge
-    judge.judge = lambda *args: busy.pop() if busy else honest(*args)
-    assert search(judge, tmp_path / "later")[0].best
+def test_a_busy_start_does_not_end_the_search(tmp_path):
+    busy = [BUSY[0]] * 10
+    loop = loop_of(judge_of(lambda **values: busy.pop() if busy else bowl(**values)), tmp_path)
+    search(loop)
+    assert loop.journal.best and not busy
 
-    loop = loop_in(tmp_path / "never", BUSY[0])
-    loop.experiment(KERNEL, IDEA, "an idea")
-    site.SiteResult.end(SimpleNamespace(journal=loop.journal, stop_reason="exhausted"))
-    assert loop.journal.time_share == 1
+
+@pytest.mark.parametrize(("outcome", "share"), [(BUSY[0], 1), (200, 0.5)], ids=["busy", "slower"])
+def test_a_busy_machine_does_not_shorten_the_next_turn(site_turn, outcome, share):
+    def propose(loop):
+        loop.experiment(KERNEL.with_values({"BLOCK": 32}), IDEA, "a slower one")
+        loop.experiment(KERNEL, IDEA, "an idea")
+
+    turn = site_turn(lambda call: 200 if call.candidate.values else outcome, propose)
+    assert turn.journal.time_share == share

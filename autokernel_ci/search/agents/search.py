@@ -105,11 +105,10 @@ def _key(values: Values) -> tuple[tuple[str, Scalar], ...]:
 
 
 def tune(kernels: Sequence[tuple[Candidate, str]], loop: Loop) -> None:
-    """All side by side, so that a slow compiler holds up only its own. Raises the first one's Stop."""
+    """All side by side, so that a slow compiler holds up only its own. May raise Stop."""
     tuners = [Tuner(kernel, label, loop) for kernel, label in kernels]
     loop.check_limits()  # each backend is tried at its defaults, or none is
-    queue = loop.judge.slots.queue
-    queue.results([queue.start(tuner.run) for tuner in tuners])
+    loop.results([loop.judge.slots.queue.start(tuner.run) for tuner in tuners])
 
 
 def tune_starters(loop: Loop) -> None:
