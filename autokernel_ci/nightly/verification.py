@@ -134,16 +134,22 @@ class Verification:
         return self._sides.having({site: path for site, path in self._winners.items() if site in sites})
 
     def _try_alone(self) -> None:
-        """In one race. A kernel that takes the worker down is refused, and the others get a new one."""
-        while self._untried():
+        """In one race. A kernel that takes the worker down is refused, and the others get a new one.
+
+        If the worker fails in a step of the base, any of them may be the cause, so each then races by itself.
+        """
+        at_once = len(self._winners)
+        while racing := self._untried()[:at_once]:
             try:
-                sides = [side for site in self._untried() if (side := self._if_right_alone(site))]
+                sides = [side for site in racing if (side := self._if_right_alone(site))]
                 for side, speedup in zip(sides, self._race(sides, share=1 / 2), strict=True):
                     self._note_alone(side, speedup)
             except Rejected as error:
-                if (site := self._sides.verifier.latest) not in self._untried():
-                    raise
-                self._refuse(site, f"on the whole model: {error}", is_disproved=error.kind == WRONG)
+                site = self._sides.verifier.latest if racing[1:] else racing[0]
+                if site in self._untried():
+                    self._refuse(site, f"on the whole model: {error}", is_disproved=error.kind == WRONG)
+                else:
+                    at_once = 1
                 self._sides.close()
 
     def _if_right_alone(self, site: str) -> Side | None:
@@ -220,7 +226,7 @@ class Verification:
             if len(small) > 1 and is_real(speedups[-1], self._margin):
                 self._accept(small, sides[-1], speedups[-1])
                 found.together = everything
-            elif before and everything.low > before.high:
+            elif before and everything.low > before.high and is_real(everything, self._margin):
                 self._accept(groups[0], sides[0], everything)
                 found.together = everything
             else:

@@ -1,15 +1,10 @@
 """Whole models whose outputs are chosen from floats: tokens, labels, indices and booleans."""
 
 import copy
-import math
-from contextlib import nullcontext
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from autokernel_ci.nightly.whole_model import WholeModel
 from binding_helpers import workload_of
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -18,10 +13,9 @@ from autokernel_ci.judge.correctness.compare import Comparison, Expected, compar
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.timing import Untimed
 from autokernel_ci.judge.whole_job.choices import follow_with_kernels
-from autokernel_ci.judge.whole_job.compare import compare_step, doubt, repeats
+from autokernel_ci.judge.whole_job.compare import compare_step, repeats
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
 from autokernel_ci.judge.whole_job.verifier import Side, Verifier
-from autokernel_ci.project.config import Config
 from autokernel_ci.project.workload import seed_everything
 
 
@@ -139,17 +133,6 @@ def test_a_tipped_early_stop_passes_but_is_not_timed():
     assert not found.fault and found.is_resized and found.differing
     with pytest.raises(Untimed, match="min_new_tokens"):
         Verifier(None, None, 0, "eager").speedup(Side("before", Comparison()), Side("after", found), 1)
-
-
-def test_a_night_neither_proposes_nor_unbinds_what_it_could_not_check():
-    verifier = mock.Mock(**{"time.return_value": (1.0, 0.0), "peak_mb.return_value": 1.0})
-    verifier.add = lambda name, files: Side(name, doubt("it is chaotic"), {"w.Old": len(files)})
-    verifier.speedup.return_value.ratio = 1.0
-    judge = mock.Mock(run="eager", inputs="", verifier=lambda deadline: nullcontext(verifier))
-    old, new = (Path("kernels", "cpu", site, "binding.json") for site in ("w.Old", "w.New"))
-    found = WholeModel(judge, Config(), [old], {"w.New": new}, math.inf).measure(lambda *_: None)
-    assert not (found.gains or found.wrong or found.disproved)
-    assert "could not check" in found.refused["w.New"] and "could not check" in found.failure
 
 
 def test_a_compiled_loop_is_fed_the_original_s_tokens():

@@ -2,24 +2,25 @@
 
 import errno
 import os
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from autokernel_ci.nightly.whole_model import Findings
 from forked_command import run_forked
 from made_up_nights import night
 from scratch_repository import MODEL, ScratchRepository, clean_environment
+from simulated import simulated_turns
 from two_sites import command
 
 from autokernel_ci.cli.running import cause_of
-from autokernel_ci.nightly import turn
 from autokernel_ci.nightly.conclusion import _why_no_verdict
-from autokernel_ci.project.config import Config, Project
+from autokernel_ci.nightly.verification import Findings
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 from autokernel_ci.project.plans import NO_TIME, Turn, WorkloadPlan
-from autokernel_ci.project.records import UNCHECKED, UNTIMED, Cost, Experiment
+from autokernel_ci.project.records import UNCHECKED, UNTIMED, Experiment
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.search.site import SiteResult
+from autokernel_ci.search.loop import Stop
 
 NORMS = MODEL.replace("Feed(width), ", "")
 NO_COMPILER = "nothing could be tried: no C++ compiler named absent-compiler"
@@ -40,15 +41,17 @@ def take(tmp_path, monkeypatch):
     """A turn whose search stops for this reason, or raises it, with these rows from tonight and before."""
 
     def take(stop, rows=(), earlier=()):
-        def search(*_, **__):
-            if isinstance(stop, Exception):
-                raise stop
-            journal = SimpleNamespace(this_run=list(rows), rows=[row("baseline", "PASS"), *earlier, *rows])
-            return SiteResult(journal, stop, stop, Cost(agent="any"), None, "")
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        turn_in(folder, Stop("finished"), earlier)
+        return turn_in(folder, stop if isinstance(stop, Exception) else Stop(stop), rows)
 
-        monkeypatch.setattr(turn, "optimise_site", search)
-        card = SimpleNamespace(notes=list)
-        return turn.take_turn(Project(tmp_path, Config()), "w.Site", list, None, card, 0, 0)[0].turn
+    def turn_in(folder, ending, rows):
+        def run(loop):
+            for item in rows:
+                loop.journal.add(item.model_copy(update={"experiment": len(loop.journal.rows)}))
+            raise ending
+
+        return simulated_turns(folder, monkeypatch, None, {"w.Site": (None, 0.5)}, run).finished["w.Site"]
 
     return take
 

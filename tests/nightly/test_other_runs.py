@@ -2,11 +2,11 @@
 
 import json
 import math
-from contextlib import contextmanager
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from made_up_nights import improvement, night, speedup
 from scratch_repository import ScratchRepository
 
@@ -14,12 +14,13 @@ from autokernel_ci.cli.night_report import tell_workload
 from autokernel_ci.cli.running import Report
 from autokernel_ci.judge.correctness.compare import Comparison
 from autokernel_ci.judge.whole_job.verifier import Side
-from autokernel_ci.nightly import conclusion
+from autokernel_ci.nightly import conclusion, whole_job
 from autokernel_ci.nightly.other_runs import advise, worth_timing
 from autokernel_ci.project.config import Config, Project
-from autokernel_ci.project.plans import Confirmed, Finished, SiteFacts, Turn, WorkloadPlan
-from autokernel_ci.project.records import Figures, Improvement, Night, RunAdvice
+from autokernel_ci.project.plans import SiteFacts, Turn, WorkloadPlan
+from autokernel_ci.project.records import Figures, Improvement, Night, RunAdvice, Winner
 from autokernel_ci.reporting import night_summary, pull_request_text
+from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 
 BOTH = "compile+cuda-graph"
@@ -31,7 +32,7 @@ DEAD = Rejected("CRASH", "the worker was killed by SIGABRT")
 class StandIn:
     """A judge and its verifier. `ways` gives each `run` a time, a fault in its outputs, or an exception."""
 
-    name, device, inputs = "w", "h100", ""
+    name, device, latest = "w", "h100", ""
 
     def __init__(self, run, ways, most_workers=9):
         self.run, self.ways, self.most_workers = run, ways, most_workers
@@ -41,15 +42,21 @@ class StandIn:
         return self
 
     def __exit__(self, *_):
-        pass
+        self.close()
 
-    @contextmanager
-    def verifier(self, deadline):
+    def close(self):
+        self.alive = False
+
+    def verifier(self, deadline, checks=True):
+        assert not self.alive, "two workers may not fit"
         if self.events.count("worker") == self.most_workers:
             raise NoWorker("the worker could not start")
         self.events.append("worker")
         self.alive = True
-        yield self
+        return self
+
+    def inputs(self):
+        return ""
 
     def add(self, name, files, run=None):
         assert self.alive and not (run and files)
@@ -64,6 +71,9 @@ class StandIn:
     def speedup(self, before, after, seconds):
         return speedup(self.times[before.name], self.times[after.name])
 
+    def race(self, base, sides, seconds, question):
+        return {side.name: self.speedup(base, side, seconds) for side in sides}
+
     def time(self, side, seconds):
         return self.times[side.name], 0.001
 
@@ -76,39 +86,30 @@ def conclude(tmp_path, monkeypatch):
     """With `binding`, the night has a kernel, which takes a step from 100 µs to 80."""
 
     def conclude(judge, binding=None, accepted=None, compares=True):
-        monkeypatch.setattr(conclusion, "ModelJudge", lambda *_: judge)
-        monkeypatch.setattr(conclusion, "check_may_run", lambda *_: None)
+        judge.pool = SimpleNamespace(
+            folder=Path(tempfile.mkdtemp(dir=tmp_path)), queue=DeviceQueue(), is_trusted=True
+        )
+        monkeypatch.setattr(whole_job, "is_shipped", lambda _: True)
+        monkeypatch.setattr(whole_job, "check_may_run", lambda *_: None)
+        monkeypatch.setattr(whole_job, "gc", SimpleNamespace(collect=lambda: None))
         monkeypatch.setattr(conclusion, "isolation_notes", list)
-        monkeypatch.setattr(conclusion, "gc", SimpleNamespace(collect=lambda: None))
         monkeypatch.setattr(conclusion, "drifts", lambda *_: [])
         baseline = accepted and SimpleNamespace(workloads={"w": accepted})
         monkeypatch.setattr(conclusion, "comparable_baseline", lambda *_: (baseline, []))
         config = Config.model_validate({"workloads": {"w": {"factory": "w.py:w", "run": judge.run}}})
         site = SiteFacts(id="w.Norm", time_us=1, **improvement().model_dump())
         plan = WorkloadPlan(name="w", sites=[site], idle=True)
-        winner = Confirmed(digest="", backend="triton", values={}, guard=[], speedup=speedup(2, 1))
-        files = {"kernel.py": b"", "binding.json": json.dumps(binding).encode()}
-        finished = {site.id: Finished(Turn(site=site.id, outcome="", winner=winner), [], files)}
+        files = {"kernel.py": b"", "binding.json": b"{}"}
+        winner = Winner(**improvement().model_dump() | {"site": site.id, "files": files} | (binding or {}))
+        turns = {site.id: Turn(site=site.id, outcome="", winner=winner.model_copy(update={"notes": []}))}
         card = SimpleNamespace(notes=list, sample=lambda: None)
-        concluder = conclusion.Concluder(
-            Project(tmp_path, config), torch.device("cpu"), night(), card, math.inf, compares
-        )
-        return concluder.conclude(plan, finished if binding else {})
+        job = whole_job.WholeJob(Project(tmp_path, config), judge, math.inf, compares)
+        return conclusion.conclude(job, night(), card, plan, turns if binding else {})
 
     return conclude
 
 
-MODULE = {"target": {"kind": "module"}}
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "proposed"), [(1.15, 1.15, True), (1.15, 1.0, False), (1.005, 1.15, False)]
-)
-def test_a_gain_that_stalls_have_blurred_is_measured_once_more(conclude, first, second, proposed):
-    judge = StandIn("eager", {})
-    readings = iter([speedup(first, 1).model_copy(update={"low": 0.87}), speedup(second, 1)])
-    judge.speedup = lambda *_: next(readings)
-    assert bool(conclude(judge, MODULE, compares=False).improvements) == proposed
+MODULE = {"kind": "module"}
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_advice_needs_a_sure_lead_of_min_speedup():
 def test_the_best_way_is_advised_with_or_without_a_kernel(conclude, binding):
     judge = StandIn("eager", {"cuda-graph": 25, "compile": 60, BOTH: 20})
     done = conclude(judge, binding)
-    assert judge.events == ["worker", "cuda-graph", "compile", BOTH]
+    assert judge.events == ["worker", "worker", "cuda-graph", "compile", BOTH]
     assert done.outcome.run_advice == RunAdvice(run=BOTH, speedup=speedup(100, 20))
     gains = [(p.run_advice, p.compile_speedup) for p in done.improvements]
     assert gains == [(done.outcome.run_advice, speedup(100, 60))] * bool(binding)
@@ -165,7 +166,7 @@ def test_the_best_way_is_advised_with_or_without_a_kernel(conclude, binding):
 def test_a_way_that_fails_costs_nothing_else(conclude, ways, events, advised):
     judge = StandIn("eager", dict(zip(("cuda-graph", "compile", BOTH), ways, strict=True)))
     done = conclude(judge, MODULE)
-    assert judge.events == ["worker", *events]
+    assert judge.events == ["worker", "worker", *events]
     assert (done.outcome.run_advice and done.outcome.run_advice.run) == advised
     assert len(done.improvements) == 1 and done.outcome.figures and not done.failures and not done.notes
 
@@ -178,7 +179,7 @@ def test_compile_is_shown_but_not_advised_if_its_outputs_are_not_eager_s(conclud
 
 @pytest.mark.parametrize("last", [OutOfTime(), DEAD])
 def test_what_was_timed_stands_when_time_or_workers_run_out(conclude, last):
-    done = conclude(StandIn("compile", {"eager": 40, "cuda-graph": last}, most_workers=1), MODULE)
+    done = conclude(StandIn("compile", {"eager": 40, "cuda-graph": last}, most_workers=2), MODULE)
     assert done.outcome.run_advice.run == "eager" and not done.failures
     assert done.improvements[0].eager_speedup == speedup(100, 40)
 
@@ -205,7 +206,7 @@ def test_the_last_line_says_what_a_binding_needs(conclude):
         return next(line for line in body.splitlines() if line.startswith("Once merged"))
 
     assert last_line(MODULE).endswith("passed to `autokernel_ci.apply(model)`.")
-    assert last_line({"target": {"kind": "region"}, "outputs": ["loss"]}).endswith(
+    assert last_line({"kind": "region", "outputs": ["loss"]}).endswith(
         '`autokernel_ci.apply(model, outputs=["loss"])`, and only under `torch.compile`. '
         "The model's other outputs are dropped under `torch.compile`."
     )

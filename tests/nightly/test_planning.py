@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from autokernel_ci.nightly.whole_model import best_disjoint
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.nightly.fleet import MAX_JOBS, assign, run_on_cards, with_share_of_budget
 from autokernel_ci.nightly.survey import Review, Survey
+from autokernel_ci.nightly.verification import best_disjoint
 from autokernel_ci.project.config import Config, Project, load_project
 
 MODEL = """
@@ -94,6 +94,7 @@ def survey(tmp_path_factory):
         made = Survey(
             load_project(folder), "w", torch.device("cpu"), lambda *_: "", lambda _: Review(**review)
         )
+        made.take_profile()
         made.turns = {site.id for site in made.scheduler.worth_a_turn(made.profile.sites)}
         return made
 
