@@ -271,8 +271,9 @@ class ForkServer:
     def _fork(self, deadline: float) -> Worker:
         if time.monotonic() >= deadline:
             raise OutOfTime
-        self.sandbox.output()
-        self._output = ""
+        if self._is_ready:  # until then, what it has printed may be why it died
+            self.sandbox.output()
+            self._output = ""
         channel, theirs = socket.socketpair()
         with theirs:  # if the server is gone, the first call says why
             return Worker(self, channel, self._ask(("fork",), [theirs.fileno()]) or 0, deadline)
