@@ -68,9 +68,7 @@ def main() -> None:
         print(f"{site['id']}: {timed.get(site['id'], 0)} timed; {site['outcome']}")
     columns = (busy[at : at + SAMPLES_A_COLUMN] for at in range(0, len(busy), SAMPLES_A_COLUMN))
     print("busy, in turn:", *(f"{statistics.mean(column):.0f}" for column in columns))
-    print(
-        f"{sum(timed.values())} distinct candidates in {seconds:.0f} s, card busy {statistics.mean(busy):.0f}%"
-    )
+    print(f"{sum(timed.values())} distinct candidates in {seconds:.0f} s, busy {statistics.mean(busy):.0f}%")
     for workload in report.get("workloads", []):
         print(f"whole job: {workload['speedup']}, interval {workload['interval']}")
     print(f"The repository is {folder}")

@@ -21,6 +21,8 @@ from autokernel_ci.sandbox.errors import Rejected
 
 MAX_ROUNDS = 40
 SCREENING_ROUNDS = 3
+MOST_REPEATS = 25  # of a side's call, in one round
+MOST_REPLAYS = 200  # the same in a screening by CUDA graph, which has few rounds
 ROUND_SECONDS = 0.015  # of each side's calls
 TOTAL_SECONDS = 3.0  # after which no more rounds start, beyond the fewest that give an interval
 PRECISION = 0.004
@@ -56,7 +58,8 @@ class Timer:
         rounds = {side: [0.0] * SCREENING_ROUNDS for side in sides}
         calls = sum(case.count for case in cases)
         with nullcontext() if by_device else self._worker.alone():  # no compiler can slow a graph's replay
-            for case, count in zip(cases, self._repeats(cases, sides), strict=True):
+            repeats = self._repeats(cases, sides, MOST_REPLAYS if by_device else MOST_REPEATS)
+            for case, count in zip(cases, repeats, strict=True):
                 for number in range(SCREENING_ROUNDS):
                     for side, us in self._round(sides, self._trial(case), count).items():
                         rounds[side][number] += statistics.median(us) * case.count / calls
@@ -69,14 +72,14 @@ class Timer:
         with self._worker.alone():
             return self._measure(cases, sides, seconds)
 
-    def _repeats(self, cases: Sequence[Case], sides: list[str]) -> list[int]:
+    def _repeats(self, cases: Sequence[Case], sides: list[str], most: int) -> list[int]:
         """For each case, how many calls of a side fill a round."""
         probes = [self._round(sides, self._trial(case), 1) for case in cases]
         slowest = [max(max(times) for times in probe.values()) for probe in probes]
-        return [min(max(round(1e6 * ROUND_SECONDS / us), 1), 25) for us in slowest]
+        return [min(max(round(1e6 * ROUND_SECONDS / us), 1), most) for us in slowest]
 
     def _measure(self, cases: Sequence[Case], sides: list[str], seconds: float) -> dict[str, list[float]]:
-        repeats = self._repeats(cases, sides)
+        repeats = self._repeats(cases, sides, MOST_REPEATS)
         calls = sum(case.count for case in cases)
         rounds: dict[str, list[float]] = {side: [] for side in sides}
         # For each case, a round at random and the round in which the candidate looks best.

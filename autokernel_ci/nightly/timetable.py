@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
+from autokernel_ci.judge.whole_job.verifier import sample_seconds
 from autokernel_ci.measure.stopping import MIN_PAIRS
 from autokernel_ci.nightly.other_runs import worth_timing
 from autokernel_ci.nightly.survey import Survey
@@ -38,6 +38,5 @@ def _verifying_seconds(survey: Survey, sites: int) -> float:
     sides = min(sites, MOST_WINNERS) + 4 + len(survey.scheduler.replaced)
     ways = worth_timing(run, profile.idle, config.compare_compile)
     compilations = sides * compiles(run) + any(map(compiles, ways))
-    sample = step + max(step, SETTLE_SECONDS) * (survey.pool.device.type == "cuda")
-    timing = (sides + 2 * len(ways)) * (1 + MIN_PAIRS * sample)
+    timing = (sides + 2 * len(ways)) * (1 + MIN_PAIRS * sample_seconds(step, survey.pool.device))
     return 3 * survey.load_seconds + compilations * COMPILE_SECONDS + timing

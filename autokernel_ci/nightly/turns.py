@@ -48,7 +48,10 @@ class Turns:
             return
         tunable = [site for site in sites if not self._survey.obstacle_for(SearchAgent().obstacle, site)]
         tunable.sort(key=scheduler.priority, reverse=True)
-        tasks = {queue.start(functools.partial(self._tune, site)): site.id for site in tunable}
+        tasks = {
+            queue.start(functools.partial(self._tune, site), -scheduler.priority(site)): site.id
+            for site in tunable
+        }
         while tasks:
             queue.wait_until(lambda: any(task.done() for task in tasks))
             for task in [task for task in tasks if task.done()]:

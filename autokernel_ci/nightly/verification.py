@@ -18,6 +18,7 @@ from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Figures, Speedup, Unbinding
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 
+NO_TIME_LEFT = "time ran out before it could be tried on the whole model"
 log = logging.getLogger(__name__)
 
 
@@ -85,8 +86,7 @@ class Verification:
             self._audit()
             return found
         except OutOfTime:
-            found.unfinished = "time ran out"
-            reason = "time ran out before it could be tried on the whole model"
+            found.unfinished, reason = "time ran out", NO_TIME_LEFT
         except Rejected as error:
             found.unfinished, reason = str(error), f"on the whole model: {error}"
             is_of_merged = self._sides.merged and (self._are_right_together or len(found.gains) < 2)
@@ -141,7 +141,7 @@ class Verification:
         at_once = len(self._winners)
         while racing := self._untried()[:at_once]:
             try:
-                sides = [side for site in racing if (side := self._if_right_alone(site))]
+                sides = self._right_alone(racing)
                 for side, speedup in zip(sides, self._race(sides, share=1 / 2), strict=True):
                     self._note_alone(side, speedup)
             except Rejected as error:
@@ -151,6 +151,19 @@ class Verification:
                 else:
                     at_once = 1
                 self._sides.close()
+
+    def _right_alone(self, sites: Sequence[str]) -> list[Side]:
+        """As many as can be built and timed in half of the time. The other half is for combining them."""
+        sides: list[Side] = []
+        end, longest = (time.monotonic() + self._deadline) / 2, 0.0
+        for site in sites:
+            started = time.monotonic()
+            if sides and started + longest + self._sides.verifier.least_seconds(len(sides) + 1) > end:
+                self._refuse(site, NO_TIME_LEFT)
+            elif side := self._if_right_alone(site):
+                sides.append(side)
+                longest = max(longest, time.monotonic() - started)
+        return sides
 
     def _if_right_alone(self, site: str) -> Side | None:
         side = self._side([site])
@@ -260,7 +273,7 @@ class Verification:
         return [speedups[side.name] for side in sides]
 
     def _accept(self, sites: Collection[str], side: Side, speedup: Speedup) -> None:
-        bundle = [site for site in self._winners if site in sites] if len(sites) > 1 else []
+        bundle = sorted(sites) if len(sites) > 1 else []
         gain = Gain(speedup, side.comparison, self._sides.verifier.peak_mb(side), bundle)
         for site in sites:
             self._found.gains[site] = gain

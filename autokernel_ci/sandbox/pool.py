@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
@@ -42,7 +42,7 @@ class WorkerPool:
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(work_folder(scratch))  # its workers can read all of this
             self._arguments = (self.folder, device, read_only, [*KERNEL_MODULES, *preload], patience)
-            self.server = self.new_server()
+            self.server = self._new_server()
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
@@ -57,13 +57,13 @@ class WorkerPool:
             self._host.close()
             self.queue.wait_for_tasks()
 
-    def new_server(self, launcher: Sequence[str] = (), env: Mapping[str, str] = {}) -> ForkServer:
-        return ForkServer(*self._arguments, launcher, env, self._host)
+    def _new_server(self) -> ForkServer:
+        return ForkServer(*self._arguments, host=self._host)
 
     def distrust(self) -> None:
         """Code that we did not ship is about to run in `server`."""
         if self.is_trusted and self.device.type == "cuda":  # on a CPU, its start would disturb the timings
-            self._spare = self.new_server()
+            self._spare = self._new_server()
         self.is_trusted = False
 
     @contextmanager
@@ -76,8 +76,8 @@ class WorkerPool:
             yield server
 
     def unused_server(self) -> ForkServer:
-        server, self._spare = self._spare, self._spare and self.new_server()
-        return server or self.new_server()
+        server, self._spare = self._spare, self._spare and self._new_server()
+        return server or self._new_server()
 
     def refuse_secrets(self, file: Path) -> None:
         """A site's module is copied to the workers with its attributes, and a candidate can read those."""

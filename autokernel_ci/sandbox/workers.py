@@ -195,6 +195,8 @@ class ForkServer:
         self._cwd = cwd or (Path.cwd() if in_project else self._scratch)
         self._lock = threading.RLock()
         self._has_served = False
+        self._launched: dict[tuple[str, ...], ForkServer] = {}
+        self.device, self._folder = device, folder
         self._start()
         self.host.servers.append(self)
 
@@ -230,10 +232,22 @@ class ForkServer:
                 self._preload, self._has_served = [*self._preload, *new], False
                 self._ask(("preload", new), seconds=min(START_SECONDS, deadline - time.monotonic()))
 
+    def under(self, launcher: Sequence[str], env: Mapping[str, str]) -> "ForkServer":
+        """Its twin under a tool such as compute-sanitizer, with the same caches. It closes with this one.
+
+        Such a tool does not survive a pause, so the twin is never paused, and its workers keep the device.
+        """
+        if self.is_closed:
+            raise OutOfTime
+        if (key := tuple(launcher)) not in self._launched:
+            arguments = (self._folder, self.device, self._read_only, self._preload, self.patience)
+            self._launched[key] = ForkServer(*arguments, launcher, env, cwd=self._cwd, scratch=self._scratch)
+        return self._launched[key]
+
     def worker(self, kind: Callable[..., object] | str, *args: Any, deadline: float = math.inf) -> Worker:
         """A fresh process that no candidate has touched, holding `kind(*args)`. The caller must end it."""
         name = kind if isinstance(kind, str) else f"{kind.__module__}:{kind.__qualname__}"
-        sandbox = self._running_sandbox(deadline)
+        sandbox = self.wait_until_ready(deadline)
         try:
             with ExitStack() as cleanup:
                 worker = cleanup.enter_context(self._fork(deadline))
@@ -252,7 +266,7 @@ class ForkServer:
         self._has_served = True
         return worker
 
-    def _running_sandbox(self, deadline: float) -> Sandbox:
+    def wait_until_ready(self, deadline: float) -> Sandbox:
         """Starts it again if it has died, and waits for its imports."""
         if self.is_closed or time.monotonic() >= deadline:
             raise OutOfTime
@@ -266,7 +280,7 @@ class ForkServer:
                 while not (self._is_ready or self.is_closed or time.monotonic() >= end):
                     if _readable(control, min(time.monotonic() + 0.1, end)):
                         break
-        return sandbox if sandbox is self.sandbox and not self.is_closed else self._running_sandbox(deadline)
+        return sandbox if sandbox is self.sandbox and not self.is_closed else self.wait_until_ready(deadline)
 
     def _fork(self, deadline: float) -> Worker:
         if time.monotonic() >= deadline:
@@ -316,6 +330,8 @@ class ForkServer:
     def close(self) -> None:
         """A call that another thread has under way raises OutOfTime."""
         self.is_closed = True
+        for twin in self._launched.values():
+            twin.close()
         self.sandbox.kill()
         self.host.servers = [server for server in self.host.servers if server is not self]
         with self._lock:

@@ -65,6 +65,7 @@ class Attempt:
     tag: str
     description: str
     is_owed: bool = False  # a kernel at its defaults goes first, and in spite of the limits
+    promise: float = 1.0  # from 0 to 1: how likely it is to win some of the gain that is left
 
 
 @dataclass
@@ -117,8 +118,8 @@ class Loop:
         if row := self.earlier(candidate, or_screening=True):
             self.journal.remember(row, candidate)
             return row
-        # Every site's starters go before any tuning, and within each the site with the most to gain.
-        with self.judge.screening_slot(-(attempt.is_owed + self.gain_left())):
+        # Every site's starters go before any tuning, which goes by its expected gain.
+        with self.judge.screening_slot(-(attempt.is_owed + attempt.promise * self.gain_left())):
             deadline = self._deadline_for(attempt)
             try:
                 verdict = self.judge.screen(candidate, deadline)
@@ -232,10 +233,14 @@ class Loop:
 
     def patience(self, speedup: float) -> int:
         """The length of the plateau for a kernel whose best configuration has this speedup."""
-        if speedup < FAR_BEHIND * (self._leader().speedup_vs_pytorch or 1):
+        if self.closeness(speedup) < FAR_BEHIND:
             return PLATEAU
         worth = min(self.gain_left() / WORTH_A_SCREENING, LONGEST_PLATEAU)
         return max(round(worth * self.journal.time_share), PLATEAU)
+
+    def closeness(self, speedup: float) -> float:
+        """A speedup as a share of the one to beat."""
+        return min(speedup / (self._leader().speedup_vs_pytorch or 1), 1)
 
     def _leader(self) -> Experiment:
         return self.journal.challenger or self.journal.best_row or self.journal.rows[0]

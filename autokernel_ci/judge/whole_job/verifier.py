@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from autokernel_ci.judge.correctness.compare import Comparison, Expected
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.timing import Untimed
 from autokernel_ci.judge.whole_job.choices import Script
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step, repeats
+from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
 from autokernel_ci.measure import stats
 from autokernel_ci.measure.stopping import MIN_PAIRS, Question, StoppingRule
 from autokernel_ci.project.records import Speedup
@@ -33,6 +36,11 @@ RESIZED = (
     "Fix the workload's length, as with min_new_tokens"
 )
 log = logging.getLogger(__name__)
+
+
+def sample_seconds(step_seconds: float, device: torch.device) -> float:
+    """For one side's turn in a race."""
+    return max(step_seconds, SAMPLE_SECONDS) + max(step_seconds, SETTLE_SECONDS) * (device.type == "cuda")
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,10 @@ class Verifier:
 
     def close(self) -> None:
         self._worker.end()
+
+    def least_seconds(self, sides: int) -> float:
+        """About what the shortest race of so many sides takes."""
+        return stats.MIN_PAIRS * (1 + sides) * sample_seconds(self._step_seconds, self._worker.server.device)
 
     def rest(self) -> None:
         self._worker.call("rest")

@@ -11,7 +11,7 @@ from autokernel_ci.project.library import plain_starter_path, starter_paths
 from autokernel_ci.runtime.kernel_file import Scalar
 from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.search.agents.space import VARIANT, Space, Values
-from autokernel_ci.search.loop import MIN_GAIN, Attempt, Loop, Stop
+from autokernel_ci.search.loop import MIN_GAIN, PLATEAU, Attempt, Loop, Stop
 
 JUMPS = 3  # the fewest draws from the whole space before each climb
 MOST_AT_ONCE = 8  # a batch learns nothing from its own results
@@ -83,12 +83,14 @@ class Tuner:
         if batch and self._idle >= self._loop.patience(self._to_beat):
             raise Stop("plateau")
         first_new, defaults = len(self._loop.journal.rows), self._space.normal({})
-        attempts = [
-            Attempt(
-                self._kernel.with_values(v), tag, f"{self._label} {self._space.describe(v)}", v == defaults
+        # Tuning rarely makes up a large deficit, and each idle experiment says that less is to be had.
+        promise = self._loop.closeness(self._to_beat or 1) ** 4 / (1 + self._idle / PLATEAU)
+        attempts = []
+        for values in batch:
+            description = f"{self._label} {self._space.describe(values)}"
+            attempts.append(
+                Attempt(self._kernel.with_values(values), tag, description, values == defaults, promise)
             )
-            for v in batch
-        ]
         for values, row in zip(batch, self._loop.screen(attempts), strict=True):
             score = self._scores[_key(values)] = (row.speedup_vs_pytorch if row else None) or 0.0
             self._suggested(values)
