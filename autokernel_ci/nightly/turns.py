@@ -5,6 +5,7 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 from autokernel_ci.measure.card import CardWatch
@@ -47,11 +48,13 @@ class Turns:
         if scheduler.is_too_late(sites, self._search_by):
             return
         tunable = [site for site in sites if not self._survey.obstacle_for(SearchAgent().obstacle, site)]
-        tunable.sort(key=scheduler.priority, reverse=True)
-        tasks = {
-            queue.start(functools.partial(self._tune, site), -scheduler.priority(site)): site.id
-            for site in tunable
-        }
+        started: dict[str, Future[None]] = {}
+        for site in sorted(tunable, key=lambda site: (scheduler.depth(site), -scheduler.priority(site))):
+            outer = [started[other.id] for other in scheduler.enclosing_twins(site) if other.id in started]
+            started[site.id] = queue.start(
+                functools.partial(self._tune, site, outer), -scheduler.priority(site)
+            )
+        tasks = {task: site for site, task in started.items()}
         while tasks:
             queue.wait_until(lambda: any(task.done() for task in tasks))
             for task in [task for task in tasks if task.done()]:
@@ -66,7 +69,12 @@ class Turns:
         for run in self._runs:
             end_run(*run)
 
-    def _tune(self, site: Site) -> None:
+    def _tune(self, site: Site, outer: Sequence["Future[None]"]) -> None:
+        """The same operation is often a site at several depths. The inner ones wait for the outer."""
+        scheduler = self._survey.scheduler
+        self._pool.queue.results(outer)
+        if outer and (not scheduler.worth_a_turn([site]) or scheduler.is_too_late([site], self._search_by)):
+            return
         self._announce(site, "tuning its starters")
         deadline = min(self._search_by, time.monotonic() + self._most_seconds)
         with self._contained(site):
@@ -87,8 +95,6 @@ class Turns:
                 search.run(time.monotonic() + seconds)
                 self._finish(site.id)
             yield (turn := self.finished[site.id])
-            if turn.winner:
-                scheduler.replaced.add(site.id)
             if turn.tampered:
                 waiting = {site.id for site in sites} - self.finished.keys() - scheduler.skipped.keys()
                 scheduler.skipped |= dict.fromkeys(waiting, ENDED)
@@ -120,6 +126,8 @@ class Turns:
     def _finish(self, site: str) -> None:
         search = self._searches.pop(site)
         turn = self.finished[site] = search.finish()
+        if turn.winner:
+            self._survey.scheduler.replaced.add(site)
         self._runs.append((search.journal, search.stop, turn))
 
     @contextmanager

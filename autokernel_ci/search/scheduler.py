@@ -40,6 +40,15 @@ class Scheduler:
         inside = not self.profile.cost_of(site.id, outside=regions)  # the region goes first, and may cover it
         return self.potential(site) / (1 if site.family else 1 + max(below, default=0)) / (1 + inside)
 
+    def depth(self, site: Site) -> int:
+        return min((stack.index(site.id) for stack in self.profile.cost if site.id in stack), default=0)
+
+    def enclosing_twins(self, site: Site) -> list[Site]:
+        """The sites of its own family that it runs inside."""
+        stacks = (stack for stack in self.profile.cost if site.id in stack)
+        outer = {other for stack in stacks for other in stack[: stack.index(site.id)]}
+        return [other for other in self.profile.sites if other.id in outer and other.family == site.family]
+
     def turns(
         self, sites: Sequence[Site], deadline: float, most_seconds: float
     ) -> Iterator[tuple[Site, float]]:
