@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -34,7 +35,7 @@ sys.addaudithook(watch)
 """
 
 
-def upward_imports(source, package):
+def imported_names(source, package):
     """Those inside functions and under TYPE_CHECKING count too."""
     names = []
     for node in ast.walk(ast.parse(source)):
@@ -43,9 +44,28 @@ def upward_imports(source, package):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             names += [f"{module}.{alias.name}" for alias in node.names]
+    return names
+
+
+def upward_imports(source, package):
     own = DEPTH[package.split(".")[1]]
-    ours = [name for name in names if name.startswith("autokernel_ci.")]
+    ours = [name for name in imported_names(source, package) if name.startswith("autokernel_ci.")]
     return [name for name in ours if DEPTH.get(name.split(".")[1], own) < own]
+
+
+def import_cycle(files):
+    """`files` has the source of each module, by its dotted path; a package's ends in `.__init__`."""
+    modules = {name.removesuffix(".__init__") for name in files}
+    graph = {}
+    for file, source in files.items():
+        names = imported_names(source, file.rpartition(".")[0])
+        homes = {name if name in modules else name.rpartition(".")[0] for name in names}
+        graph[file.removesuffix(".__init__")] = homes & modules
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return []
 
 
 def dotted(path):
@@ -77,6 +97,21 @@ def test_imports_run_one_way(name):
 )
 def test_each_form_of_an_upward_import_is_seen(source):
     assert upward_imports(source, "autokernel_ci.judge")
+
+
+def test_no_modules_import_each_other():
+    assert not import_cycle(
+        {dotted(path.with_suffix("")): path.read_bytes() for path in PACKAGE.rglob("*.py")}
+    )
+
+
+@pytest.mark.parametrize(
+    "back",
+    ["if TYPE_CHECKING:\n    from p.a import A", "def late():\n    from p import a", "from . import a"],
+)
+def test_each_form_of_a_cycle_is_seen(back):
+    files = {"p.__init__": "", "p.a": "from p.b import B", "p.b": "import p.c", "p.c": back}
+    assert set(import_cycle(files)) == {"p.a", "p.b", "p.c"}
 
 
 @pytest.mark.parametrize("name", ["cli", "github", "reporting", "setup"])

@@ -156,7 +156,7 @@ def _config() -> str:
 
 
 def _agent(project: "Project") -> str:
-    from autokernel_ci.search.agents import has_credentials
+    from autokernel_ci.search.agents.credentials import has_credentials
 
     agent, words = project.config.agent, project.config.agent_command
     if agent == "command":

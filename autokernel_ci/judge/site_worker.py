@@ -22,8 +22,9 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import synchronize
 from autokernel_ci.runtime.apply import Plan
-from autokernel_ci.runtime.bound import BoundKernel, RegionKernel
+from autokernel_ci.runtime.bound import BoundKernel
 from autokernel_ci.runtime.errors import BindingWarning
+from autokernel_ci.runtime.region_kernel import RegionKernel
 from autokernel_ci.runtime.swap import DECLINED
 from autokernel_ci.runtime.tensors import named_tensors
 from autokernel_ci.sandbox.compiling import open_device

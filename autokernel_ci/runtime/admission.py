@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,6 +24,7 @@ from autokernel_ci.runtime.guard import is_plain
 from autokernel_ci.runtime.invocation import Invocation, Tensors, first_places
 from autokernel_ci.runtime.kernel_file import source_names
 from autokernel_ci.runtime.layout import Order, laid_out, memory_order
+from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.modes import has_function_mode, unobserved
 from autokernel_ci.runtime.python_state import HOOKS
 from autokernel_ci.runtime.reads import Reads
@@ -31,9 +32,6 @@ from autokernel_ci.runtime.second_derivative import twice_differentiable
 from autokernel_ci.runtime.sizes import evaluate, is_trace, sizes_of, trace_symbolically
 from autokernel_ci.runtime.swap import DECLINED, originals_only
 from autokernel_ci.runtime.trace import Lines, record, with_aliases
-
-if TYPE_CHECKING:
-    from autokernel_ci.runtime.bound import BoundKernel
 
 # Past these, calls of a new kind run the original: the code's Python values, or its branches, never settle.
 MAX_VARIANTS = 256  # of a binding
@@ -63,7 +61,7 @@ class _Variant:
 
 
 class Admission:
-    def __init__(self, kernel: "BoundKernel") -> None:
+    def __init__(self, kernel: LoadedKernel) -> None:
         self._kernel, self._binding = kernel, kernel.binding
         self._kernel_names = source_names(kernel.launcher)
         self._variants: list[_Variant] = []

@@ -1,9 +1,8 @@
-"""A loaded binding: offers each call to its kernel, and counts the calls that the kernel took."""
+"""Offers each call to a loaded kernel, and counts the calls that the kernel took."""
 
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,93 +14,62 @@ from torch.utils.checkpoint import _StopRecomputationError
 from autokernel_ci.runtime import rebind
 from autokernel_ci.runtime.admission import Admission
 from autokernel_ci.runtime.answers import Runner, no_answer
-from autokernel_ci.runtime.binding import read_binding
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.invocation import Invocation
-from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
 from autokernel_ci.runtime.layout import Order, laid_out
-from autokernel_ci.runtime.store import source_files
-from autokernel_ci.runtime.swap import DECLINED, replaced_forward, scope, set_scope
+from autokernel_ci.runtime.loaded import LoadedKernel
+from autokernel_ci.runtime.swap import DECLINED, replaced_forward, scope, trace_time_constant
 
-_live: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
+live_kernels: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
 
 
+@trace_time_constant
 def _count_traced_call(key: str) -> None:
     """Runs once, while Dynamo traces. A counter in the graph would force a recompilation on every call."""
-    _live[key].hits += 1
+    live_kernels[key].hits += 1
 
 
+@trace_time_constant
 def _warn_of_traced_error(key: str) -> None:
-    kernel = _live[key]
+    kernel = live_kernels[key]
     if not kernel.warned:
         kernel.warned = True
         kernel.warn(f"the kernel for {kernel.binding.site} raised under torch.compile, so the original runs")
 
 
+@trace_time_constant
 def _has_known_sizes() -> bool:
     from autokernel_ci.runtime import compiled  # it imports Dynamo
 
     return compiled.has_known_sizes()
 
 
+@trace_time_constant
 def _begin_traced_call(key: str) -> bool:
     from autokernel_ci.runtime import compiled
 
-    return compiled.begin(_live[key])
+    return compiled.begin(live_kernels[key], live_kernels[key].admission)
 
 
+@trace_time_constant
 def _finish_traced_call() -> tuple[Order, ...] | None:
     from autokernel_ci.runtime import compiled
 
     return compiled.finish()
 
 
-def _enlist(key: str) -> None:
-    from autokernel_ci.runtime import region_pass  # it imports Dynamo
-
-    region_pass.enlist(_live[key])
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-for _function in (
-    _count_traced_call,
-    _warn_of_traced_error,
-    _has_known_sizes,
-    _begin_traced_call,
-    _finish_traced_call,
-    _enlist,
-):
-    vars(_function)["_dynamo_marked_constant"] = True
-
-
-class BoundKernel:
+class BoundKernel(LoadedKernel):
     def __init__(self, path: Path, owner: type[nn.Module], is_checked: bool = True) -> None:
         """Unless it `is_checked`, it takes each call that its guard accepts, as the judge needs."""
-        self.path, self.owner, self.is_checked = path, owner, is_checked
-        self.binding = read_binding(path)
-        files = source_files(path)
-        self.launcher, native = files.pop(KERNEL_FILE), next(iter(files.values()), None)
-        self.source = load_kernel(self.launcher, self.binding.values, native)
-        self.kernel_fn: Callable[..., Any] = self.source.kernel_fn
-        self.supports: Callable[..., Any] | None = getattr(self.source, "supports", None)
-        self.locations = [rebind.locate(reference, owner) for reference in self.binding.target.references]
-        self.original = self.locations[0].function if self.locations else None
-        if pattern := self.binding.target.pattern:
-            self.original = pattern.function()
-        adapter = self.binding.adapter
-        # With no guard, no count and no fallback.
-        self.run: Runner = (
-            adapter.caller(self.kernel_fn, self.supports, DECLINED) if adapter else self._run_unadapted
-        )
+        super().__init__(path, owner)
+        self.is_checked = is_checked
         self._accepts = self.binding.guard.check()
         self.admission = Admission(self)
         self.known_runner: Callable[..., Any] = no_answer  # of a function's calls; each module has its own
         self.hits = 0
         self.warned = False
         self.key = str(id(self))
-        _live[self.key] = self
-        self.error: str | None = None  # once the kernel has raised or been wrong, the original runs
-        self.fault: str | None = None  # the same as a sentence, even if the kernel still takes other calls
+        live_kernels[self.key] = self
 
     def offer(
         self,
@@ -145,25 +113,6 @@ class BoundKernel:
             place.known_runner = answers.runner
         return runner
 
-    def invocation(
-        self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Invocation:
-        site: Any = self.original if module is None else module
-        return Invocation(site, args, kwargs, is_module=module is not None)
-
-    def retire(self, failure: str) -> None:
-        self.error, self.fault = failure, f"it raises {failure}"
-        self.warn(f"the kernel for {self.binding.site} raised, so the original runs: {failure}")
-
-    def report_difference(self, difference: str, retire: bool) -> None:
-        is_first, self.fault = self.fault is None, f"it differs from the original: {difference}"
-        self.error = difference if retire else self.error
-        if is_first:
-            self.warn(f"the kernel for {self.binding.site} differs, so the original runs: {difference}")
-
-    def warn(self, message: str) -> None:
-        warnings.warn(message, BindingWarning, stacklevel=2)
-
     def _trace(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Dynamo runs this, and `compiled` reads its variables by name."""
         if not (_has_known_sizes() and self._accepts(args, kwargs, True)):
@@ -190,21 +139,6 @@ class BoundKernel:
         _count_traced_call(self.key)
         return laid_out(result, orders)
 
-    def _run_unadapted(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Such a kernel may call the code that it replaces, and must then reach the original."""
-        site = self if module is None else module
-        if scope.inside is site:
-            return DECLINED
-        positional = args if module is None else (module, *args)
-        outer = scope.inside
-        set_scope("inside", site)
-        try:
-            if self.supports is not None and not self.supports(*positional, **kwargs):
-                return DECLINED
-            return self.kernel_fn(*positional, **kwargs)
-        finally:
-            set_scope("inside", outer)
-
     def __deepcopy__(self, memo: Any) -> "BoundKernel":
         return self
 
@@ -212,7 +146,7 @@ class BoundKernel:
         return _reload, (str(self.path), self.owner)
 
 
-class _Missing:
+class MissingKernel:
     """Stands in for a binding that a pickled model names and this machine cannot load."""
 
     original = None
@@ -221,33 +155,21 @@ class _Missing:
         return DECLINED
 
 
-def _reload(path: str, owner: type[nn.Module]) -> BoundKernel | _Missing:
+def _reload(path: str, owner: type[nn.Module]) -> BoundKernel | MissingKernel:
     try:
         kernel = BoundKernel(Path(path), owner)
         rebind.install(kernel.locations)
     except Exception as error:
         message = f"{path} did not load, so the original runs: {describe(error)}"
         warnings.warn(message, BindingWarning, stacklevel=2)
-        return _Missing()
+        return MissingKernel()
     return kernel
-
-
-@dataclass(frozen=True)
-class RegionKernel:
-    """It takes no call. A graph that is traced through its module gets the pass that looks for its region."""
-
-    kernel: BoundKernel | _Missing
-
-    def offer(self, *call: Any) -> Any:
-        if is_dynamo_compiling() and isinstance(self.kernel, BoundKernel):
-            _enlist(self.kernel.key)
-        return DECLINED
 
 
 class ModuleKernel:
     """A kernel at one module, which remembers where that module's calls found their answer."""
 
-    def __init__(self, kernel: BoundKernel | _Missing) -> None:
+    def __init__(self, kernel: BoundKernel | MissingKernel) -> None:
         self.kernel = kernel
         self.known_runner: Callable[..., Any] = no_answer
 

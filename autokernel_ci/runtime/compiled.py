@@ -9,7 +9,7 @@ Both steps read `module`, `args`, `kwargs` and `expected` from the frame that is
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,18 +18,16 @@ from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
-from autokernel_ci.runtime.admission import Approval
+from autokernel_ci.runtime.admission import Admission, Approval
 from autokernel_ci.runtime.comparison import with_random_values
 from autokernel_ci.runtime.graph import value_of
 from autokernel_ci.runtime.invocation import Invocation, Tensors, allocate_like
 from autokernel_ci.runtime.layout import Order, writable
+from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.reads import Reads
 from autokernel_ci.runtime.sizes import evaluate, is_trace, sizes_of
 from autokernel_ci.runtime.tensors import leaves, map_leaves
 from autokernel_ci.runtime.trace import Lines, record
-
-if TYPE_CHECKING:
-    from autokernel_ci.runtime.bound import BoundKernel
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PENDING = "_autokernel_pending"
@@ -50,7 +48,7 @@ def has_known_sizes() -> bool:
     return not free_unbacked_symbols(tensors)
 
 
-def begin(kernel: "BoundKernel") -> bool:
+def begin(kernel: LoadedKernel, admission: Admission) -> bool:
     """Whether the original should be traced, for `finish` to look at."""
     output: Any = InstructionTranslator.current_tx().output
     if getattr(output, _PENDING, None):  # this is inside the original of another kernel
@@ -61,7 +59,7 @@ def begin(kernel: "BoundKernel") -> bool:
     args, kwargs = _arguments(output)
     call = kernel.invocation(variable.value if kernel.original is None else None, args, kwargs)
     with unset_fake_temporarily():
-        approval = kernel.admission.approval(with_random_values(call.with_stand_ins(_made_up)))
+        approval = admission.approval(with_random_values(call.with_stand_ins(_made_up)))
     # Asking about a symbolic size makes Dynamo guard the answer.
     if (
         approval is None

@@ -7,7 +7,7 @@ Elsewhere the backend traces it, since autograd must see what it saves.
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from autokernel_ci.runtime.adapter import Adapter
+from autokernel_ci.runtime.bound import BoundKernel
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.graph import (
@@ -31,11 +32,8 @@ from autokernel_ci.runtime.matching import Match, matches
 from autokernel_ci.runtime.pattern import ATTENTION
 from autokernel_ci.runtime.swap import DECLINED
 
-if TYPE_CHECKING:
-    from autokernel_ci.runtime.bound import BoundKernel
-
 Tensors = Sequence[torch.Tensor]
-_called: dict[str, "BoundKernel"] = {}  # for good, since compiled code may outlive `remove`
+_called: dict[str, BoundKernel] = {}  # for good, since compiled code may outlive `remove`
 
 
 class _Backend:
@@ -58,7 +56,7 @@ class _Backend:
         return self.inner(module, inputs, **options)
 
 
-def enlist(kernel: "BoundKernel") -> None:
+def enlist(kernel: BoundKernel) -> None:
     """To be called while Dynamo traces. An exported graph must run without us, so it is left alone."""
     output: Any = InstructionTranslator.current_tx().output
     if not output.export:
@@ -67,7 +65,7 @@ def enlist(kernel: "BoundKernel") -> None:
         output.compiler_fn.kernels[kernel] = None
 
 
-def _as_judged(kernel: "BoundKernel") -> AbstractContextManager[Any]:
+def _as_judged(kernel: BoundKernel) -> AbstractContextManager[Any]:
     """Autocast as it was when the kernel was judged.
 
     A graph may switch it midway, and a backend turns it off. A match's dtypes show that the work is the same.
@@ -78,7 +76,7 @@ def _as_judged(kernel: "BoundKernel") -> AbstractContextManager[Any]:
     return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _replace(match: Match, kernel: "BoundKernel") -> None:
+def _replace(match: Match, kernel: BoundKernel) -> None:
     given = list(map(value_of, match.inputs))
     if free_unbacked_symbols(given):  # no guard can hold for a size that depends on the data
         return
@@ -100,7 +98,7 @@ def _replace(match: Match, kernel: "BoundKernel") -> None:
         match.replace(torch.ops.autokernel_ci.region.default, (_key(kernel), list(match.inputs), orders))
 
 
-def _key(kernel: "BoundKernel") -> str:
+def _key(kernel: BoundKernel) -> str:
     """The same in each run of a program, for Inductor's cache on disk, which depends on the pattern alone."""
     known = next((key for key, other in _called.items() if other is kernel), None)
     pattern = hashlib.sha256(repr(kernel.binding.target.pattern).encode()).hexdigest()[:16]
@@ -113,7 +111,7 @@ def _order(node: fx.Node) -> tuple[int, ...]:
     return value_of(node.args[0] if op_of(node) == ATTENTION and takes_any_layout(node) else node).dim_order()
 
 
-def _may_support(kernel: "BoundKernel", fakes: Tensors) -> bool:
+def _may_support(kernel: BoundKernel, fakes: Tensors) -> bool:
     """A `supports` that needs real tensors is asked on each call alone."""
     supports, adapter = kernel.supports, kernel.binding.adapter
     if supports is None:
@@ -125,7 +123,7 @@ def _may_support(kernel: "BoundKernel", fakes: Tensors) -> bool:
         return True
 
 
-def _trains(kernel: "BoundKernel", fakes: Tensors) -> bool:
+def _trains(kernel: BoundKernel, fakes: Tensors) -> bool:
     """A trial of both passes, since an error in the backend would end the user's program."""
     try:
         result = kernel.run(None, fakes, {})
@@ -140,7 +138,7 @@ def _trains(kernel: "BoundKernel", fakes: Tensors) -> bool:
     return True
 
 
-def _traced(kernel: "BoundKernel", orders: Sequence[int]) -> Callable[..., list[torch.Tensor]]:
+def _traced(kernel: BoundKernel, orders: Sequence[int]) -> Callable[..., list[torch.Tensor]]:
     def region_kernel(*tensors: torch.Tensor) -> list[torch.Tensor]:
         with _as_judged(kernel):
             return _laid_out(kernel.run(None, tensors, {}), orders)

@@ -19,6 +19,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 DECLINED: Final = object()
 swapped_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -104,12 +105,16 @@ def _new_instance(base: type[nn.Module]) -> nn.Module:
     return module
 
 
+def trace_time_constant(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@trace_time_constant
 def _exports() -> bool:
     """Runs while Dynamo traces. Asked directly, torch 2.11's says yes under `torch.compile` too."""
     return torch.compiler.is_exporting()
-
-
-vars(_exports)["_dynamo_marked_constant"] = True
 
 
 def _only(result: Any, names: tuple[str, ...]) -> Any:

@@ -21,7 +21,8 @@ from autokernel_ci.judge.problem import site_problem
 from autokernel_ci.judge.site_worker import _through_the_pass
 from autokernel_ci.profiling.inputs import make_tensors
 from autokernel_ci.runtime.binding import parse_binding
-from autokernel_ci.runtime.bound import BoundKernel, RegionKernel
+from autokernel_ci.runtime.bound import BoundKernel
+from autokernel_ci.runtime.region_kernel import RegionKernel
 from autokernel_ci.runtime.swap import _only
 from autokernel_ci.search.agents.search import SearchAgent
 from autokernel_ci.search.extract import plain_kernel, problem_files

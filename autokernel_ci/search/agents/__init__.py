@@ -1,16 +1,14 @@
 """Agents propose candidates. They decide nothing."""
 
-import os
 from typing import Protocol
 
 from autokernel_ci.judge.policy import check_may_run
 from autokernel_ci.project.config import Project
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pattern import Pattern
+from autokernel_ci.search.agents.credentials import has_credentials
 from autokernel_ci.search.agents.search import SearchAgent
 from autokernel_ci.search.loop import Loop
-
-CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 
 
 class Agent(Protocol):
@@ -25,10 +23,6 @@ class Agent(Protocol):
 
     def run(self, loop: Loop) -> None:
         """Run experiments until that raises Stop, or until there is nothing left to try."""
-
-
-def has_credentials() -> bool:
-    return any(os.environ.get(name, "").strip() for name in CREDENTIALS)
 
 
 def agent_name(project: Project, name: str | None = None, has_key: bool = False) -> str:

@@ -14,7 +14,7 @@ import anthropic
 from anthropic.types import Message, MessageParam, ToolParam
 
 from autokernel_ci.project.config import Config
-from autokernel_ci.search.agents import CREDENTIALS
+from autokernel_ci.search.agents.credentials import CREDENTIALS
 from autokernel_ci.search.budget import Budget, Tokens
 from autokernel_ci.search.loop import Loop, Stop
 
