@@ -23,7 +23,7 @@ import autokernel_ci
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.runtime.apply import match
-from autokernel_ci.runtime.binding import binding_files
+from autokernel_ci.runtime.store import binding_files
 from autokernel_ci.runtime.swap import attach, attached
 
 sys.path.append(str(LIBRARY / "tests" / "helpers"))

@@ -16,7 +16,6 @@ from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
 CONSTANTS = (3,)  # the mask gets no gradient
-LATE_VARIANTS = ("mask",)
 SKIPS_MASKED = True
 AUTOCASTS = True
 

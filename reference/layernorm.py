@@ -15,8 +15,6 @@ from autokernel_ci.profiling.cases import Case, tensor, with_residuals
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
-LATE_VARIANTS = ("offset", "residual")
-
 
 def reference(
     x: Tensor,

@@ -13,7 +13,6 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call
 
-LATE = True
 AUTOCASTS = True
 
 

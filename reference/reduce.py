@@ -10,8 +10,6 @@ from autokernel_ci.profiling.cases import Case, tensor
 from autokernel_ci.profiling.families import DTYPES, Probe
 from autokernel_ci.runtime.adapter import Adapter, Call, const
 
-LATE_VARIANTS = ("op",)
-
 
 def reference(x: Tensor, dim: int = -1, op: str = "sum") -> Tensor:
     match op:

@@ -86,7 +86,7 @@ def bench(
         candidate = Candidate.read(file)
         project = load_project(Path.cwd()) if site else project_if_configured(Path.cwd())
         if project is not None:
-            check_may_run(project.config, candidate)
+            check_may_run(project, candidate)
         with held_device(device) as chosen, tempfile.TemporaryDirectory(prefix="autokernel-") as scratch:
             problem = (
                 find_problem(project, site, chosen)

@@ -41,12 +41,12 @@ def evaluate_solution(
 
         from autokernel_ci.cli.context import held_device
         from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
-        from autokernel_ci.judge.policy import check_may_run, isolation_notes
+        from autokernel_ci.judge.policy import check_may_run_new_code, isolation_notes
         from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import Config, project_if_configured
 
         project = project_if_configured(Path.cwd())
-        check_may_run(project.config if project else Config.model_validate({}))
+        check_may_run_new_code(project.config if project else Config.model_validate({}))
         with (
             held_device(device) as chosen,
             tempfile.TemporaryDirectory(prefix="autokernel-") as scratch,

@@ -31,14 +31,14 @@ def verify(
         from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import load_project
         from autokernel_ci.runtime.apply import kernels_folder
-        from autokernel_ci.runtime.binding import binding_files
         from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+        from autokernel_ci.runtime.store import binding_files
 
         project = load_project(Path.cwd())
         kernels = kernels_folder(root.resolve()) if root else project.root / "kernels"
         if kernels != project.root / "kernels":  # nobody need have reviewed these
             for path in binding_files(kernels):
-                check_may_run(project.config, Candidate.read(path.with_name(KERNEL_FILE)))
+                check_may_run(project, Candidate.read(path.with_name(KERNEL_FILE)))
         with held_device(device) as chosen:
             card = CardWatch(chosen)
             results = [
@@ -61,8 +61,7 @@ def _verify(
     from autokernel_ci.judge.whole_job.job_judge import open_job_judge
     from autokernel_ci.project.formatting import duration, interval
     from autokernel_ci.project.records import UNCHECKED
-    from autokernel_ci.runtime.binding import binding_files
-    from autokernel_ci.runtime.store import kernel_folders
+    from autokernel_ci.runtime.store import binding_files, kernel_folders
     from autokernel_ci.sandbox.errors import Rejected
 
     result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
@@ -117,7 +116,8 @@ def _verify(
 
 def _unreadable(kernels: Path) -> str:
     """Nothing tells which workload or device such a binding is for, so it fails them all."""
-    from autokernel_ci.runtime.binding import binding_files, read_binding
+    from autokernel_ci.runtime.binding import read_binding
+    from autokernel_ci.runtime.store import binding_files
 
     for path in binding_files(kernels):
         try:

@@ -15,8 +15,7 @@ from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.reporting.gate_report import SubjectReport
-from autokernel_ci.runtime.binding import binding_files
-from autokernel_ci.runtime.store import kernel_folders
+from autokernel_ci.runtime.store import binding_files, kernel_folders
 from autokernel_ci.sandbox.errors import Rejected
 
 _FAULTS = TypeAdapter(dict[str, str | None])

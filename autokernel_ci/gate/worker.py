@@ -25,9 +25,9 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.runs import replays
 from autokernel_ci.project.workload import load_workload, seed_everything
-from autokernel_ci.runtime.binding import binding_files
 from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.store import binding_files
 from autokernel_ci.runtime.tensors import named_tensors
 
 
@@ -56,8 +56,8 @@ class GateWorker:
         workload = self._workload = load_workload(self._project, name, self._device)
         warnings.simplefilter("ignore")
         files = binding_files(self._project.root / "kernels") if bound else []
-        outputs = [workload.config.outputs] if files else []  # an older copy of `match` may take none
-        plan = importlib.import_module("autokernel_ci.runtime.apply").match(workload.model, files, *outputs)
+        match = importlib.import_module("autokernel_ci.runtime.apply").match  # the side's own, if it has one
+        plan = match(workload.model, files, workload.config.outputs)
         plan.engage()
         step = self._step = workload.runner()
         self._kernels = plan.kernels

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from github import Auth, Github, GithubException, RateLimitExceededException, UnknownObjectException
-from github.GithubObject import NotSet
 from github.NamedUser import NamedUser
 from github.Organization import Organization
 from github.PullRequest import PullRequest
@@ -71,7 +70,7 @@ class GitHub:
         def create() -> PullRequest:
             try:
                 return self._repository.create_pull(
-                    self.default_branch, branch, title=title, body=body, draft=draft or NotSet
+                    self.default_branch, branch, title=title, body=body, draft=draft
                 )
             except GithubException as error:
                 # An attempt whose answer was lost, or another runner, may have opened it.
@@ -196,8 +195,7 @@ class GitHub:
 
     def _own(self, pulls: Iterable[PullRequest]) -> list[PullRequest]:
         """Leaves out forks' pull requests. A deleted fork's `repo` is null."""
-        ours = {"full_name": self._repository.full_name}
-        return [p for p in pulls if ours.items() <= (p.head.raw_data.get("repo", ours) or {}).items()]
+        return [pull for pull in pulls if pull.head.repo and pull.head.repo.id == self._repository.id]
 
     def _request(self, call: Callable[[], T]) -> T:
         pauses = iter(PAUSES)

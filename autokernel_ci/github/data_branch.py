@@ -24,8 +24,7 @@ from autokernel_ci.github.journals import (
     with_site,
 )
 from autokernel_ci.github.remote import NeedsSignature, Remote, find_address, find_token
-from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.judge.policy import check_may_run
+from autokernel_ci.judge.policy import drop_refused
 from autokernel_ci.project.config import SCRATCH, Project
 from autokernel_ci.project.git import GitError, Repository
 from autokernel_ci.project.handoff import JOURNAL
@@ -273,10 +272,6 @@ class DataBranch:
         for name, content in journal.files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
-        for kept in draft.glob("kept/*"):
-            try:  # nobody has reviewed these kernels, so drop those that this machine may not run
-                check_may_run(self._project.config, Candidate.read(kept / "kernel.py"))
-            except CannotRun:
-                shutil.rmtree(kept)
+        drop_refused(self._project, draft)  # nobody has reviewed these
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)

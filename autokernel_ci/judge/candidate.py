@@ -5,7 +5,7 @@ This reads the file as text. Only a worker runs it.
 
 import ast
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from pathlib import Path
@@ -101,22 +101,6 @@ class Candidate:
             except (ValueError, TypeError, SyntaxError):
                 continue
         return found
-
-    def takes(self, positional: int, keywords: Collection[str]) -> bool:
-        """Whether `kernel_fn` has so many positional parameters, not `module` first, and then these."""
-        names = self.parameters()
-        later = {*names[positional:], *(arg.arg for arg in self._signature().kwonlyargs)}
-        return len(names) >= positional and names[0] != "module" and later.issuperset(keywords)
-
-    def parameters(self) -> list[str]:
-        """The positional ones of a top-level `def kernel_fn`."""
-        signature = self._signature()
-        return [arg.arg for arg in (*signature.posonlyargs, *signature.args)]
-
-    def _signature(self) -> ast.arguments:
-        defined = (node for node in self._tree().body if isinstance(node, ast.FunctionDef))
-        none = ast.arguments([], [], None, [], [], None, [])
-        return next((node.args for node in defined if node.name == "kernel_fn"), none)
 
     def with_binding(self, binding: "Binding") -> dict[str, bytes]:
         """The folder that `apply` loads."""

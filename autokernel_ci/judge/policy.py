@@ -1,22 +1,37 @@
 """Whether code that we did not ship may run on a machine that cannot isolate it."""
 
-import hashlib
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.project.config import Config
+from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.library import LIBRARY, PLAIN_FOLDER, STARTER_FOLDERS
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.store import binding_files
 from autokernel_ci.sandbox.process import isolation
 
-# Users have merged copies of earlier starters. To change a released one, first add its `sha256sum` line.
-_RELEASED = Path(__file__).with_name("released_starters.sha256")
+
+def check_may_run(project: Project, candidate: Candidate) -> None:
+    """A kernel that the user has merged is their own code, and needs no sandbox."""
+    if _must_refuse(project.config) and not (is_shipped(candidate) or _is_merged(project, candidate)):
+        check_may_run_new_code(project.config)
 
 
-def check_may_run(config: Config, candidate: Candidate | None = None) -> None:
-    """With no candidate, this asks about code that is yet to be written."""
-    if _must_refuse(config) and (candidate is None or not is_shipped(candidate)):
-        raise CannotRun(f"only the shipped starters may run without a sandbox. {_ways_out()}.")
+def check_may_run_new_code(config: Config) -> None:
+    if _must_refuse(config):
+        raise CannotRun(
+            f"only the shipped starters and merged kernels may run without a sandbox. {_ways_out()}."
+        )
+
+
+def drop_refused(project: Project, journal: Path) -> None:
+    """Deletes the kernels that a site's journal has kept, and that may not run here."""
+    for kept in journal.glob("kept/*"):
+        try:
+            check_may_run(project, Candidate.read(kept))
+        except CannotRun:
+            shutil.rmtree(kept, ignore_errors=True)
 
 
 def check_may_gate(trusted: Config, head: Config) -> None:
@@ -39,10 +54,15 @@ def _ways_out() -> str:
 def is_shipped(candidate: Candidate) -> bool:
     folders = (*STARTER_FOLDERS.values(), PLAIN_FOLDER)
     starters = (path for folder in folders for path in (LIBRARY / folder).glob("*.py"))
-    digests = {hashlib.sha256(content).hexdigest() for content in candidate.files.values()}
-    if digests and digests <= set(_RELEASED.read_text().split()):
-        return True
     return any(Candidate.read(path).files == candidate.files for path in starters)
+
+
+def _is_merged(project: Project, candidate: Candidate) -> bool:
+    for binding_file in binding_files(project.root / "kernels"):
+        with suppress(CannotRun):
+            if Candidate.read(binding_file.parent).files == candidate.files:
+                return True
+    return False
 
 
 def isolation_notes() -> list[str]:

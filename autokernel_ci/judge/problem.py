@@ -1,6 +1,5 @@
 """A problem: the code to beat, with its cases. It is a site of the user's model, or a family."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,6 @@ import cloudpickle
 import torch
 from torch import nn
 
-from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.families import family_named
@@ -107,23 +105,10 @@ class Problem:
             min_elements=int(self.is_site),  # what an empty input gives is the original's business
         )
 
-    def as_taken_by(self, candidate: Candidate) -> "Problem":
-        """A site that needs one of its family's late variants was once of no family, and kernels were written
-        for its own call. A kernel that does not name the variant's keywords still gets that call. At a
-        site of a late family, so does one that does not name its first parameters as the reference does.
-        """
-        if self.adapter and self.family:
-            family = family_named(self.family)
-            late = family.late_keywords(self.adapter)
-            if late and not candidate.takes(len(self.adapter.calls[0].args), late):
-                return replace(self, family=None, adapter=None)
-            names = list(inspect.signature(family.reference).parameters)
-            if family.late and not self.target.pattern and candidate.parameters()[:3] != names[:3]:
-                return replace(self, family=None, adapter=None)
-        return self
-
     def as_bound_by(self, binding: Binding) -> "Problem":
-        """With the binding's casts, or its lack of them, since those are what its kernel gets."""
+        """With the call that the binding's kernel gets: the site's own, or the family's with its casts."""
+        if self.adapter and not binding.adapter:
+            return replace(self, family=None, adapter=None)
         if self.adapter and binding.adapter and self.adapter.cast_to(None) == binding.adapter.cast_to(None):
             return replace(self, adapter=binding.adapter)
         return self

@@ -217,7 +217,7 @@ class Judge:
         with self._screening_worker(request.graphs, request.deadline) as worker:
             examiner = Examiner(worker, self._oracle)
             try:
-                self._require_keywords(request.candidate, self._load(worker, "candidate", request.candidate))
+                self._require_keywords(self._load(worker, "candidate", request.candidate))
                 has_run = examiner.examine(self._screening)
             except DoesNotFit as error:  # the worker is still of use
                 return _misfit(request, error)
@@ -281,8 +281,8 @@ class Judge:
             request.lap("guard")
         return verdict
 
-    def _require_keywords(self, candidate: Candidate, keywords: list[str]) -> None:
-        adapter = self.problem.as_taken_by(candidate).adapter
+    def _require_keywords(self, keywords: list[str]) -> None:
+        adapter = self.problem.adapter
         calls = adapter.calls if adapter else ()
         if "**" not in keywords and (
             missing := {name for call in calls for name in call.kwargs} - set(keywords)
@@ -292,7 +292,7 @@ class Judge:
             )
 
     def _examine(self, request: _Request, examiner: Examiner, keywords: list[str], interpreted: bool) -> None:
-        self._require_keywords(request.candidate, keywords)
+        self._require_keywords(keywords)
         searching = not request.final_server and (self.problem.is_site or request.best is not None)
         thorough = self.problem.device.type == "cpu" or not searching
         for trial in trials(self.problem, request.seed, keywords, interpreted, thorough):
@@ -316,8 +316,7 @@ class Judge:
             yield worker
 
     def _stage(self, candidate: Candidate) -> Path:
-        problem = self.problem.as_taken_by(candidate)
-        binding = problem.binding(candidate.values, replace(problem.guard(), compiles=True))
+        binding = self.problem.binding(candidate.values, replace(self.problem.guard(), compiles=True))
         folder = Path(tempfile.mkdtemp(prefix="candidate-", dir=self._folder))
         return write_folder(folder, candidate.with_binding(binding)) / BINDING_FILE
 

@@ -23,9 +23,9 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import WorkloadPlan
 from autokernel_ci.project.records import Figures, Winner
 from autokernel_ci.project.runs import compiles
-from autokernel_ci.runtime.binding import binding_files
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE
+from autokernel_ci.runtime.store import binding_files
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 
 HEADROOM = 1.25  # of a worker that holds the model, over what profiling it took
@@ -113,7 +113,7 @@ class WholeJob:
 
     def _staged(self, winner: Winner) -> Path:
         if winner.site not in self._bindings:
-            check_may_run(self.project.config, _code_of(winner))
+            check_may_run(self.project, _code_of(winner))
             folder = self.judge.pool.folder / "kernels" / self.judge.device / winner.site
             self._bindings[winner.site] = write_folder(folder, winner.files) / BINDING_FILE
         return self._bindings[winner.site]

@@ -16,6 +16,7 @@ from autokernel_ci.runtime.adapter import Adapter, Value, const
 from autokernel_ci.runtime.errors import CannotRun
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_OPTIONS = ("constants", "skips_masked", "autocasts")  # a family's file may set these, in capitals
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,8 @@ class Family:
     cases: Callable[[bool], Iterable[Case]]  # for `bench --family`; the argument asks for GPU sizes
     adapters: Callable[[Probe], Iterable[Adapter]]  # guesses at how a site could map onto it
     constants: tuple[int, ...] = ()  # the tensors of a case that never need a gradient
-    late_variants: tuple[str, ...] = ()  # keywords that came after the family was released
     skips_masked: bool = False  # its kernels may leave out work that a mask would discard
-    late: bool = False  # it came after a release, so its sites may have kernels for their own calls
     autocasts: bool = False  # under autocast, it is the same work on inputs in autocast's dtype
-
-    def late_keywords(self, adapter: Adapter) -> set[str]:
-        return adapter.calls[0].kwargs.keys() & set(self.late_variants)
 
 
 @functools.cache
@@ -79,9 +75,8 @@ def families() -> dict[str, Family]:
         sys.modules[spec.name] = module
         spec.loader.exec_module(module)
         parts = module.reference, module.flops, module.cases, module.adapters
-        optional: list[Any] = [getattr(module, name, ()) for name in ("CONSTANTS", "LATE_VARIANTS")]
-        optional += [getattr(module, name, False) for name in ("SKIPS_MASKED", "LATE", "AUTOCASTS")]
-        found[path.stem] = Family(path.stem, path, *parts, *optional)
+        options = {name: getattr(module, name.upper()) for name in _OPTIONS if hasattr(module, name.upper())}
+        found[path.stem] = Family(path.stem, path, *parts, **options)
     return found
 
 

@@ -232,10 +232,6 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
             for digest, original in builds.items()
             if original is first.original or recognise.fits(original, cases[0], *found, device)
         }
-        late = family.late or family.late_keywords(adapter)
-        if late and (len(others), len(alike)) != (len(cases) - 1, len(builds)):
-            found = None  # kernels that were written for the site's own call cover all of these
-    if found:
         cases[1:], builds = others, alike
         work = [_family_flops(family.flops, adapter, first.original, case) * case.count for case in cases]
         flops = sum(work) / sum(case.count for case in cases)

@@ -55,8 +55,8 @@ class Experiment(Record):
 
     @property
     def is_untimed(self) -> bool:
-        """It was right, but its times could not be trusted. Stored rows also say so as FAIL and "timing:"."""
-        return self.correctness != "PASS" and self.reason.startswith((UNTIMED, "timing:"))
+        """It was right, but its times could not be trusted."""
+        return self.correctness != "PASS" and self.reason.startswith(UNTIMED)
 
     @property
     def is_screening(self) -> bool:
@@ -114,7 +114,7 @@ class Winner(Record):
     This one record goes from the judge to the pull request. The whole job's figures make it an Improvement.
     """
 
-    site: str
+    site: Slug
     digest: str = ""  # of the candidate, as in `results.tsv`
     kind: str = "module"  # of the binding's target; a "region" works only under torch.compile
     outputs: list[str] | None = None  # if the binding drops all others, what `apply` must be given
@@ -146,7 +146,7 @@ class Improvement(Winner):
     family: str | None
     workload: str
     run: str  # as in the config
-    device: str
+    device: Slug
     device_name: str
     versions: dict[str, str]
     share: float  # of the workload's time, with nested sites

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from autokernel_ci.project.records import Experiment
+from autokernel_ci.project.records import UNTIMED, Experiment
 from autokernel_ci.project.stored import write_whole
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.text import decode
@@ -132,4 +132,12 @@ def _parse_row(header: list[str], cells: list[str], place: str) -> Experiment:
     for name, value in experiment:
         if isinstance(value, float) and not math.isfinite(value):
             raise CannotRun(f"{place}, column {name}: found {row[name][:40]!r}, not a finite number")
-    return experiment
+    return _migrated(experiment)
+
+
+def _migrated(row: Experiment) -> Experiment:
+    """Earlier releases stored a kernel that was right, but could not be timed, as a failure."""
+    if row.correctness == "FAIL" and row.reason.startswith("timing:"):
+        reason = UNTIMED + row.reason.removeprefix("timing")
+        return row.model_copy(update={"correctness": "TIMEOUT", "reason": reason})
+    return row

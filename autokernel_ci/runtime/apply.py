@@ -14,13 +14,14 @@ from typing import TypeVar
 from torch import nn
 
 from autokernel_ci.runtime import rebind, swap
-from autokernel_ci.runtime.binding import Binding, Target, binding_files, path_parts, read_binding
+from autokernel_ci.runtime.binding import Binding, Target, path_parts, read_binding
 from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.fingerprint import fingerprint, has_fingerprint
 from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.runtime.region_kernel import RegionKernel
+from autokernel_ci.runtime.store import binding_files
 
 Model = TypeVar("Model", bound=nn.Module)
 

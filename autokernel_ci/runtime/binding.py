@@ -8,7 +8,7 @@ from typing import Any
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.guard import Guard
-from autokernel_ci.runtime.kernel_file import BINDING_FILE, Scalar
+from autokernel_ci.runtime.kernel_file import Scalar
 from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.runtime.store import VERSION, format_document, parse_document, read_document
 
@@ -122,8 +122,3 @@ def _from_document(data: Mapping[str, Any]) -> Binding:
         raise ValueError(f"it lacks the key {error}") from error
     except (TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"it is malformed ({error})") from error
-
-
-def binding_files(kernels: Path) -> list[Path]:
-    """Every binding under a `kernels` folder: <device>/<site>/binding.json."""
-    return sorted(kernels.glob(f"*/*/{BINDING_FILE}"))

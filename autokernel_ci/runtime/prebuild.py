@@ -10,12 +10,12 @@ import torch
 from autokernel_ci.runtime import native
 from autokernel_ci.runtime.apply import find_kernels, kernels_folder
 from autokernel_ci.runtime.architectures import card_arch
-from autokernel_ci.runtime.binding import binding_files, read_binding
+from autokernel_ci.runtime.binding import read_binding
 from autokernel_ci.runtime.defines import native_defines
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
-from autokernel_ci.runtime.store import source_files
+from autokernel_ci.runtime.store import binding_files, source_files
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ _SOURCE = re.compile(rf"sources/{_FAMILY.pattern}-(?P<digest>[0-9a-f]{{16}})/ker
 _WIDTH = 100
 
 
+def binding_files(kernels: Path) -> list[Path]:
+    """Every binding under a `kernels` folder: <device>/<site>/binding.json."""
+    return sorted(kernels.glob(f"*/*/{BINDING_FILE}"))
+
+
 def read_document(binding_file: Path) -> dict[str, Any]:
     if not binding_file.is_file() or binding_file.stat().st_size > MAX_BINDING_BYTES:
         raise ValueError(f"it is no file, or is larger than {MAX_BINDING_BYTES >> 20} MiB")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from autokernel_ci.judge.candidate import Candidate, write_folder
+from autokernel_ci.judge.policy import drop_refused
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.site_judge import Judge, Verdict
 from autokernel_ci.measure.card import CardWatch
@@ -46,7 +47,9 @@ class SiteSearch:
         self._rival = merged.candidate if merged and merged.engages else None  # what a winner must beat
         if merged and merged.engages:
             problem = problem.as_bound_by(merged.binding)
-        self.journal = Journal(project.scratch("sites", device_slug(problem.device), problem.id), problem)
+        folder = project.scratch("sites", device_slug(problem.device), problem.id)
+        drop_refused(project, folder)
+        self.journal = Journal(folder, problem)
         self.kernels_folder = self.journal.folder / "kernels"  # holds the winner, as `apply` loads it
         judge, cost = Judge(problem, pool), Cost(agent=agent.name)
         self._loop = Loop(judge, self.journal, card, 0, cost, confirm_by=confirm_by, potential=potential)
@@ -157,7 +160,7 @@ class SiteSearch:
 
     def _winner(self, candidate: Candidate, verdict: Verdict, cost: Cost) -> Winner:
         assert verdict.guard is not None and verdict.speedup is not None
-        problem = self._loop.judge.problem.as_taken_by(candidate)
+        problem = self._loop.judge.problem
         files = candidate.with_binding(problem.binding(candidate.values, verdict.guard))
         shutil.rmtree(self.kernels_folder, ignore_errors=True)
         write_folder(self.kernels_folder / device_slug(problem.device) / problem.id, files)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -175,27 +176,30 @@ def test_a_row_that_is_all_masked_must_give_what_torch_gives(judges):
     mask = torch.ones(2, 1, 12, 12, dtype=torch.bool)
     inputs = (*torch.randn(3, 2, 4, 12, 16), mask)
     source = "def kernel_fn(m, q, k, v, mask): return (q @ k.mT / 4).masked_fill(~mask, {}).softmax(-1) @ v"
-    with judges.of(problem_at(Masked(), inputs, "Masked")) as judge:
+    with judges.of(own_call(problem_at(Masked(), inputs, "Masked"))) as judge:
         for fill in ("-math.inf", "-1e30"):
             verdict = judge.judge(kernel(source.format(fill)))
             assert verdict.correctness == "FAIL" and "all false" in verdict.reason, verdict.reason
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def kernel_fn(module, *args, **kwargs): return module.forward(*args, **kwargs)",
-        "def kernel_fn(m, q, k, v, mask): return m.forward(q, k, v, mask)",
-        "def kernel_fn(Q, K, V, c, s, mask=None): return F.scaled_dot_product_attention(Q, K, V, mask)",
-    ],
-    ids=["own call", "own call by name", "the family's call"],
-)
-def test_a_site_with_a_late_variant_takes_kernels_for_either_call(judges, source):
+def own_call(problem):
+    """The problem as a merged kernel has it that was written for the site's own call."""
+    return problem.as_bound_by(replace(problem.binding({}, problem.guard()), family=None, adapter=None))
+
+
+def test_a_site_of_a_family_still_judges_a_merged_kernel_for_its_own_call(judges):
     inputs = (*torch.randn(3, 2, 4, 12, 16), torch.rand(2, 1, 12, 12) > 0.2)
     problem = problem_at(Masked(), inputs, "Masked")
     assert problem.family == "flash_attention"
+    own = kernel("def kernel_fn(m, q, k, v, mask): return m.forward(q, k, v, mask)")
+    with judges.of(own_call(problem)) as judge:
+        assert list(judge.check(own, 1)) == [""]
     with judges.of(problem) as judge:
+        source = (
+            "def kernel_fn(Q, K, V, c, s, mask=None): return F.scaled_dot_product_attention(Q, K, V, mask)"
+        )
         assert list(judge.check(kernel(source), 1)) == [""]
+        assert judge.judge(own).correctness != "PASS"
 
 
 class AddNorm(nn.RMSNorm):
@@ -215,33 +219,15 @@ class Twice(nn.Module):
         return y
 
 
-def test_a_residual_norm_takes_its_starter_and_a_kernel_for_its_own_call(judges):
+def test_a_residual_norm_takes_its_starter(judges):
     problem = problem_at(Twice(mixed=False), (torch.randn(3, 20, 16),), "AddNorm")
-    own = kernel("def kernel_fn(m, x, *, residual): return m.forward(x, residual)")
     with judges.of(problem) as judge:
-        for candidate, family in ((own, None), (Candidate.read(starter_path("rmsnorm", "cpu")), "rmsnorm")):
-            assert problem.as_taken_by(candidate).family == family
-            assert list(judge.check(candidate, 1)) == [""]
+        assert list(judge.check(Candidate.read(starter_path("rmsnorm", "cpu")), 1)) == [""]
 
 
-class Pair(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(16, 8), nn.Linear(16, 4)
-
-    def forward(self, x):
-        return self.first(x), self.second(x)
-
-
-def test_a_site_of_a_late_family_keeps_its_kernel_for_its_own_call():
-    problem = problem_at(nn.Sequential(Pair()), (torch.randn(3, 20, 16),), "Pair")
-    own, starter = kernel("def kernel_fn(m, x, y=None, z=None): ..."), starter_path("projections", "triton")
-    assert [problem.as_taken_by(c).family for c in (own, Candidate.read(starter))] == [None, "projections"]
-
-
-def test_a_late_variant_never_costs_a_site_one_of_its_cases():
+def test_a_site_of_a_family_keeps_the_calls_that_fit_its_costliest():
     problem = problem_at(Twice(mixed=True), (torch.randn(3, 20, 16),), "AddNorm")
-    assert (problem.family, len(problem.cases)) == (None, 2)
+    assert (problem.family, [case.count for case in problem.cases]) == ("rmsnorm", [3])
 
 
 class Turned(nn.Module):

@@ -149,7 +149,7 @@ def test_a_damaged_proposal_costs_only_itself(night, files, damage, cause):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("night", lambda night: [g.update(site="../../.github") for g in night["improvements"]], "no turn"),
+        ("night", lambda night: [g.update(site="../../.github") for g in night["improvements"]], "site"),
         ("night", lambda night: [g.update(site="tiny.Linear") for g in night["improvements"]], "had no turn"),
         ("night", lambda night: [g.update(device="other") for g in night["improvements"]], "had no turn"),
         ("night", lambda night: night.update(commit="0" * 40), "another night"),

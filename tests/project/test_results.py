@@ -150,3 +150,11 @@ def test_a_failed_write_keeps_the_old_rows(tmp_path, monkeypatch):
         write_results(path, ROWS)
     assert read_results(path) == ROWS[:1]
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_earlier_release_s_timing_failure_opens_as_untimed():
+    reasons = ("timing: the clocks differ", "timing, case 1: output[0] is 0, expected 1")
+    stored = format_results([row(correctness="FAIL", reason=reason) for reason in reasons])
+    untimed, wrong = parse_results(stored.encode(), "results.tsv")
+    assert untimed == row(correctness="TIMEOUT", reason="could not be timed: the clocks differ")
+    assert untimed.is_untimed and not wrong.is_untimed

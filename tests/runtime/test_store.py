@@ -21,9 +21,9 @@ from autokernel_ci.project.git import Repository
 from autokernel_ci.project.library import LIBRARY, starter_path
 from autokernel_ci.project.records import Night, Unbinding
 from autokernel_ci.reporting import documents
-from autokernel_ci.runtime.binding import binding_files, read_binding
+from autokernel_ci.runtime.binding import read_binding
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.runtime.store import source_files, stored_files
+from autokernel_ci.runtime.store import binding_files, source_files, stored_files
 
 STARTER = starter_path("rmsnorm", "cpu")
 

@@ -10,7 +10,7 @@ from autokernel_ci.judge.timing import Timer, Untimed
 from autokernel_ci.search.loop import IDEA, Attempt
 
 CLOCKS = "the worker reports 1347 µs, and the judge's clock 3639 µs"
-BUSY = [Verdict("TIMEOUT", f"could not be timed: {CLOCKS}", 1), Verdict("FAIL", f"timing: {CLOCKS}", 1)]
+BUSY = [Verdict("TIMEOUT", f"could not be timed: {CLOCKS}", 1)]
 
 
 def loop_in(folder, *verdicts):

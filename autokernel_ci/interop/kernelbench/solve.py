@@ -136,4 +136,4 @@ def solve(
     if (best := loop.best()) is None:
         last = f". The last: {journal.rows[-1].reason[:300]}" if journal.rows[1:] else ""
         return SolveResult(None, cost, f"no candidate was right when the agent stopped ({stop}){last}")
-    return SolveResult(model_new(outline.task, best, site.as_taken_by(best).adapter), cost, "")
+    return SolveResult(model_new(outline.task, best, site.adapter), cost, "")

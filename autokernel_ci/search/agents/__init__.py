@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from autokernel_ci.judge.policy import check_may_run
+from autokernel_ci.judge.policy import check_may_run_new_code
 from autokernel_ci.project.config import Project
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pattern import Pattern
@@ -37,7 +37,7 @@ def make_agent(project: Project, name: str | None = None) -> Agent:
     name = agent_name(project, name)
     if name == "search":
         return SearchAgent()
-    check_may_run(project.config)
+    check_may_run_new_code(project.config)
     if name == "command":
         from autokernel_ci.search.agents.command import CommandAgent
 
