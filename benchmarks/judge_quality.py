@@ -6,6 +6,7 @@ python benchmarks/judge_quality.py noise | planted | speed | honest [FAMILY ...]
 import argparse
 import io
 import itertools
+import random
 import statistics
 import sys
 import tempfile
@@ -18,11 +19,12 @@ import torch
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
-from autokernel_ci.judge.site_judge import Judge, open_judge
+from autokernel_ci.judge.site_judge import Judge, Verdict, open_judge
 from autokernel_ci.profiling.families import families
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS, starter_path, starter_paths
 from autokernel_ci.runtime.device import device_name
+from autokernel_ci.sandbox.device_queue import LATER
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents.space import Space
 from autokernel_ci.search.loop import is_gain
@@ -32,6 +34,7 @@ from judging import PLAIN, TORCH_OPS, kernel  # type: ignore[import-not-found]
 
 DEVICE = choose_device(None)
 SPEED_SECONDS = 55
+PAUSE_SECONDS = 0.1
 
 
 @contextmanager
@@ -43,13 +46,37 @@ def judge_of(family: str) -> Iterator[Judge]:
         yield judge
 
 
+@contextmanager
+def screenings_beside(judge: Judge) -> Iterator[list[Verdict]]:
+    """A night's load: the other slots compile and screen configurations of the family's starter."""
+    starter = Candidate.read(starter_paths(judge.problem.id, DEVICE.type)[0])
+    space, screened, is_over = Space.of(starter), [], False
+
+    def screen() -> None:
+        while not is_over:
+            with judge.screening_slot(0):
+                values = space.draw(lambda _, options: random.choice(options))
+                screened.append(judge.screen(starter.with_values(values)))
+            with judge.slots.queue.released():
+                time.sleep(PAUSE_SECONDS)
+
+    tasks = [judge.slots.queue.start(screen, LATER) for _ in range(judge.slots.count - 1)]
+    try:
+        yield screened
+    finally:
+        is_over = True
+        judge.slots.queue.results(tasks)
+
+
 def compare(judge: Judge, name: str, candidate: Candidate, best: Candidate, runs: int) -> None:
-    verdicts = [judge.judge(candidate, best) for _ in range(runs)]
+    with screenings_beside(judge) as screened:
+        verdicts = [judge.judge(candidate, best) for _ in range(runs)]
     gains = [verdict.over_best for verdict in verdicts if verdict.over_best]
     ratios = sorted(gain.ratio for gain in gains)
     print(
         f"{name}: {len(gains)} of {runs} passed, {statistics.median(g.after_us for g in gains):.1f} µs, "
-        f"ratios {ratios[0]:.4f} to {ratios[-1]:.4f}, kept {sum(map(is_gain, gains))}"
+        f"ratios {ratios[0]:.4f} to {ratios[-1]:.4f}, kept {sum(map(is_gain, gains))}, "
+        f"beside {len(screened)} screenings"
     )
 
 

@@ -17,7 +17,7 @@ import torch
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.correctness.examiner import DoesNotFit, Examiner
 from autokernel_ci.judge.correctness.oracle import Oracle
-from autokernel_ci.judge.correctness.sanitizer import sanitize, sanitizer_for
+from autokernel_ci.judge.correctness.sanitizer import Sanitizer
 from autokernel_ci.judge.correctness.trials import Trial, trials
 from autokernel_ci.judge.inspection.inspector import Inspector
 from autokernel_ci.judge.neighbours import earned_guard
@@ -128,8 +128,6 @@ class Judge:
         """Inside a `screening_slot`: one check and a short timing. They rank, and prove nothing."""
         if not is_shipped(candidate):
             self.pool.distrust()
-        elif self.pool.is_trusted:
-            sanitizer_for(self.pool.server, self.problem)  # for the final verdicts
         request = _Request(candidate, None, deadline, self._screening.seed, self._graphs, retries=0)
         return self._verdict(request, self._judged if self._interprets(candidate) else self._screened)
 
@@ -155,15 +153,17 @@ class Judge:
         """The final verdict: every stage in a clean sandbox with new seeds, and the guard that it earns."""
         self.end_screening()
         are_shipped = all(map(is_shipped, filter(None, (candidate, best))))
-        with self._verdict_slot(), self.pool.clean_server(are_shipped) as server:
-            sanitizer_for(server, self.problem)
+        with (
+            self._verdict_slot(),
+            self.pool.clean_server(are_shipped) as server,
+            Sanitizer(server, self.problem, self._problem_file) as sanitizer,
+        ):
             request = _Request(candidate, best, deadline, secrets.randbits(32), self._graphs, server)
             verdict = self._verdict(request, self._judged)
             if verdict.correctness != "PASS":
                 return verdict
             try:
-                files = self._problem_file, self._stage(candidate)
-                note = sanitize(server, self.problem, *files, request.seed, deadline)
+                note = sanitizer.check(self._stage(candidate), request.seed, deadline)
             except Rejected as error:
                 return Verdict(error.correctness, str(error), request.seed, seconds=request.seconds)
         request.lap("sanitizer")

@@ -65,7 +65,7 @@ def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path |
     """
     step_us = step_microseconds(workload)
     on_gpu = workload.device.type == "cuda"
-    steps = 3 if step_us < 1e6 else 1
+    steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1  # reading a long step's events takes many seconds
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     with profile(activities=activities, acc_events=True) as profiler, watching(list(names), _Ranges(names)):
         for _ in range(steps):

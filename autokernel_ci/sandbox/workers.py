@@ -195,7 +195,7 @@ class ForkServer:
         self._cwd = cwd or (Path.cwd() if in_project else self._scratch)
         self._lock = threading.RLock()
         self._has_served = False
-        self._launched: dict[tuple[str, ...], ForkServer] = {}
+        self._twins: list[ForkServer] = []
         self.device, self._folder = device, folder
         self._start()
         self.host.servers.append(self)
@@ -232,17 +232,17 @@ class ForkServer:
                 self._preload, self._has_served = [*self._preload, *new], False
                 self._ask(("preload", new), seconds=min(START_SECONDS, deadline - time.monotonic()))
 
-    def under(self, launcher: Sequence[str], env: Mapping[str, str]) -> "ForkServer":
-        """Its twin under a tool such as compute-sanitizer, with the same caches. It closes with this one.
+    def twin_under(self, launcher: Sequence[str], env: Mapping[str, str]) -> "ForkServer":
+        """A server under a tool such as compute-sanitizer, with this one's caches. It ends with this one.
 
         Such a tool does not survive a pause, so the twin is never paused, and its workers keep the device.
         """
         if self.is_closed:
             raise OutOfTime
-        if (key := tuple(launcher)) not in self._launched:
-            arguments = (self._folder, self.device, self._read_only, self._preload, self.patience)
-            self._launched[key] = ForkServer(*arguments, launcher, env, cwd=self._cwd, scratch=self._scratch)
-        return self._launched[key]
+        preload = [name for name in self._preload if name not in COMPILER_MODULES]
+        arguments = (self._folder, self.device, self._read_only, preload, self.patience, launcher, env)
+        self._twins.append(ForkServer(*arguments, cwd=self._cwd, scratch=self._scratch))
+        return self._twins[-1]
 
     def worker(self, kind: Callable[..., object] | str, *args: Any, deadline: float = math.inf) -> Worker:
         """A fresh process that no candidate has touched, holding `kind(*args)`. The caller must end it."""
@@ -330,7 +330,7 @@ class ForkServer:
     def close(self) -> None:
         """A call that another thread has under way raises OutOfTime."""
         self.is_closed = True
-        for twin in self._launched.values():
+        for twin in self._twins:
             twin.close()
         self.sandbox.kill()
         self.host.servers = [server for server in self.host.servers if server is not self]

@@ -25,10 +25,11 @@ from autokernel_ci.search.journal import Journal
 MIN_GAIN = 1.01  # over the best so far, with an interval that excludes 1
 NEAR_CEILING = 90.0  # percent
 PAST_CEILING = 125.0  # an original this fast shows that the ceiling was measured on a busy machine
-PLATEAU = 8  # the fewest configurations of a kernel in a row that must bring nothing before its tuning ends
-LONGEST_PLATEAU = 48
+# A plateau is so many configurations of one kernel in a row that bring nothing. It ends that kernel's tuning.
+SHORTEST_PLATEAU, LONGEST_PLATEAU = 3, 48
 WORTH_A_SCREENING = 0.001  # of a step: each such share that is left to gain lengthens the plateau by one
-FAR_BEHIND = 0.85  # a kernel this far behind the best gets the shortest plateau
+PLATEAU = 8  # the longest for a kernel that is far behind the best
+FAR_BEHIND = 0.85
 FINALISTS = 3  # screened candidates that may fail the judge before the site is given up
 IDEAS_PLATEAU = 12  # new kernels in a row that keep nothing
 OWED_SECONDS = 60.0  # that an experiment which is owed may take, even past the deadline
@@ -233,10 +234,9 @@ class Loop:
 
     def patience(self, speedup: float) -> int:
         """The length of the plateau for a kernel whose best configuration has this speedup."""
-        if self.closeness(speedup) < FAR_BEHIND:
-            return PLATEAU
-        worth = min(self.gain_left() / WORTH_A_SCREENING, LONGEST_PLATEAU)
-        return max(round(worth * self.journal.time_share), PLATEAU)
+        longest = PLATEAU if self.closeness(speedup) < FAR_BEHIND else LONGEST_PLATEAU
+        worth = min(self.gain_left() / WORTH_A_SCREENING, longest)
+        return max(round(worth * self.journal.time_share), SHORTEST_PLATEAU)
 
     def closeness(self, speedup: float) -> float:
         """A speedup as a share of the one to beat."""

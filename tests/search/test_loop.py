@@ -22,7 +22,7 @@ from autokernel_ci.sandbox.errors import NoWorker, OutOfTime
 from autokernel_ci.search.agents.search import JUMPS, tune
 from autokernel_ci.search.agents.space import Space
 from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import LONGEST_PLATEAU, PLATEAU, Attempt, Loop, Stop
+from autokernel_ci.search.loop import LONGEST_PLATEAU, PLATEAU, SHORTEST_PLATEAU, Attempt, Loop, Stop
 from autokernel_ci.search.scheduler import Scheduler
 
 KERNEL = Candidate(
@@ -100,18 +100,20 @@ def test_only_the_leader_gets_the_judge_and_nothing_is_kept_before_that(searched
     assert not journal.rows[-1].is_screening and journal.challenger is None
 
 
-SHORTEST, LONGEST = (range(length + 1, length + 1 + JUMPS) for length in (PLATEAU, LONGEST_PLATEAU))
+SHORTEST, BEHIND, LONGEST = (
+    range(length + 1, length + 1 + JUMPS) for length in (SHORTEST_PLATEAU, PLATEAU, LONGEST_PLATEAU)
+)
 
 
 @pytest.mark.parametrize(
     ("microseconds", "device", "potential", "reason", "screened", "kept"),
     [
-        pytest.param(99.5, {}, 0.005, "plateau", SHORTEST, False, id="too small a gain"),
-        pytest.param(95, {"noise": 0.1}, 0.005, "plateau", SHORTEST, False, id="too unsure"),
+        pytest.param(99.5, {}, 0.001, "plateau", SHORTEST, False, id="too small a gain"),
+        pytest.param(95, {"noise": 0.1}, 0.001, "plateau", SHORTEST, False, id="too unsure"),
         pytest.param(95, {}, 0.5, "plateau", LONGEST, True, id="much left to gain"),
-        pytest.param(300, {}, 0.5, "plateau", SHORTEST, False, id="far behind"),
+        pytest.param(300, {}, 0.5, "plateau", BEHIND, False, id="far behind"),
         pytest.param(50, {"floor_us": 47}, 0.5, "ceiling", [1], True, id="at the ceiling"),
-        pytest.param(99.5, {"floor_us": 500}, 0.005, "plateau", SHORTEST, False, id="a misread ceiling"),
+        pytest.param(99.5, {"floor_us": 500}, 0.001, "plateau", SHORTEST, False, id="a misread ceiling"),
     ],
 )
 def test_when_it_stops(tmp_path, microseconds, device, potential, reason, screened, kept):
@@ -129,9 +131,7 @@ def test_with_no_time_nothing_is_screened(tmp_path):
 def test_each_kernel_has_a_plateau_of_its_own(tmp_path):
     loop = loop_of(judge_of(lambda **values: 50 if "A" in values else 80), tmp_path)
     assert search(loop, KERNEL, WIDE) == "plateau"
-    assert (
-        screenings(loop.journal, "starter0") in SHORTEST and screenings(loop.journal, "starter1") in LONGEST
-    )
+    assert screenings(loop.journal, "starter0") in BEHIND and screenings(loop.journal, "starter1") in LONGEST
 
 
 @pytest.mark.parametrize("error", [NoWorker("it could not start"), OSError("the disk is full")])

@@ -31,7 +31,6 @@ class Tuner:
             optuna.create_study(direction="maximize", sampler=sampler),
             random.Random(seed),
         )
-        self._width = min(max(loop.judge.slots.count // 2, 1), MOST_AT_ONCE)
         self._scores: dict[tuple[tuple[str, Scalar], ...], float] = {}
         self._is_broken = True  # until one configuration is right, or fails only for its size
         self._has_fitted = False
@@ -46,6 +45,12 @@ class Tuner:
                 self._screen(neighbours[: self._width], "refine")
             if not jumps:
                 return
+
+    @property
+    def _width(self) -> int:
+        """Of a batch. It leaves slots for others, and does not reach past the end of the plateau."""
+        left = self._loop.patience(self._to_beat) - self._idle
+        return max(min(self._loop.judge.slots.count // 2, MOST_AT_ONCE, left), 1)
 
     def _jumps(self) -> list[Values]:
         found: list[Values] = []
