@@ -12,7 +12,7 @@ CONFIDENCE = 0.99
 MIN_PAIRS = 10  # fewer cannot give an interval at that confidence
 
 
-def speedup(before_us: Sequence[float], after_us: Sequence[float]) -> Speedup:
+def speedup(before_us: Sequence[float], after_us: Sequence[float], confidence: float = CONFIDENCE) -> Speedup:
     """The Hodges-Lehmann estimate of the ratio, with Wilcoxon's interval.
 
     Each pair was taken side by side, so drift cancels. Ranks make no assumption of normal noise, and a
@@ -26,7 +26,7 @@ def speedup(before_us: Sequence[float], after_us: Sequence[float]) -> Speedup:
     means = np.sort(logs[first] + logs[second]) / 2
     spread = math.sqrt(n * (n + 1) * (2 * n + 1) / 24)
     cut = max(
-        0, math.floor(len(means) / 2 - statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * spread - 0.5)
+        0, math.floor(len(means) / 2 - statistics.NormalDist().inv_cdf((1 + confidence) / 2) * spread - 0.5)
     )
     ratio, before = math.exp(np.median(means)), statistics.median(before_us)
     return Speedup(

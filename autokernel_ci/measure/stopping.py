@@ -9,6 +9,7 @@ from autokernel_ci.project.records import Speedup
 MAX_PAIRS = 300
 MIN_PAIRS = 20  # unless time runs out first
 PRECISION = 0.003
+LATER_CONFIDENCE = 0.998  # five later looks at this risk as much as the first one does
 
 
 def is_real(gain: Speedup, margin: float) -> bool:
@@ -29,13 +30,16 @@ class Question:
 class StoppingRule:
     """Timing ends when the interval is narrow, or after `seconds`, unless that leaves the question open.
 
-    An open question is asked again only each time that the pairs have doubled. Asked after every pair, it
-    would sooner or later get a yes from noise alone.
+    An open question is asked again only each time that the pairs have doubled, and with a wider interval.
+    Asked after every pair, it would sooner or later get a yes from noise alone.
     """
 
     def __init__(self, seconds: float, question: Question | None = None) -> None:
         self._end, self._question = time.monotonic() + seconds, question
         self._next_look: dict[str, int] = {}
+
+    def confidence(self, name: str) -> float:
+        return LATER_CONFIDENCE if name in self._next_look else stats.CONFIDENCE
 
     def stops(self, name: str, result: Speedup) -> bool:
         now, question = time.monotonic(), self._question

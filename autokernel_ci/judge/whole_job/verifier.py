@@ -167,9 +167,8 @@ class Verifier:
                 if number == audited and side is not base and not side.comparison.fault:
                     self._audit(side.name)
             if number + 1 >= stats.MIN_PAIRS:
-                speedups |= {
-                    side.name: stats.speedup(times[base.name], times[side.name]) for side in open_sides
-                }
+                for name in (side.name for side in open_sides):
+                    speedups[name] = stats.speedup(times[base.name], times[name], rule.confidence(name))
                 open_sides = [side for side in open_sides if not rule.stops(side.name, speedups[side.name])]
         doubts = {}
         for name, result in speedups.items():
