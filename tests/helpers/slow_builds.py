@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import torch
+
 from autokernel_ci.runtime import native
 from autokernel_ci.sandbox.compiling import open_device
 
@@ -23,6 +25,13 @@ class SlowBuilds:
 
     def build(self, done, ticks):
         return native.build(done, ticks)
+
+    def trace(self, done, ticks):
+        def backend(graph, inputs):
+            self.keep_device(done, ticks)
+            return graph
+
+        return int(torch.compile(lambda x: 0 * x, backend=backend)(torch.ones(())))
 
     def keep_device(self, done, ticks):
         return subprocess.run([sys.executable, "-S", "-c", COMPILER, done, ticks]).returncode

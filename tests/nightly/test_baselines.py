@@ -176,6 +176,7 @@ def test_a_real_night_sees_creep_and_unbinds_a_slow_kernel_and_one_that_crashes_
         ),
     }
     survey = Survey(load_project(repository.folder), "tiny", torch.device("cpu"), lambda *_: "")
+    survey.take_profile()
     for problem in (survey.problem(site) for site in survey.profile.sites if site.id in kernels):
         binding = problem.binding({}, problem.guard()).dumps()
         files = {"kernel.py": kernels[problem.id].encode(), "binding.json": binding.encode()}

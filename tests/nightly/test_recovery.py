@@ -32,9 +32,9 @@ def wait_until(condition, seconds):
 class Run:
     """Its processes, in the sandbox too, are known by a mark in their environment."""
 
-    def __init__(self, repository, minutes=10):
+    def __init__(self, repository, words=("optimize", "chat.Norm")):
         self.mark = f"OMP_MARK_{uuid.uuid4().hex}"
-        self.process = repository.start("optimize", "chat.Norm", "--minutes", minutes, env={self.mark: "1"})
+        self.process = repository.start(*words, "--minutes", 10, env={self.mark: "1"})
 
     def processes(self):
         found = []
@@ -46,7 +46,7 @@ class Run:
     def end(self, how):
         os.kill(self.process.pid, how)
         assert wait_until(lambda: not self.processes(), 7)
-        self.process.communicate()
+        return self.process.communicate()[1]
 
 
 def test_a_run_killed_at_random_moments_resumes_with_every_row(tmp_path):
@@ -73,6 +73,21 @@ def test_a_signal_ends_the_run_at_once(tmp_path, how):
     assert wait_until(lambda: results(repository), 120) and len(run.processes()) > 1
     run.end(how)
     assert run.process.returncode == 2 and results(repository)[0].tag == "baseline"
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_night_that_is_stopped_among_its_sites_screenings_blames_no_kernel_and_is_carried_on(tmp_path, how):
+    repository = ScratchRepository(tmp_path, forked=True)
+    run = Run(repository, ["nightly"])
+    assert wait_until(lambda: sum(row.is_screening for row in results(repository)) >= 3, 120)
+    logged, seen = run.end(how), results(repository)
+    assert all(row.correctness == "PASS" for row in seen) and "Traceback" not in logged
+    assert ("stopped by a signal" in logged) == (how == signal.SIGTERM)
+    gains = repository.json("nightly", "--minutes", 10)["improvements"]
+    assert {site for gain in gains for site in gain["sites"]} == {"chat.Norm", "chat.Feed"}
+    rows = results(repository)
+    screened = [row.candidate for row in rows if row.is_screening]
+    assert all(row in rows for row in seen) and len(screened) == len(set(screened))
 
 
 def test_the_time_box_ends_an_experiment_that_is_under_way(tmp_path):

@@ -56,11 +56,16 @@ class Build:
 
 
 def test_other_workers_run_and_compile_while_one_compiles(pool):
-    first, second = Build(pool), Build(pool)
+    first, second = Build(pool), Build(pool, method="trace")
     with pool.server.worker(WORKER) as third:
         assert third.call("echo", 7) == 7
     assert first.is_running() and second.is_running()
     assert second.finish() == 0 and first.is_running() and first.finish() == 0
+
+
+def test_triton_still_compiles_in_the_private_functions_that_give_the_device_up():
+    triton = pytest.importorskip("triton")
+    assert callable(triton.JITFunction._do_compile) and callable(sys.modules["triton.runtime.build"]._build)
 
 
 def test_a_worker_keeps_the_device_for_anything_else(pool):

@@ -1,0 +1,79 @@
+"""What real nights do on the whole job while they search, and what they leave out."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from scratch_repository import CONFIG, MODEL, ScratchRepository, clean_environment
+
+# Runs a night with so many slots, and prints the whole job's events as its last line.
+NIGHT = """
+import json, runpy, sys
+from autokernel_ci.judge.whole_job import job_judge, verifier
+from autokernel_ci.nightly import verification
+from autokernel_ci.sandbox import pool
+
+def watch(owner, name, words):
+    def watched(*args, **kwargs):
+        events.append(words(*args))
+        return original(*args, **kwargs)
+    original = getattr(owner, name)
+    setattr(owner, name, watched)
+
+events, slots = [], int(sys.argv.pop(1))
+pool._capacity = lambda device: (slots, float("inf"))
+watch(job_judge, "expected_outputs", lambda *_: "expected outputs")
+watch(verifier.Verifier, "__init__", lambda *_: "worker")
+watch(verifier.Verifier, "add", lambda _, name, *__: name)
+watch(verification.Verification, "run", lambda _: "verification")
+try:
+    runpy.run_module("autokernel_ci", run_name="__main__")
+finally:
+    print(json.dumps(events), file=sys.stderr)
+"""
+NORMS = MODEL.replace("Feed(width), ", "")
+# Dynamo still traces, and gives the device up while it does. Inductor would add minutes, and fuse the norms.
+WITHOUT_INDUCTOR = """
+def without_inductor(function, *, backend="inductor", compile=torch.compile, **options):
+    return compile(function, backend="eager" if backend == "inductor" else backend, **options)
+
+torch.compile = without_inductor
+"""
+NO_SITE = """
+import torch
+def chat(device):
+    return torch.nn.Conv1d(8, 8, 3), (torch.randn(32, 8, 256),)
+"""
+
+
+def night(folder, model, config, slots):
+    repository = ScratchRepository(folder, model, config)
+    argv = [sys.executable, "-c", NIGHT, str(slots), "nightly", "--minutes=8", "--device=cpu", "--json"]
+    done = subprocess.run(
+        argv, cwd=repository.folder, env=clean_environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), json.loads(done.stderr.splitlines()[-1])
+
+
+def test_with_no_kernel_to_verify_no_outputs_are_computed(tmp_path):
+    result, events = night(tmp_path, NO_SITE, CONFIG, slots=8)
+    assert events == ["verification", "worker", "base"] and result["workloads"][0]["figures"]
+
+
+def test_a_compiled_job_is_built_with_its_winner_during_the_search_and_not_again(tmp_path):
+    result, events = night(tmp_path, NORMS + WITHOUT_INDUCTOR, CONFIG + 'run = "compile"\n', slots=6)
+    assert [gain["site"] for gain in result["improvements"]] == ["chat.Norm"], result["sites"]
+    assert events == [
+        *("expected outputs", "worker", "base", "chat.Norm", "verification"),
+        *("worker", "base", "run = eager"),
+    ]
+
+
+def test_another_way_of_running_is_timed_during_the_search_and_not_again(tmp_path):
+    config = CONFIG.replace("compare-compile = false", "")
+    result, events = night(tmp_path, NORMS + WITHOUT_INDUCTOR, config, slots=6)
+    assert events[0] == "expected outputs" and events.count("expected outputs") == 1
+    assert events.count("run = compile") == 1 and len(result["improvements"]) == 1
+    assert "`torch.compile` alone" in Path(result["improvements"][0]["report"]).read_text()
