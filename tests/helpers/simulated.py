@@ -45,8 +45,9 @@ class SimulatedJudge:
         self._microseconds = {}  # by digest
 
     def time_original(self, deadline):
-        with self.screening_slot(VERDICT), self.slots.queue.released():
-            return ORIGINAL_US
+        with self.screening_slot(VERDICT):
+            self._compile()
+        return ORIGINAL_US
 
     def screening_slot(self, priority):
         return self.slots.take(0, priority)
@@ -72,13 +73,16 @@ class SimulatedJudge:
     def _verdict(self, stage, candidate, best, deadline):
         call = SimpleNamespace(stage=stage, site=self.problem.id, candidate=candidate, deadline=deadline)
         self.calls.append(call)
-        with self.slots.queue.released():  # as a worker does while it compiles
-            pass
+        self._compile()
         if isinstance(after := self._outcome(call), Verdict):
             return after
         self._microseconds[candidate.digest] = after
         speedup, gain = self._speedup(ORIGINAL_US, after), self._speedup(self._time_of(best), after)
         return Verdict("PASS", "", 1, speedup=speedup, over_best=gain)
+
+    def _compile(self):
+        """Gives the device up until every other thread waits, so that the order never depends on luck."""
+        self.slots.queue.results([self.slots.queue.start(lambda: None, math.inf)])
 
     def _time_of(self, best):
         if best is None:
@@ -118,8 +122,11 @@ def take_turn(
     return SimpleNamespace(**dict(turn), journal=search.journal, calls=pool.calls)
 
 
-def simulated_turns(folder, monkeypatch, outcome, sites, run=None, slots=1, seconds=600):
-    """A night's search. `sites` gives each id its family, or None, and its share of the step."""
+def simulated_turns(folder, monkeypatch, outcome, sites, run=None, slots=1, seconds=600, outer=None):
+    """A night's search. `sites` gives each id its family, or None, and its share of the step.
+
+    `outer` gives a site the one that it runs inside.
+    """
     simulate_judges(monkeypatch, outcome)
     agent = SimpleNamespace(name="test", run=run) if run else SearchAgent()
     facts = {
@@ -134,7 +141,8 @@ def simulated_turns(folder, monkeypatch, outcome, sites, run=None, slots=1, seco
         )
         for id, (family, share) in sites.items()
     ]
-    profile = Profile("w", 1, 1, False, found, {(site.id,): site.total_share for site in found})
+    stacks = {site: (outer[site], site) if site in (outer or {}) else (site,) for site in sites}
+    profile = Profile("w", 1, 1, False, found, {stacks[site.id]: site.total_share for site in found})
     survey = SimpleNamespace(
         project=Project(folder, Config()),
         pool=simulated_pool(slots),

@@ -92,6 +92,6 @@ def test_a_final_verdict_on_unshipped_code_never_runs_in_the_shared_sandbox(judg
     judge, shipped = judges["rmsnorm"], kernel(PLAIN["rmsnorm"])
     monkeypatch.setattr(site_judge, "is_shipped", lambda candidate: candidate is shipped)
     monkeypatch.setattr(judge.pool, "is_trusted", True)
-    monkeypatch.setattr(judge.pool, "new_server", new_server)
+    monkeypatch.setattr(judge.pool, "unused_server", new_server)
     with pytest.raises(LookupError, match="a new sandbox"):
         judge.confirm(*((HONEST, shipped) if unshipped == "candidate" else (shipped, HONEST)))

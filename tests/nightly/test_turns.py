@@ -1,6 +1,7 @@
 """How a night's sites share the search, on a simulated device."""
 
 import functools
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,16 @@ def test_one_site_s_error_is_a_failure_and_costs_the_others_nothing(night, error
     turns = night(outcome, SITES).finished
     assert [bool(turns[site].winner) for site in BY_GAIN] == [False, True, True]
     assert str(error) in turns["w.Large"].failure and not turns["w.Small"].failure
+
+
+@pytest.mark.parametrize(("microseconds", "searched"), [(50, ["w.Outer"]), (200, ["w.Outer", "w.Inner"])])
+def test_a_site_inside_another_of_its_family_gets_a_turn_only_if_that_finds_nothing(
+    night, microseconds, searched
+):
+    sites = {"w.Inner": ("rmsnorm", 0.5), "w.Outer": ("rmsnorm", 0.01)}
+    done = night(lambda call: microseconds, sites, slots=8, outer={"w.Inner": "w.Outer"})
+    assert [site for site, _ in itertools.groupby(call.site for call in done.calls)] == searched
+    assert ("only inside" in done.skipped.get("w.Inner", "")) == (len(searched) == 1)
 
 
 def test_with_no_time_every_site_says_so(night):

@@ -10,7 +10,7 @@ from autokernel_ci.judge.correctness.compare import Comparison
 from autokernel_ci.judge.whole_job.compare import doubt
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.judge.whole_job.verifier import WRONG, Side
-from autokernel_ci.nightly.verification import Verification
+from autokernel_ci.nightly.verification import NO_TIME_LEFT, Verification
 from autokernel_ci.project.records import Speedup
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 
@@ -33,7 +33,8 @@ class ScriptedJob:
 
     name, device, run = "w", "cpu", "eager"
 
-    def __init__(self, script, unused=(), crashes=""):
+    def __init__(self, script, unused=(), crashes="", side_seconds=0):
+        self._side_seconds = side_seconds
         self._script, self._unused, self._crashes = script, unused, crashes
         self._kernels, self.races, self.checks, self.latest = None, [], [], ""
 
@@ -55,6 +56,9 @@ class ScriptedJob:
     def race(self, base, sides, seconds, question=None):
         self.races.append(([self._kernels[side.name] for side in sides], question))
         return {side.name: self._reading(base, side) for side in sides}
+
+    def least_seconds(self, sides):
+        return sides * self._side_seconds
 
     def speedup(self, before, after, seconds):
         return reading(1)
@@ -125,6 +129,11 @@ def test_winners_race_in_one_run_and_those_that_gain_are_then_tried_together():
     found, job = verify({"a": 1.1, "b": 0.9, "c": 1.2, "ac": 1.3})
     assert [sides for sides, _ in job.races] == [["a", "b", "c"], ["ac"]] and job.checks == [True]
     assert (proposals(found), found.together.ratio, found.pull_requests) == ({"a": 1.1, "c": 1.2}, 1.3, 2)
+
+
+def test_with_time_for_only_some_winners_the_most_promising_are_proved():
+    found, _ = verify({"c": 1.2, "a": 1.1, "b": 1.1, "ac": 1.3}, side_seconds=200)
+    assert proposals(found) == {"c": 1.2, "a": 1.1} and found.refused == {"b": NO_TIME_LEFT}
 
 
 SMALL = {"x": 1.006, "y": 1.006}

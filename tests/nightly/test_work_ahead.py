@@ -1,11 +1,25 @@
 """What real nights do on the whole job while they search, and what they leave out."""
 
+import itertools
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+import torch
+from made_up_nights import improvement
 from scratch_repository import CONFIG, MODEL, ScratchRepository, clean_environment
+
+from autokernel_ci.judge.whole_job import job_judge
+from autokernel_ci.nightly import whole_job
+from autokernel_ci.project.config import Config, Project
+from autokernel_ci.project.plans import WorkloadPlan
+from autokernel_ci.sandbox.errors import OutOfTime
+from autokernel_ci.sandbox.pool import WorkerPool
+from autokernel_ci.sandbox.slots import ROOMY, Slots
 
 # Runs a night with so many slots, and prints the whole job's events as its last line.
 NIGHT = """
@@ -77,3 +91,34 @@ def test_another_way_of_running_is_timed_during_the_search_and_not_again(tmp_pat
     assert events[0] == "expected outputs" and events.count("expected outputs") == 1
     assert events.count("run = compile") == 1 and len(result["improvements"]) == 1
     assert "`torch.compile` alone" in Path(result["improvements"][0]["report"]).read_text()
+
+
+@pytest.mark.parametrize("is_shipped", [True, False])
+def test_a_winner_that_we_did_not_ship_meets_the_whole_job_only_in_a_new_sandbox(
+    tmp_path, monkeypatch, is_shipped
+):
+    def server(name):
+        def worker(*_, **__):
+            servers.append(name)
+            raise OutOfTime
+
+        return SimpleNamespace(worker=worker)
+
+    for name in "load_workload", "expected_outputs":
+        monkeypatch.setattr(job_judge, name, lambda *_: None)
+    monkeypatch.setattr(whole_job, "is_shipped", lambda _: is_shipped)
+    names, servers = itertools.chain(["shared"], itertools.repeat("new")), []
+    monkeypatch.setattr(WorkerPool, "_new_server", lambda _: server(next(names)))
+    workload = {"factory": "w.py:w", "run": "compile"}
+    project = Project(
+        tmp_path, Config.model_validate({"require-isolation": False, "workloads": {"w": workload}})
+    )
+    winner = improvement(files={"kernel.py": b"", "binding.json": b"{}"})
+    with WorkerPool(tmp_path, torch.device("cpu")) as pool:
+        pool.slots = Slots(pool.queue, ROOMY)
+        job = whole_job.WholeJob(project, job_judge.JobJudge(project, "w", pool), math.inf, compares=False)
+        job.work_ahead(is_idle=False)
+        job.expect(winner)
+        pool.queue.wait_for_tasks()
+        job.measure(WorkloadPlan(name="w", sites=[]), {winner.site: winner}, None)
+    assert servers == ["shared", *(["shared", "shared"] if is_shipped else ["new"])]

@@ -84,7 +84,7 @@ def test_a_compiler_that_hangs_runs_out_of_time_and_ends_with_its_worker(pool):
 
 def test_compilers_stand_still_during_a_timing_which_costs_them_no_time(pool):
     with pool.server.worker(WORKER) as timed:
-        other_server = pool.new_server()
+        other_server = pool.unused_server()
         builds = [Build(pool, other_server, seconds=4), Build(pool, seconds=4)]
         with timed.alone():
             time.sleep(0.3)  # a signal takes a moment
@@ -121,7 +121,7 @@ def test_closing_ends_the_tasks_under_way_and_blames_no_kernel(tmp_path):
     with open_pool(tmp_path) as pool:
         build = Build(pool)
         tasks = [build.task, *(pool.queue.start(waits_for_a_slot) for _ in range(2))]
-        tasks.append(pool.queue.start(pool.new_server))
+        tasks.append(pool.queue.start(pool.unused_server))
     assert all(isinstance(task.exception(0), OutOfTime) for task in tasks)
     assert not processes_with(build.name) and not pool.folder.exists()
 
