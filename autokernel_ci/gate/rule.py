@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from scipy.special import stdtr, stdtrit  # Student's t and its inverse; scipy.stats is far slower to import
+
 MIN_PAIRS = 4  # for a suspicion, for its confirmation, and for a pass
 MAX_PAIRS = 32
 SUSPICION = 0.1  # the chance of a false one, shared out over the comparisons
@@ -40,8 +43,7 @@ class Estimate:
         count, mean = len(logs), statistics.fmean(logs)
         if count < 2:
             return cls(mean, math.inf, count)
-        variance = math.fsum((value - mean) ** 2 for value in logs) / (count - 1)
-        return cls(mean, max(math.sqrt(variance / count), 1e-9), count)
+        return cls(mean, max(float(np.std(logs, ddof=1)) / math.sqrt(count), 1e-9), count)
 
     def is_above(self, ratio: float, chance: float) -> bool:
         return self._is_clear(self.mean - math.log(ratio), chance)
@@ -52,26 +54,12 @@ class Estimate:
     def interval(self) -> tuple[float, float] | None:
         if self.pairs < MIN_PAIRS:
             return None
-        low, high = 0.0, 8.0
-        for _ in range(30):
-            middle = (low + high) / 2
-            low, high = (middle, high) if student_tail(middle, self.pairs - 1) > TAIL else (low, middle)
-        return math.exp(self.mean - high * self.error), math.exp(self.mean + high * self.error)
+        half_width = stdtrit(self.pairs - 1, 1 - TAIL) * self.error
+        return math.exp(self.mean - half_width), math.exp(self.mean + half_width)
 
     def _is_clear(self, margin: float, chance: float) -> bool:
-        return self.pairs >= MIN_PAIRS and student_tail(margin / self.error, self.pairs - 1) < chance
-
-
-def student_tail(t: float, freedom: int) -> float:
-    """P(T > t), by the finite series that whole degrees of freedom allow."""
-    angle = math.atan(t / math.sqrt(freedom))
-    odd = freedom % 2
-    term, total = math.cos(angle) if odd else 1.0, 0.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    inside = (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
-    return (1 - inside) / 2
+        """A one-sided t test at the level `chance`."""
+        return self.pairs >= MIN_PAIRS and bool(stdtr(self.pairs - 1, -margin / self.error) < chance)
 
 
 def pair_figures(base: Sequence[float], head: Sequence[float]) -> Figures:

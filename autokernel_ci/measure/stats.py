@@ -24,10 +24,9 @@ def speedup(before_us: Sequence[float], after_us: Sequence[float], confidence: f
         raise ValueError(f"an interval needs {MIN_PAIRS} pairs, not {n}")
     first, second = np.triu_indices(n)
     means = np.sort(logs[first] + logs[second]) / 2
-    spread = math.sqrt(n * (n + 1) * (2 * n + 1) / 24)
-    cut = max(
-        0, math.floor(len(means) / 2 - statistics.NormalDist().inv_cdf((1 + confidence) / 2) * spread - 0.5)
-    )
+    # SciPy has the signed-rank test, but not its interval. This normal approximation errs on the wide side.
+    signed_rank = statistics.NormalDist(len(means) / 2, math.sqrt(n * (n + 1) * (2 * n + 1) / 24))
+    cut = max(0, math.floor(signed_rank.inv_cdf((1 - confidence) / 2) - 0.5))
     ratio, before = math.exp(np.median(means)), statistics.median(before_us)
     return Speedup(
         ratio=ratio,

@@ -1,22 +1,28 @@
+import math
 import random
 import runpy
 from pathlib import Path
 
 import pytest
+from scipy.stats import ttest_1samp
 
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
-from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Evidence, Limit, student_tail
+from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Evidence, Limit
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gate_power.py"))
 rates = SIMULATION["rates"]
 
 
-@pytest.mark.parametrize(
-    ("t", "freedom", "tail"),
-    [(12.706, 1, 0.025), (2.920, 2, 0.05), (5.841, 3, 0.005), (2.228, 10, 0.025), (-2.040, 31, 0.975)],
-)
-def test_student_s_tail_matches_the_tables(t, freedom, tail):
-    assert student_tail(t, freedom) == pytest.approx(tail, abs=5e-5)
+@pytest.mark.parametrize("count", [4, 5, 32])
+def test_the_interval_and_the_decisions_are_those_of_a_t_test(count):
+    rng = random.Random(count)
+    logs = [rng.gauss(0.05, 0.05) for _ in range(count)]
+    estimate = Estimate.of([(1, math.exp(value)) for value in logs])
+    expected = ttest_1samp(logs, 0).confidence_interval(0.95)
+    assert estimate.interval() == pytest.approx([math.exp(end) for end in expected])
+    for decides, alternative in (estimate.is_above, "greater"), (estimate.is_below, "less"):
+        chance = ttest_1samp(logs, math.log(1.03), alternative=alternative).pvalue
+        assert decides(1.03, 1.001 * chance) and not decides(1.03, 0.999 * chance)
 
 
 def test_the_interval_covers_the_truth_as_often_as_it_says():

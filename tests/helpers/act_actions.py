@@ -38,7 +38,7 @@ def checkout():
 
 def hide_what_a_light_install_lacks():
     (folder := Path(ENV["RUNNER_TEMP"], "absent")).mkdir()
-    for name in ("anthropic", "optuna", "pynvml", "torch", "transformers", "triton", "tvm_ffi"):
+    for name in ("anthropic", "optuna", "pynvml", "scipy", "torch", "transformers", "triton", "tvm_ffi"):
         (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('a light install has no {name}')")
     append("GITHUB_ENV", f"PYTHONPATH={folder}:{ENV.get('PYTHONPATH', folder)}")
 

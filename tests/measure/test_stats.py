@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.stats import wilcoxon
 
 from autokernel_ci.measure import stats
 from autokernel_ci.search.loop import is_gain
@@ -20,6 +21,14 @@ def test_the_interval_covers_the_truth(noise, pairs):
         result = stats.speedup(before * 1.2, after)
         misses += not result.low <= 1.2 <= result.high
     assert misses <= 18  # 1% of 1000, and its own sampling error
+
+
+@pytest.mark.parametrize("pairs", [10, 11, 20, 40])
+def test_the_interval_holds_every_ratio_that_wilcoxon_s_exact_test_allows(pairs):
+    before, after = NOISES["skewed"](np.random.default_rng(pairs), pairs)
+    result, logs = stats.speedup(before, after), np.log(before / after)
+    for outside in np.log(result.low) - 1e-9, np.log(result.high) + 1e-9:
+        assert 0.1 < wilcoxon(logs - outside, method="exact").pvalue / (1 - stats.CONFIDENCE) <= 1
 
 
 def test_a_small_real_gain_is_kept_and_none_is_not():

@@ -339,7 +339,7 @@ assert torch.allclose(model(**inputs), expected)
 loaded = autokernel_ci.hits(model)
 autokernel_ci.apply(model, root=sys.argv[1])(**inputs)
 assert autokernel_ci.hits(model) == loaded
-heavy = {"pandas", "anthropic", "github", "pydantic", "optuna"} & set(sys.modules)
+heavy = {"pandas", "anthropic", "github", "pydantic", "optuna", "scipy"} & set(sys.modules)
 assert not heavy, heavy
 print(sorted(loaded.items()))
 """

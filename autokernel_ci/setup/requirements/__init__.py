@@ -9,7 +9,7 @@ from autokernel_ci.runtime.pyproject import parse_pyproject
 PACKAGE = "autokernel-ci"
 TORCH_INDEX = "https://download.pytorch.org/whl"
 # Only jobs that run a model or an agent import these.
-HEAVY = frozenset({"anthropic", "apache-tvm-ffi", "nvidia-ml-py", "optuna", "torch", "triton"})
+HEAVY = frozenset({"anthropic", "apache-tvm-ffi", "nvidia-ml-py", "optuna", "scipy", "torch", "triton"})
 
 
 def light() -> list[str]:
