@@ -14,8 +14,9 @@ from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.errors import NoWorker
 from autokernel_ci.sandbox.slots import Slots
-from autokernel_ci.sandbox.workers import KERNEL_MODULES, ForkServer, Host
+from autokernel_ci.sandbox.workers import ForkServer, Host
 
+KERNEL_MODULES = ["triton", "triton.language", "torch._dynamo", "tvm_ffi"]
 WORKER_HOST_BYTES = 4 << 30  # with its compiler
 DEVICE_MEMORY_SHARE = 0.8
 

@@ -28,7 +28,6 @@ from autokernel_ci.sandbox.redaction import redact
 
 START_SECONDS = 600  # for the user's own imports and model, before any candidate runs
 CONTROL_SECONDS = 30  # a driver may take a while to free a killed worker's memory
-KERNEL_MODULES = ["triton", "triton.language", "torch._dynamo", "tvm_ffi"]
 COMPILER_MODULES = ["torch._inductor.compile_fx", "torch._inductor.lowering"]  # seconds for each worker
 
 

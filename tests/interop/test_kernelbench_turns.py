@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import sys
 from types import SimpleNamespace
@@ -18,16 +19,18 @@ from autokernel_ci.interop.kernelbench.results import ProtocolResult, read_resul
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.site_judge import Verdict
 from autokernel_ci.project.config import Config, Project
-from autokernel_ci.project.records import Speedup
+from autokernel_ci.project.records import SCREENED, Speedup
+from autokernel_ci.sandbox.device_queue import DeviceQueue
+from autokernel_ci.sandbox.slots import Slots
 from autokernel_ci.search.budget import Budget, Tokens
-from autokernel_ci.search.loop import IDEA
+from autokernel_ci.search.loop import IDEA, Attempt
 
 TANH = task("x.tanh()")
 RIGHT = ProtocolResult(correctness="PASS", reason="")
 
 
 def kernel(speedup, own=True):
-    """Its text holds its verdict. With a speedup of 0 it is wrong."""
+    """Its text holds its verdict. With a speedup of 0 it is wrong. Below 0, only a screening passes it."""
     return Candidate({"kernel.py": f"SPEEDUP = {speedup}\n{'import triton; triton.jit' * own}\n".encode()})
 
 
@@ -35,7 +38,7 @@ class ScriptedJudge(contextlib.AbstractContextManager):
     share_of_ceiling = 0.1  # that the original reaches
 
     def __init__(self, problem, *_):
-        self.problem = problem
+        self.problem, self.slots = problem, Slots(DeviceQueue())
 
     def __exit__(self, *_):
         pass
@@ -46,18 +49,26 @@ class ScriptedJudge(contextlib.AbstractContextManager):
     def time_original(self, deadline):
         return self.problem.roofline.floor_us / self.share_of_ceiling
 
+    def screening_slot(self, priority):
+        return self.slots.take(0, priority)
+
+    def screen(self, candidate, deadline):
+        return Verdict("PASS", SCREENED, 0, speedup=self._speedup(abs(candidate.literals()["SPEEDUP"])))
+
     def judge(self, candidate, best, deadline):
-        if not (ratio := candidate.literals()["SPEEDUP"]):
+        if (ratio := candidate.literals()["SPEEDUP"]) <= 0:
             return Verdict("FAIL", "it is wrong", 0)
-        us = self.time_original(deadline)
-        speedup = Speedup(ratio=ratio, low=ratio, high=ratio, before_us=us, after_us=us / ratio, pairs=9)
-        return Verdict("PASS", "", 0, speedup=speedup, over_best=speedup)
+        return Verdict("PASS", "", 0, speedup=self._speedup(ratio), over_best=self._speedup(ratio))
+
+    def _speedup(self, ratio):
+        us = self.time_original(math.inf)
+        return Speedup(ratio=ratio, low=ratio, high=ratio, before_us=us, after_us=us / ratio, pairs=9)
 
 
 @pytest.fixture
 def take_turn(tmp_path, monkeypatch):
     """Runs an agent that tries each kernel, and calls or raises each other step."""
-    monkeypatch.setattr(solve, "Judge", ScriptedJudge)
+    monkeypatch.setattr(solve, "open_judge", ScriptedJudge)
     monkeypatch.setattr(runner, "evaluate", Mock(return_value=evaluate.Evaluation(RIGHT, RIGHT, True)))
 
     def take(*steps, problem=TANH):
@@ -74,6 +85,14 @@ def take_turn(tmp_path, monkeypatch):
 
 def test_the_fastest_right_kernel_comes_before_faster_plain_pytorch(take_turn):
     assert take_turn(kernel(0.5), kernel(3, own=False), kernel(0.7), kernel(0))[1] == "SPEEDUP = 0.7"
+
+
+@pytest.mark.parametrize("speedups", [(2, -3), (0.7, -0.9, 0.5)])
+def test_a_kernel_that_passes_only_its_screening_is_no_solution(take_turn, speedups):
+    def screen(loop):
+        loop.screen([Attempt(kernel(speedup), "variant", "") for speedup in speedups])
+
+    assert take_turn(screen)[1] == f"SPEEDUP = {speedups[0]}"
 
 
 def test_a_turn_with_no_right_kernel_says_why(take_turn):
@@ -137,7 +156,7 @@ def test_the_protocol_s_verdict_stands_when_our_judge_runs_out_of_memory(tmp_pat
     judge = MagicMock()
     (judge if when == "starting" else judge.return_value.judge).side_effect = torch.OutOfMemoryError
     protocol = Mock(judge=lambda *_: ProtocolVerdict(RIGHT, True))
-    for name, value in {"Judge": judge, "Server": Mock(), "Protocol": lambda *_: protocol}.items():
+    for name, value in {"Judge": judge, "WorkerPool": MagicMock(), "Protocol": lambda *_: protocol}.items():
         monkeypatch.setattr(evaluate, name, value)
     with evaluate.opened(TANH, tmp_path, ()) as problem:
         found = evaluate.evaluate(problem, "", CPU, against_compile=False)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,11 +16,11 @@ from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.interop.kernelbench.stand_in import SOLUTION_FILE, Solution
 from autokernel_ci.interop.kernelbench.tasks import Task
 from autokernel_ci.judge.candidate import write_folder
-from autokernel_ci.judge.site_judge import Verdict, open_judge
+from autokernel_ci.judge.site_judge import Judge, Verdict, worker_modules
 from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
-from autokernel_ci.sandbox.workers import KERNEL_MODULES, ForkServer
+from autokernel_ci.sandbox.pool import WorkerPool
 
 PATIENCE = 600.0  # seconds for one build or call: `load_inline` can take minutes
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Opened:
     outline: Outline
-    folder: Path  # holds the problem's module, and what is staged for workers. Unlocked, for a judge to lock
+    folder: Path  # holds the problem's module, and the working folder of each pool of workers
     visible: Sequence[Path]
 
 
@@ -53,25 +53,21 @@ def opened(task: Task, scratch: Path, visible: Sequence[Path]) -> Iterator[Opene
 def evaluate(
     problem: Opened, source: str, device: torch.device, against_compile: bool, patience: float = PATIENCE
 ) -> Evaluation:
-    """Both share one sandbox, so the solution is built once."""
+    """The protocol and our judge share one sandbox, so the solution is built once."""
     outline, name = problem.outline, problem.outline.module.__name__
     rows, judge, obstacle = outline.rows_that_fit(device), None, ""
     files = {SOLUTION_FILE: source.encode()}
     timed = device.type == "cuda" or Solution(files).backend != "triton"
-    with ExitStack() as stack:
+    preload = worker_modules(map(type, outline.model.modules()), compiles=False)
+    with WorkerPool(problem.folder, device, problem.visible, preload, patience) as pool:
         try:
-            site = as_site(outline, device, rows)
-            judge = stack.enter_context(open_judge(site, problem.folder, problem.visible, patience))
-            server = judge.pool.server
+            judge = Judge(as_site(outline, device, rows), pool)
         except (NotReplayable, torch.OutOfMemoryError) as error:
             obstacle = str(error) if isinstance(error, NotReplayable) else f"it is too large for {device}"
-            server = stack.enter_context(
-                closing(ForkServer(problem.folder, device, problem.visible, KERNEL_MODULES, patience))
-            )
         torch.cuda.empty_cache()
         log.info("  KernelBench's protocol")
         staged = write_folder(problem.folder / "solution", files) / SOLUTION_FILE
-        first = Protocol(server, name, device, rows).judge(staged, timed, against_compile)
+        first = Protocol(pool.server, name, device, rows).judge(staged, timed, against_compile)
         if first.finding.correctness != "PASS":
             return Evaluation(first.finding, first.finding, None)
         if judge is not None and rows and not first.takes_cut_batch:

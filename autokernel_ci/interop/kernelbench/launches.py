@@ -6,6 +6,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from autokernel_ci.project.accesses import native_libraries
+
 _LAUNCHERS = {
     ("triton.runtime.jit", "JITFunction.run"),
     ("triton.runtime.interpreter", "GridExecutor.__call__"),
@@ -37,9 +39,7 @@ def launches_own_kernel(call: Callable[[], object]) -> bool:
 
 def _built_libraries() -> set[str]:
     """The loaded libraries that lie in the sandbox's writable folder, less what `torch.compile` built."""
-    maps = Path("/proc/self/maps")
-    lines = maps.read_text().splitlines() if maps.exists() else []
-    paths = {Path(line[line.index("/") :]) for line in lines if line.endswith(".so") and "/" in line}
+    paths = [Path(library) for library in native_libraries() if library.endswith(".so")]
     scratch = Path.home().resolve().parent
     inside = [path.relative_to(scratch) for path in paths if path.is_relative_to(scratch)]
     return {path.stem for path in inside if {"inductor", "triton"}.isdisjoint(path.parts[:-1])}

@@ -2,13 +2,13 @@
 
 import logging
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from autokernel_ci.interop.kernelbench.models import SEED
+from autokernel_ci.interop.kernelbench.protocol_worker import ProtocolWorker
 from autokernel_ci.interop.kernelbench.results import ProtocolResult
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.correctness.outcome import Outcome
@@ -19,7 +19,6 @@ from autokernel_ci.sandbox.workers import ForkServer, Worker
 
 TRIALS = 5
 TOLERANCE = 1e-4
-_WORKER = "autokernel_ci.interop.kernelbench.protocol_worker:ProtocolWorker"
 log = logging.getLogger(__name__)
 
 
@@ -71,8 +70,8 @@ class Protocol:
         )
         return ProtocolVerdict(finding, own_kernel, takes_cut_batch)
 
-    def _worker(self) -> AbstractContextManager[Worker]:
-        return self._server.worker(_WORKER, *self._arguments, deadline=math.inf)
+    def _worker(self) -> Worker:
+        return self._server.worker(ProtocolWorker, *self._arguments)
 
     def _takes_cut_batch(self, worker: Worker, expected: Outcome) -> bool:
         try:

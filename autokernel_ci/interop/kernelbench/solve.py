@@ -27,7 +27,7 @@ from autokernel_ci.search.agents import Agent, make_agent
 from autokernel_ci.search.agents.briefing import PROGRAM, program_text
 from autokernel_ci.search.budget import NightSpent
 from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import Loop, Stop
+from autokernel_ci.search.loop import FINALISTS, Loop, Stop
 
 _WIDEST_HEAD = 256
 log = logging.getLogger(__name__)
@@ -61,14 +61,34 @@ class _Loop(Loop):
         """An original that is near the ceiling is no reason to stop before there is a kernel to score."""
         return super().is_at_ceiling() and (best := self.best()) is not None and best.backend != "pytorch"
 
+    def judge_best(self) -> None:
+        """A screening proves nothing, so the best goes to the judge even if the original is faster."""
+        self.judge_challengers()
+        for _ in range(FINALISTS):
+            if not (ranked := self._ranked()) or not (row := ranked[0][0]).is_screening:
+                return
+            self.experiment(ranked[0][1], row.tag, f"{row.description}, judged", owed=True)
+
     def best(self) -> Candidate | None:
-        """Plain PyTorch is not scored, so any kernel comes before it."""
-        ranks, kept = [], self.journal.best_row
-        for row in self.journal.rows[1:]:
-            if row.correctness == "PASS" and (candidate := self._stored(row.candidate)):
-                rank = candidate.backend != "pytorch", row == kept, row.speedup_vs_pytorch or 0.0
-                ranks.append((rank, candidate))
-        return max(ranks, key=lambda pair: pair[0])[1] if ranks else None
+        """One that was only screened counts if the time ran out before any was judged right."""
+        ranked = self._ranked()
+        ranked.sort(key=lambda pair: (pair[1].backend == "pytorch", pair[0].is_screening))
+        return ranked[0][1] if ranked else None
+
+    def _ranked(self) -> list[tuple[Experiment, Candidate]]:
+        """Those that are right by their latest row. Plain PyTorch is not scored, so kernels come first."""
+        latest = {row.candidate: row for row in self.journal.rows[1:] if not row.is_untimed}
+        right = [
+            (row, candidate)
+            for row in latest.values()
+            if row.correctness == "PASS" and (candidate := self._stored(row.candidate))
+        ]
+
+        def rank(pair: tuple[Experiment, Candidate]) -> tuple[bool, bool, float]:
+            row, candidate = pair
+            return candidate.backend != "pytorch", row == self.journal.best_row, row.speedup_vs_pytorch or 0.0
+
+        return sorted(right, key=rank, reverse=True)
 
     def _stored(self, digest: str) -> Candidate | None:
         files = {path.name: path.read_bytes() for path in (self.right / digest).glob("kernel.*")}
@@ -123,7 +143,7 @@ def solve(
         except Stop as raised:
             stop = raised.with_traceback(None)
         with suppress(Stop):
-            loop.judge_challengers()
+            loop.judge_best()
     log.info("  stopped: %s", stop)
     # The whole run's budget may have cut this turn short, and leaves nothing for the next.
     affords_nothing = stop.reason in ("tokens", "money") and not loop.cost.input_tokens
