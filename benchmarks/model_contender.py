@@ -20,7 +20,7 @@ from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
 from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
 from autokernel_ci.measure.step_timer import time_step
-from autokernel_ci.profiling.memory import resident_bytes, step_bytes
+from autokernel_ci.profiling.memory import peak_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
 from autokernel_ci.project.runs import compiles
@@ -77,7 +77,7 @@ class Contender:
         """The peak of memory, which for a graph is that of the step that it records, and the sites in use."""
         self._step()
         self._rest()
-        peak = resident_bytes(self._workload) + step_bytes(self._workload, self._run)
+        peak = peak_bytes(self._workload, self._run)
         self._rest()
         return peak, [site for site, hits in autokernel_ci.hits(self._workload.model).items() if hits]
 

@@ -37,13 +37,6 @@ class Redirect:
                 if name != _PLUGIN:
                     del sys.modules[name]
 
-    def third_party(self) -> list[str]:
-        """The imported modules that are installed software."""
-        files = {
-            name: getattr(module, "__dict__", {}).get("__file__") for name, module in [*sys.modules.items()]
-        }
-        return [name for name, file in files.items() if isinstance(file, str) and _is_installed(file)]
-
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -73,13 +66,13 @@ class Redirect:
 
     def _moved(self, location: str) -> Path | None:
         path = Path(os.path.realpath(location))
-        if _is_installed(str(path)):  # an environment may lie inside the tree
+        if is_installed(str(path)):  # an environment may lie inside the tree
             return None
         if path.is_relative_to(self._top) or not path.is_relative_to(self._user_top):
             return None
         return self._top / path.relative_to(self._user_top)
 
 
-def _is_installed(location: str) -> bool:
+def is_installed(location: str) -> bool:
     library = os.path.dirname(os.__file__)
     return location.startswith(library) or "/site-packages" in location or "/dist-packages" in location

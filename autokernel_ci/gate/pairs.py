@@ -116,20 +116,21 @@ class Pairs:
         try:
             yield self._waiting
         finally:
-            self.release()
+            self.close()
 
     @contextlib.contextmanager
     def runner(self, side: GateSide) -> Iterator[Runner]:
         with side.process() as process:
             yield self._build(process)
 
-    def release(self) -> None:
+    def close(self) -> None:
+        """Ends the processes that are built and waiting. Later pairs start new ones."""
         waiting, self._waiting = self._waiting, []
         together(Process.end, [runner.process for runner in waiting])
 
     def _take_turns_alone(self) -> None:
         log.info("%s: the two sides do not fit together, so one runs at a time", self._name)
-        self.release()
+        self.close()
         self.alone = True
 
     def _start(self, sides: Sequence[GateSide]) -> list[Runner]:
@@ -162,7 +163,7 @@ class Pairs:
     def _measure(self, runners: list[Runner]) -> list[Runner]:
         """Turns in the order ABBA, so that drift cancels."""
         if not self._on_gpu:  # the same cores, and so the same neighbours
-            chosen = random.sample(cores(), min(self.sides[0].threads, len(cores())))
+            chosen = self.sides[0].random_cores()
             for runner in runners:
                 runner.process.call("pin", chosen)
         if not self._step_seconds:

@@ -1,6 +1,5 @@
 """Closer looks that a measuring process takes: at its kernels, its sites and its tests."""
 
-import itertools
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,6 @@ import torch
 from autokernel_ci.measure.step_timer import Stopwatch
 from autokernel_ci.profiling.attribution import Stack, attribute_time
 from autokernel_ci.profiling.functions import called_functions
-from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.profiling.watch import Place, find_places, watching
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import synchronize
@@ -22,20 +20,6 @@ from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 from autokernel_ci.runtime.swap import attached
 
 _HEAD_START_CYCLES = 1 << 19  # the host gets ahead, so that the events hold no wait for a launch
-
-
-def peak_bytes(workload: Workload, step: Callable[[], Any]) -> int:
-    workload.reset()
-    resident = resident_bytes(workload)
-    if workload.device.type == "cuda":
-        return resident + step_bytes(workload, step)
-    # `step_bytes` uses torch.profiler, whose first use imports Inductor: seconds in each interpreter.
-    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
-    with profiler:
-        step()
-    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    changes = (event.nbytes() for event in events if event.name() == "[memory]")
-    return resident + max(itertools.accumulate(changes, initial=0))
 
 
 def kernel_times(workload: Workload, kernels: Sequence[Any]) -> dict[str, float]:

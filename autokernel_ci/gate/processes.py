@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import random
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -160,6 +161,10 @@ class GateSide:
         self._hash_seed += 1
         self._server = self._spare or _CheckoutServer(self.checkout, self.device, self._hash_seed)
         self._spare = None
+
+    def random_cores(self) -> list[int]:
+        """One for each of its threads."""
+        return random.sample(cores(), min(self.threads, len(cores())))
 
     def tidy(self, text: str) -> str:
         return text.replace(f"{self.checkout.top}/", "")

@@ -5,13 +5,13 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autokernel_ci.gate.processes import GateSide, together
-from autokernel_ci.gate.rule import Evidence, Pair
-from autokernel_ci.reporting.gate_report import GateComparison
+from autokernel_ci.gate.processes import Failed, GateSide, together
+from autokernel_ci.gate.rule import MIN_PAIRS, Evidence, Pair
+from autokernel_ci.reporting.gate_report import GateComparison, SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
 
 log = logging.getLogger(__name__)
@@ -33,33 +33,39 @@ def sample(
     sides: Sequence[GateSide],
     allowance: Allowance,
 ) -> None:
-    """`draw(n)` gives at least one pair and at most n."""
-    with contextlib.suppress(OutOfTime):
+    """`draw(n)` gives at least one pair and at most n. Raises OutOfTime only if no pair was drawn."""
+    try:
         while not evidence.is_done:
-            if (
-                time.monotonic() > allowance.until
-                and not evidence.owed
-                and len(evidence.pairs) >= allowance.pairs
-            ):
+            has_enough = not evidence.owed and len(evidence.pairs) >= allowance.pairs
+            if has_enough and time.monotonic() > allowance.until:
                 return
-            if evidence.add(draw(evidence.owed or 4)):
-                log.info(
-                    "%s: looks worse after %d pairs; confirming in new interpreters",
-                    name,
-                    len(evidence.pairs),
-                )
+            if evidence.add(draw(evidence.owed or MIN_PAIRS)):
+                count = len(evidence.pairs)
+                log.info("%s: looks worse after %d pairs; confirming in new interpreters", name, count)
                 for renewal in together(GateSide.renew, sides):
                     renewal.result()
+    except OutOfTime:
+        if not evidence.pairs:
+            raise
+
+
+@contextlib.contextmanager
+def failures_noted(subject: SubjectReport) -> Iterator[None]:
+    """A side's failure, or the end of the time, becomes the status of the workload or the suite."""
+    try:
+        yield
+    except Failed as error:
+        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
+    except OutOfTime:
+        subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
 
 
 def comparisons(evidence: Evidence, kinds: Mapping[str, Any]) -> list[GateComparison]:
     rows = []
     for name, limit in evidence.limits.items():
         if estimate := evidence.estimate(name):
-            base, ratio = (
-                statistics.median(base for base, _ in evidence.figures(name)),
-                math.exp(estimate.mean),
-            )
+            base = statistics.median(base for base, _ in evidence.figures(name))
+            ratio = math.exp(estimate.mean)
             row = GateComparison(
                 name=name,
                 kind=kinds[name],

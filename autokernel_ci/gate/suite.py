@@ -9,9 +9,8 @@ from autokernel_ci.gate.pairs import Positive
 from autokernel_ci.gate.processes import Failed, GateSide, cores
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit, Pair
-from autokernel_ci.gate.sampling import Allowance, comparisons, sample
+from autokernel_ci.gate.sampling import Allowance, comparisons, failures_noted, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
-from autokernel_ci.sandbox.errors import OutOfTime
 
 NAME = "pytest-benchmark suite"
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ def gate_suite(revisions: Revisions, sides: list[GateSide], allowance: Allowance
     if not after:
         return SubjectReport(name=NAME, status="removed")
     subject = SubjectReport(name=NAME)
-    try:
+    with failures_noted(subject):
         head = _run(sides[1], cores())
         if not head.times:
             raise Failed("head", f"pytest ran no benchmark in {' '.join(after)}")
@@ -37,10 +36,6 @@ def gate_suite(revisions: Revisions, sides: list[GateSide], allowance: Allowance
             subject.status, subject.reason = "changed", "the config's `benchmarks` has changed."
         else:
             _compare(subject, _run(sides[0], cores()), head, revisions, sides, allowance)
-    except Failed as error:
-        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
-    except OutOfTime:
-        subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
     return subject
 
 
@@ -62,8 +57,7 @@ def _compare(
 
     def draw(_: int) -> list[Pair]:
         order.reverse()
-        on_cpu = sides[0].device.type == "cpu"
-        chosen = random.sample(cores(), min(sides[0].threads, len(cores()))) if on_cpu else cores()
+        chosen = sides[0].random_cores() if sides[0].device.type == "cpu" else cores()
         times = {side.name: _run(side, chosen).times for side in order}
         return [
             {test: (times["base"][test], us) for test, us in times["head"].items() if test in times["base"]}
@@ -71,8 +65,6 @@ def _compare(
 
     log.info("%s: measuring %d tests", NAME, len(limits))
     sample(NAME, evidence, draw, sides, allowance)
-    if limits and not evidence.pairs:
-        raise OutOfTime
     subject.comparisons = comparisons(evidence, dict.fromkeys(limits, "benchmark"))
 
 

@@ -16,11 +16,13 @@ from typing import Any, ClassVar
 import torch
 
 from autokernel_ci.gate import probes
-from autokernel_ci.gate.imports import Redirect
+from autokernel_ci.gate.imports import Redirect, is_installed
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
 from autokernel_ci.measure.step_timer import time_step
+from autokernel_ci.profiling.memory import peak_bytes
+from autokernel_ci.project.accesses import files_by_module
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.runs import replays
@@ -63,7 +65,7 @@ class GateWorker:
         self._kernels = plan.kernels
         self._run = workload.recorded(step) if replays(workload.config.run) else step
         self.turn(0, 2)
-        peak = probes.peak_bytes(workload, step) - self._spacer_bytes
+        peak = peak_bytes(workload, step) - self._spacer_bytes
         tensors = named_tensors(workload.inputs)
         return {
             "inputs": [f"{dtype_name(tensor.dtype)}{_shape(tensor)}" for tensor in tensors.values()],
@@ -81,7 +83,8 @@ class GateWorker:
         }
 
     def modules(self) -> list[str]:
-        return self._redirect.third_party()
+        """The imported ones that are installed software."""
+        return [name for name, file in files_by_module().items() if is_installed(file)]
 
     def pin(self, cores: list[int]) -> None:
         for thread in os.listdir("/proc/self/task"):

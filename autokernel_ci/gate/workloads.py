@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import closing
 from dataclasses import replace
 
 from pydantic import TypeAdapter
@@ -12,7 +13,7 @@ from autokernel_ci.gate.pairs import Pairs
 from autokernel_ci.gate.processes import Failed, GateSide, together
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Evidence, Limit
-from autokernel_ci.gate.sampling import Allowance, comparisons, sample
+from autokernel_ci.gate.sampling import Allowance, comparisons, failures_noted, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
 
@@ -34,27 +35,17 @@ def gate_workload(
         subject.status = "new"
     elif keys := [key for key, value in before.model_dump().items() if after.model_dump()[key] != value]:
         subject.status, subject.reason = "changed", f"its config entry has changed ({', '.join(keys)})."
-    try:
+    with closing(pairs), failures_noted(subject):
         _build(subject, pairs)
         if any(built.ran for built in pairs.built.values()):
-            pairs.release()  # the checks need the device's memory
+            pairs.close()  # the checks need the device's memory
         began = time.monotonic()
         check_kernels(subject, sides, pairs.built, revisions.changed)
         if subject.status == "compared" and subject.stopped_bindings:
             excuse_unbinding(subject, sides[0])
         if subject.status == "compared":
-            _compare(
-                subject,
-                pairs,
-                revisions,
-                replace(allowance, until=allowance.until + time.monotonic() - began),
-            )
-    except Failed as error:
-        subject.status, subject.reason = "crashed" if error.side == "head" else "broken-base", str(error)
-    except OutOfTime:
-        subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
-    finally:
-        pairs.release()
+            allowance = replace(allowance, until=allowance.until + time.monotonic() - began)
+            _compare(subject, pairs, revisions, allowance)
     return subject
 
 
@@ -89,8 +80,6 @@ def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, allowan
     evidence = Evidence(limits, allowance.family)
     log.info("%s: measuring", subject.name)
     sample(subject.name, evidence, pairs.draw, pairs.sides, allowance)
-    if not evidence.pairs:
-        raise OutOfTime
     subject.comparisons = comparisons(
         evidence, dict.fromkeys(limits, "kernel") | {"time": "time", "memory": "memory"}
     )

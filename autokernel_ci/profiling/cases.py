@@ -9,7 +9,7 @@ import torch
 
 from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.guard import Form, TensorSlot, is_plain
-from autokernel_ci.runtime.layout import span
+from autokernel_ci.runtime.layout import contiguous_strides, span
 from autokernel_ci.runtime.tensors import leaves, map_leaves
 
 MAX_CASES = 8  # distinct cases kept for a site; calls of any further kind run the original
@@ -45,18 +45,14 @@ class TensorSpec:
         return replace(self, shape=tuple(shape), stride=tuple(stride))
 
     def __str__(self) -> str:
-        dense = self.stride == dense_stride(self.shape) or self.numel == 0
+        dense = self.stride == contiguous_strides(self.shape) or self.numel == 0
         return f"{dtype_name(self.dtype)}{list(self.shape)}" + (
             "" if dense else f" strides {list(self.stride)}"
         )
 
 
-def dense_stride(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
-
-
 def tensor(dtype: torch.dtype, *shape: int, **details: Any) -> TensorSpec:
-    return TensorSpec(shape, dtype, dense_stride(shape), **details)
+    return TensorSpec(shape, dtype, contiguous_strides(shape), **details)
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,10 @@ class Case:
     def dense(self) -> "Case":
         """With the same values, in contiguous tensors. A broadcast tensor stays as it is."""
         return self.with_tensors(
-            [replace(s, stride=dense_stride(s.shape), offset=0) if all(s.stride) else s for s in self.tensors]
+            [
+                replace(s, stride=contiguous_strides(s.shape), offset=0) if all(s.stride) else s
+                for s in self.tensors
+            ]
         )
 
     def small(self) -> "Case":

@@ -34,9 +34,18 @@ def step_bytes(workload: Workload, step: Callable[[], Any]) -> int:
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
-    signs = {"alloc": 1, "free_completed": -1}
-    changes = (signs.get(entry["action"], 0) * entry["size"] for entry in _cpu_trace(step))
+    # The first use of torch.profiler would import Inductor, which takes seconds in each interpreter.
+    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
+    with profiler:
+        step()
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
     return max(itertools.accumulate(changes, initial=0))
+
+
+def peak_bytes(workload: Workload, step: Callable[[], Any]) -> int:
+    workload.reset()
+    return resident_bytes(workload) + step_bytes(workload, step)
 
 
 def write_memory_snapshot(workload: Workload, path: Path) -> None:

@@ -43,9 +43,14 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
             _opened.add(os.path.abspath(os.fsdecode(args[0])))
 
 
+def files_by_module() -> dict[str, str]:
+    """Of the imported modules. It reads `__dict__`, since asking a lazy module for its file would load it."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in [*sys.modules.items()]}
+    return {name: os.path.abspath(file) for name, file in files.items() if isinstance(file, str)}
+
+
 def module_files() -> set[str]:
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return {os.path.abspath(file) for file in files if isinstance(file, str)}
+    return set(files_by_module().values())
 
 
 def native_libraries() -> set[str]:

@@ -60,13 +60,9 @@ class Repository:
             raise CannotRun("git is not installed, or not on the PATH")
         if not folder.is_dir():
             raise CannotRun(f"{folder} is not a folder")
-        try:
-            repository = cls(Path(cls(folder).git("rev-parse", "--show-toplevel")).resolve())
-        except GitError as error:
-            if "not a git repository" not in str(error):
-                raise
-            raise CannotRun(f"{folder} is not in a git repository; run `git init` and commit") from error
-        repository.head()
+        if (top := top_of(folder)) is None:
+            raise CannotRun(f"{folder} is not in a git repository; run `git init` and commit")
+        (repository := cls(top)).head()
         return repository
 
     def git(self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
@@ -249,6 +245,16 @@ class Repository:
             said = " ".join(done.stderr.decode(errors="replace").split())
             raise GitError(f"git failed: {said or f'exit status {done.returncode}'}")
         return done.stdout
+
+
+def top_of(folder: Path) -> Path | None:
+    """The top of its work tree as git sees it, or None if it is in no repository."""
+    try:
+        return Path(Repository(folder).git("rev-parse", "--show-toplevel")).resolve()
+    except GitError as error:
+        if "not a git repository" not in str(error):
+            raise
+        return None
 
 
 def work_tree_of(folder: Path) -> Path | None:

@@ -5,25 +5,22 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 
 @contextmanager
 def work_folder(parent: Path) -> Iterator[Path]:
     """A new folder, locked while in use. Those that nobody holds are a killed run's, and are cleared."""
-    with _locked(parent, fcntl.LOCK_EX):
-        for old in parent.glob("run-*"):
-            with suppress(OSError), _locked(old, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(old)
-        folder = Path(tempfile.mkdtemp(prefix="run-", dir=parent))
-        held = os.open(folder, os.O_RDONLY)
-        fcntl.flock(held, fcntl.LOCK_EX)
-    try:
+    with ExitStack() as cleanup:
+        with _locked(parent, fcntl.LOCK_EX):
+            for old in parent.glob("run-*"):
+                with suppress(OSError), _locked(old, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(old)
+            folder = Path(tempfile.mkdtemp(prefix="run-", dir=parent))
+            cleanup.enter_context(_locked(folder, fcntl.LOCK_EX))
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        os.close(held)
 
 
 @contextmanager

@@ -15,13 +15,13 @@ from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.invocation import Invocation, Tensors, allocate_like
 from autokernel_ci.runtime.layout import Order, memory_order, writable
 from autokernel_ci.runtime.swap import DECLINED
-from autokernel_ci.runtime.tensors import named_tensors
+from autokernel_ci.runtime.tensors import named_tensors, sample
 
 _MULTIPLE = 4  # of the change that rounding the inputs makes
 _WORST_ELEMENT = 8  # times the least allowance by norm
 _SUMS = 1e-5  # what another order of summing may change in fp32
 _TF32_EPS = 2**-10
-_SAMPLE_ELEMENTS = 1 << 22
+_SAMPLE_ELEMENTS = 1 << 23  # of a larger tensor, at least half as many are compared
 
 
 class KernelRaised(Exception):
@@ -111,7 +111,7 @@ def _outcome(call: Invocation, run: Callable[[Invocation], object]) -> _Outcome 
             return None
         outputs = named_tensors(result)
         buffers = {f"self.{path}": x for path, x in call.buffers().items()}
-        values = {name: _sample(x) for name, x in (outputs | arguments | buffers).items()}
+        values = {name: sample(x, _SAMPLE_ELEMENTS) for name, x in (outputs | arguments | buffers).items()}
         differentiable = [output for output in outputs.values() if output.requires_grad]
         if sources and differentiable:
             generator = torch.Generator(call.device).manual_seed(1)
@@ -119,8 +119,8 @@ def _outcome(call: Invocation, run: Callable[[Invocation], object]) -> _Outcome 
             cotangents = [cotangent.normal_(generator=generator) for cotangent in cotangents]
             gradients = torch.autograd.grad(differentiable, edges, cotangents, allow_unused=True)
             for (name, source), gradient in zip(sources.items(), gradients, strict=True):
-                values[f"the gradient of {name}"] = _sample(
-                    torch.zeros_like(source) if gradient is None else gradient
+                values[f"the gradient of {name}"] = sample(
+                    torch.zeros_like(source) if gradient is None else gradient, _SAMPLE_ELEMENTS
                 )
     return _Outcome(
         values,
@@ -135,14 +135,6 @@ def _outcome(call: Invocation, run: Callable[[Invocation], object]) -> _Outcome 
         all(x.permute(memory_order(x.stride())).is_contiguous() for x in outputs.values()),
         call.needs_gradient and any(x._version for x in arguments.values()),
     )
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """With a step that shares no factor with the sizes, so that every row and column has its share."""
-    step = -(-tensor.numel() // _SAMPLE_ELEMENTS) or 1
-    while math.gcd(step, tensor.numel() or 1) > 1:
-        step += 1
-    return tensor.detach().reshape(-1)[::step].clone()
 
 
 def _working_eps(call: Invocation) -> float:

@@ -22,6 +22,11 @@ def dense_strides(shape: Sequence[Any], order: Order) -> list[Any]:
     return strides
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """As torch gives them: an empty dimension counts as one."""
+    return tuple(dense_strides([max(size, 1) for size in shape], tuple(range(len(shape)))))
+
+
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from the first to the last, gaps included."""
     return math.prod(shape) and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))

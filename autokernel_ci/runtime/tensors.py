@@ -1,6 +1,8 @@
 """Walks the nested values that models take and return."""
 
 import inspect
+import math
+import random
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -56,6 +58,19 @@ def leaves(kind: type, value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(kind, found.append, value)
     return found
+
+
+def sample(tensor: torch.Tensor, limit: int, seed: int = 0) -> torch.Tensor:
+    """A flat copy. Past `limit`, both ends and every nth element, with n coprime to the shape."""
+    flat = tensor.detach().reshape(-1)
+    if flat.numel() <= limit:
+        return flat.clone()
+    step = 2 * math.ceil(flat.numel() / limit)
+    while math.gcd(step, flat.numel()) > 1:
+        step += 1
+    return torch.cat(
+        [flat[: limit // 8], flat[random.Random(seed).randrange(step) :: step], flat[-limit // 8 :]]
+    )
 
 
 def count_bytes(value: Any) -> int:

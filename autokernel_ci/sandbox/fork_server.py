@@ -1,7 +1,6 @@
 """The program in the sandbox. It imports torch once, then forks a clean worker for each request."""
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -19,9 +18,8 @@ import torch
 
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.sandbox import compiling, wire
+from autokernel_ci.sandbox.boot import PR_SET_CHILD_SUBREAPER, PR_SET_DUMPABLE, prctl
 from autokernel_ci.sandbox.errors import Misconduct
-
-_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
 def main(control: socket.socket) -> None:
@@ -34,8 +32,8 @@ def main(control: socket.socket) -> None:
     torch.set_num_threads(1)  # OpenMP threads do not survive a fork
     _preload(modules)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a segfault is reported at once, not after a dump
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    _prctl(_PR_SET_DUMPABLE, 0)  # a worker cannot reach into this process, and so into later workers
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    prctl(PR_SET_DUMPABLE, 0)  # a worker cannot reach into this process, and so into later workers
     workers: set[int] = set()
     wire.send_reply(control, "ready")
     while (message := socket.recv_fds(control, 1, 1))[0]:
@@ -66,16 +64,11 @@ def _preload(modules: Sequence[str]) -> None:
     gc.freeze()  # collections in a worker then neither walk nor copy the imported modules
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
 def _fork(control: socket.socket, descriptor: int) -> int:
     if (pid := os.fork()) == 0:
         control.close()
         os.setpgid(0, 0)  # its compilers are then paused with it
-        _prctl(_PR_SET_DUMPABLE, 1)
+        prctl(PR_SET_DUMPABLE, 1)
         _serve(socket.socket(fileno=descriptor))
     os.close(descriptor)
     return pid

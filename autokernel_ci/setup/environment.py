@@ -13,6 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from autokernel_ci.project.accesses import files_by_module
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.driver import Gpus, build_for, check_torch_of, find_gpus
 from autokernel_ci.setup.installed import Advice, JobSettings
@@ -94,9 +95,16 @@ def _differences(ranges: dict[str, SpecifierSet]) -> Iterator[str]:
 def _unlisted(folder: Path, wanted: Sequence[Requirement]) -> Iterator[str]:
     """Packages that the project's loaded modules import, and that nothing would install."""
     providers, coming = metadata.packages_distributions(), _with_dependencies(wanted)
-    for module in sorted(_imported_by_project(folder)):
+    own = {
+        module: path
+        for module, file in files_by_module().items()
+        if (path := Path(file)).suffix == ".py"
+        and path.is_relative_to(folder)
+        and "site-packages" not in path.parts
+    }
+    for module in sorted(_imported_names(own.values()) - own.keys()):
         names = {name_of(name) for name in providers.get(module, ())}
-        if names and not names & coming and not _is_in_project(sys.modules.get(module), folder):
+        if names and not names & coming:
             yield f"the project imports {module}, so add {min(names)} to its requirements"
 
 
@@ -114,19 +122,12 @@ def _with_dependencies(wanted: Sequence[Requirement]) -> set[str]:
     return {name for name, _ in seen}
 
 
-def _is_in_project(module: object, folder: Path) -> bool:
-    file = Path(str(getattr(module, "__dict__", {}).get("__file__")))  # a lazy module must not load
-    return file.suffix == ".py" and file.is_relative_to(folder) and "site-packages" not in file.parts
-
-
-def _imported_by_project(folder: Path) -> set[str]:
+def _imported_names(files: Iterable[Path]) -> set[str]:
     """Only at the top level of a file: an import inside `try` or a function may be optional."""
     names = []
-    for module in list(sys.modules.values()):
-        if _is_in_project(module, folder):
-            for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
-                if isinstance(node, ast.Import):
-                    names += [alias.name for alias in node.names]
-                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                    names.append(node.module)
+    for node in (node for file in files for node in ast.parse(file.read_bytes()).body):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
     return {name.partition(".")[0] for name in names}

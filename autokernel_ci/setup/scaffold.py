@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from autokernel_ci.project.config import project_if_configured
-from autokernel_ci.project.git import GitError, Repository
+from autokernel_ci.project.git import top_of
 from autokernel_ci.project.library import LIBRARY
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
@@ -31,13 +31,7 @@ class Change:
 
 def repository_top(folder: Path) -> Path:
     """`folder` itself, if it is in no repository yet. Unlike a night, this needs no commit."""
-    if shutil.which("git"):
-        try:
-            return Path(Repository(folder).git("rev-parse", "--show-toplevel")).resolve()
-        except GitError as error:
-            if "not a git repository" not in str(error):
-                raise
-    return folder
+    return (top_of(folder) if shutil.which("git") else None) or folder
 
 
 def plan_changes(top: Path, settings: WorkflowSettings) -> list[Change]:

@@ -1,13 +1,12 @@
 """What a call did, in a form that can cross from a worker to the judge."""
 
-import math
-import random
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from autokernel_ci.runtime.device import dtype_name
+from autokernel_ci.runtime.tensors import sample
 
 MAX_ELEMENTS = 1 << 25  # compared for one call; more are sampled
 TIMED_ELEMENTS = 1 << 16  # the same for a timed call, since any of them may be asked for
@@ -30,24 +29,11 @@ class Outcome:
         limit = max(elements // max(len(tensors), 1), 1 << 14)
         outcome = cls(types={"": container})
         for name, tensor in tensors.items():
-            outcome.values[name] = sample(tensor.detach(), limit, seed)
+            outcome.values[name] = sample(tensor, limit, seed)
             outcome.types[name] = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
             outcome.shapes[name] = list(tensor.shape)
             outcome.dense += [name] * tensor.is_contiguous()
         return outcome
-
-
-def sample(tensor: torch.Tensor, limit: int, seed: int) -> torch.Tensor:
-    """A flat copy. Past `limit`, both ends and every nth element, with n coprime to the shape."""
-    flat = tensor.reshape(-1)
-    if flat.numel() <= limit:
-        return flat.clone()
-    step = 2 * math.ceil(flat.numel() / limit)
-    while math.gcd(step, flat.numel()) > 1:
-        step += 1
-    return torch.cat(
-        [flat[: limit // 8], flat[random.Random(seed).randrange(step) :: step], flat[-limit // 8 :]]
-    )
 
 
 def is_discrete(tensor: torch.Tensor) -> bool:

@@ -13,8 +13,9 @@ from autokernel_ci.judge.correctness import magnitudes
 from autokernel_ci.judge.correctness.outcome import MAX_ELEMENTS, TIMED_ELEMENTS
 from autokernel_ci.judge.correctness.weight_changes import fixed_state, is_float, is_structure
 from autokernel_ci.judge.problem import Problem
-from autokernel_ci.profiling.cases import Case, TensorSpec, dense_stride
+from autokernel_ci.profiling.cases import Case, TensorSpec
 from autokernel_ci.profiling.inputs import Fill
+from autokernel_ci.runtime.layout import contiguous_strides
 
 STAGES = ("smoke", "sweep", "stability", "determinism", "edge cases")
 _EXTREMES: tuple[Fill, ...] = ("large", "tiny", "shifted", "negative", "outliers")
@@ -265,12 +266,12 @@ def _laid_out(case: Case, layout: str) -> Case:
 
 
 def _transposed(spec: TensorSpec) -> TensorSpec:
-    return replace(spec, stride=dense_stride(spec.shape[::-1])[::-1])
+    return replace(spec, stride=contiguous_strides(spec.shape[::-1])[::-1])
 
 
 def _sliced(spec: TensorSpec) -> TensorSpec:
     """As x[..., :m, :n] of a larger tensor; a vector is every second element."""
-    wider = dense_stride((*spec.shape[:-2], *(size + 3 for size in spec.shape[-2:])))
+    wider = contiguous_strides((*spec.shape[:-2], *(size + 3 for size in spec.shape[-2:])))
     return replace(spec, stride=wider if len(spec.shape) > 1 else (2,))
 
 

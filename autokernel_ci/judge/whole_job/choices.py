@@ -10,10 +10,11 @@ from typing import Any, TypedDict
 
 import torch
 
-from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete, sample
+from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.project.workload import Workload, seed_everything
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.modes import Observer
+from autokernel_ci.runtime.tensors import sample
 
 SAMPLED_ELEMENTS = 1 << 15  # of the floats behind one choice
 # These give values and their indices. The number is the position of the `dim` argument.
