@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from math import exp
 
-from autokernel_ci.gate.rule import Evidence, Limit, Pair, pair_figures
+from autokernel_ci.gate.rule import Limit, Pair, SequentialTest, pair_figures
 
 THRESHOLD = 0.03
 TURNS = 8  # of each side in a pair
@@ -56,12 +56,12 @@ def pair(rng: random.Random, noise: Noise, slowdown: float) -> tuple[float, floa
 
 def verdict(rng: random.Random, noise: Noise, slowdown: float, comparisons: int) -> tuple[str, int]:
     """With the pairs that it took. Only the first comparison has the slowdown."""
-    evidence = Evidence({str(index): Limit(THRESHOLD) for index in range(comparisons)})
+    evidence = SequentialTest({str(index): Limit(THRESHOLD) for index in range(comparisons)})
     while not evidence.is_done:
         drawn: Pair = {name: pair(rng, noise, slowdown * (name == "0")) for name in evidence.limits}
         evidence.add([drawn])
-    rulings = set(map(evidence.ruling, evidence.limits))
-    return next(v for v in ("regression", "inconclusive", "pass") if v in rulings), len(evidence.pairs)
+    decisions = set(map(evidence.decision, evidence.limits))
+    return next(v for v in ("regression", "inconclusive", "pass") if v in decisions), len(evidence.pairs)
 
 
 def rates(noise: str, slowdown: float, runs: int, comparisons: int = 1) -> Counter[str]:

@@ -40,7 +40,7 @@ def evaluate_solution(
             raise CannotRun(f"eval takes one problem, such as {task.level}/{task.number}, not a level")
 
         from autokernel_ci.cli.context import held_device
-        from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
+        from autokernel_ci.interop.kernelbench.evaluate import evaluate, load_task
         from autokernel_ci.judge.policy import check_may_run_new_code, isolation_notes
         from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.project.config import Config, project_if_configured
@@ -50,7 +50,7 @@ def evaluate_solution(
         with (
             held_device(device) as chosen,
             tempfile.TemporaryDirectory(prefix="autokernel-") as scratch,
-            opened(task, Path(scratch), project.visible() if project else ()) as ready,
+            load_task(task, Path(scratch), project.visible() if project else ()) as ready,
         ):
             card = CardWatch(chosen)
             found = evaluate(ready, code, chosen, against_compile=False, patience=timeout)

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Built(BaseModel):
-    """What a process says of its workload."""
+    """What a process reports once it has built and warmed up its workload."""
 
     inputs: list[str]
     peak_bytes: Positive
@@ -46,7 +46,7 @@ _BUILT = TypeAdapter(Built)
 
 
 @dataclass
-class Runner:
+class BuiltProcess:
     process: Process
     built: Built
     turns: list[float] = field(default_factory=list)
@@ -59,11 +59,11 @@ class Pairs:
         self.built: dict[str, Built] = {}
         self.alone = False  # the two sides do not fit together
         self._seconds: dict[str, float] = {}  # of each side's first build
-        self._waiting: list[Runner] = []
+        self._waiting: list[BuiltProcess] = []
         self._at_once, self._step_seconds, self._drawn = 1, 0.0, random.randrange(2)
         self._on_gpu = self._device.type == "cuda"
 
-    def scout(self) -> None:
+    def build_both(self) -> None:
         """Builds each side once, which fills its compile caches. Raises HEAD's failure first."""
         room = torch.cuda.mem_get_info(self._device)[0] if self._on_gpu else math.inf
         began = time.monotonic()
@@ -110,7 +110,7 @@ class Pairs:
         return [_figures(measured["base"], measured["head"])]
 
     @contextlib.contextmanager
-    def runners(self, pairs: int) -> Iterator[list[Runner]]:
+    def runners(self, pairs: int) -> Iterator[list[BuiltProcess]]:
         """Base, head, base, head... All are built before any is timed."""
         self._waiting = self._waiting or self._start([*self.sides] * pairs)
         try:
@@ -119,7 +119,7 @@ class Pairs:
             self.close()
 
     @contextlib.contextmanager
-    def runner(self, side: GateSide) -> Iterator[Runner]:
+    def runner(self, side: GateSide) -> Iterator[BuiltProcess]:
         with side.process() as process:
             yield self._build(process)
 
@@ -133,10 +133,10 @@ class Pairs:
         self.close()
         self.alone = True
 
-    def _start(self, sides: Sequence[GateSide]) -> list[Runner]:
+    def _start(self, sides: Sequence[GateSide]) -> list[BuiltProcess]:
         processes: list[Process] = []
 
-        def start(side: GateSide) -> Runner:
+        def start(side: GateSide) -> BuiltProcess:
             processes.append(process := side.process())
             return self._build(process)
 
@@ -150,17 +150,17 @@ class Pairs:
             raise first
         return [future.result() for future in futures]
 
-    def _build(self, process: Process) -> Runner:
+    def _build(self, process: Process) -> BuiltProcess:
         began, side = time.monotonic(), process.side.name
         built = process.read(_BUILT, "build", self._name)
         self.built.setdefault(side, built)
         self._seconds.setdefault(side, time.monotonic() - began)
-        return Runner(process, built)
+        return BuiltProcess(process, built)
 
-    def _alternate(self, runners: list[Runner]) -> Pair:
+    def _alternate(self, runners: list[BuiltProcess]) -> Pair:
         return _figures(*self._measure(runners))
 
-    def _measure(self, runners: list[Runner]) -> list[Runner]:
+    def _measure(self, runners: list[BuiltProcess]) -> list[BuiltProcess]:
         """Turns in the order ABBA, so that drift cancels."""
         if not self._on_gpu:  # the same cores, and so the same neighbours
             chosen = self.sides[0].random_cores()
@@ -185,7 +185,7 @@ class Pairs:
         return runners
 
 
-def _figures(base: Runner, head: Runner) -> Pair:
+def _figures(base: BuiltProcess, head: BuiltProcess) -> Pair:
     turns = min(len(base.turns), len(head.turns))
     pair = {
         "time": pair_figures(base.turns[:turns], head.turns[:turns]),

@@ -1,4 +1,4 @@
-"""Closer looks that a measuring process takes: at its kernels, its sites and its tests."""
+"""What a measuring process finds out beside the step's time: its kernels, its sites and its tests."""
 
 import tempfile
 from collections import Counter, defaultdict

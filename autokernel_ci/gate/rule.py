@@ -18,7 +18,7 @@ TAIL = 0.025  # on each side of the interval
 
 Figures = tuple[float, float]  # base, head
 Pair = Mapping[str, Figures]
-Ruling = Literal["pass", "regression", "inconclusive"]
+Decision = Literal["pass", "regression", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Limit:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of head over base, from the spread between pairs."""
+    """The ratio of head to base, with a standard error from the spread between pairs."""
 
     mean: float  # of the ratios' logarithms
-    error: float
+    error: float  # the standard error of that mean
     pairs: int
 
     @classmethod
@@ -68,13 +68,13 @@ def pair_figures(base: Sequence[float], head: Sequence[float]) -> Figures:
     return statistics.median(base), statistics.median(base) * ratio
 
 
-class Evidence:
-    """Takes pairs until each comparison is decided. `family` counts such groups in the whole run."""
+class SequentialTest:
+    """Takes pairs until each comparison is decided. The whole run has `groups` such tests."""
 
-    def __init__(self, limits: Mapping[str, Limit], family: int = 1) -> None:
+    def __init__(self, limits: Mapping[str, Limit], groups: int = 1) -> None:
         self.limits = limits
         self.pairs: list[Pair] = []
-        self._chance = SUSPICION / LOOKS / (family * max(len(limits), 1))
+        self._chance = SUSPICION / LOOKS / (groups * max(len(limits), 1))
         self._suspected: dict[str, int] = {}  # from which pair on its evidence is fresh
         self._confirmed: set[str] = set()
 
@@ -94,15 +94,15 @@ class Evidence:
     @property
     def is_done(self) -> bool:
         waited_for = [n for n, limit in self.limits.items() if not limit.follows or n in self._suspected]
-        return len(self.pairs) >= MAX_PAIRS or all(self.ruling(n) != "inconclusive" for n in waited_for)
+        return len(self.pairs) >= MAX_PAIRS or all(self.decision(n) != "inconclusive" for n in waited_for)
 
     @property
     def owed(self) -> int:
         """The pairs still needed before every open comparison has had its first look."""
-        starts = [start for name, start in self._suspected.items() if self.ruling(name) == "inconclusive"]
+        starts = [start for name, start in self._suspected.items() if self.decision(name) == "inconclusive"]
         return max(0, max(starts, default=0) + MIN_PAIRS - len(self.pairs))
 
-    def ruling(self, name: str) -> Ruling:
+    def decision(self, name: str) -> Decision:
         if name in self._confirmed:
             return "regression"
         estimate = self.estimate(name, self._suspected.get(name, 0))

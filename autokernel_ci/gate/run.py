@@ -13,7 +13,7 @@ from autokernel_ci.gate.kernels import unchecked_kernels
 from autokernel_ci.gate.processes import open_sides
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import MIN_PAIRS
-from autokernel_ci.gate.sampling import Allowance
+from autokernel_ci.gate.sampling import SamplingBudget
 from autokernel_ci.gate.suite import gate_suite
 from autokernel_ci.gate.workloads import gate_workload
 from autokernel_ci.judge.policy import check_may_gate, isolation_notes
@@ -24,7 +24,7 @@ from autokernel_ci.runtime.device import device_name
 from autokernel_ci.runtime.errors import CannotRun
 
 # With no deadline: what a workload that is still undecided gets, in seconds and in pairs.
-DEFAULT_ALLOWANCE = {"cuda": (90, 2 * MIN_PAIRS), "cpu": (35, MIN_PAIRS)}
+DEFAULT_BUDGET = {"cuda": (90, 2 * MIN_PAIRS), "cpu": (35, MIN_PAIRS)}
 SAMPLING_SHARE = 0.7  # of a workload's part of a deadline; the rest is for confirmation, causes and kernels
 
 
@@ -53,15 +53,15 @@ def measure(
         uncached = fetch_models(checkouts[0].project, checkouts[1].project, deadline)
         with open_sides(checkouts, device, deadline) as sides:
             for index, name in enumerate(names):
-                seconds, pairs = DEFAULT_ALLOWANCE[device.type]
+                seconds, pairs = DEFAULT_BUDGET[device.type]
                 if math.isfinite(deadline):
                     seconds = int(SAMPLING_SHARE * (deadline - time.monotonic()) / (len(names) - index))
                     pairs = MIN_PAIRS
-                allowance = Allowance(time.monotonic() + seconds, pairs, len(names))
+                budget = SamplingBudget(time.monotonic() + seconds, pairs, len(names))
                 if name is None:
-                    report.workloads.append(gate_suite(revisions, sides, allowance))
+                    report.workloads.append(gate_suite(revisions, sides, budget))
                 else:
-                    report.workloads.append(subject := gate_workload(name, revisions, sides, allowance))
+                    report.workloads.append(subject := gate_workload(name, revisions, sides, budget))
                     if subject.status == "crashed" and name in uncached:
                         subject.reason = uncached[name]
                 card.sample()

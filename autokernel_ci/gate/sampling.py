@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autokernel_ci.gate.processes import Failed, GateSide, together
-from autokernel_ci.gate.rule import MIN_PAIRS, Evidence, Pair
+from autokernel_ci.gate.rule import MIN_PAIRS, Pair, SequentialTest
 from autokernel_ci.reporting.gate_report import GateComparison, SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
 
@@ -18,26 +18,26 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """Sampling ends at `until`, once it has `pairs` and a suspicion has had its second look."""
+class SamplingBudget:
+    """Sampling ends at `until`, but not before it has `pairs`, and enough pairs to confirm a suspicion."""
 
     until: float
     pairs: int
-    family: int  # the workloads and suites in the run
+    groups: int  # the workloads and suites in the run, which share the chance of a false suspicion
 
 
 def sample(
     name: str,
-    evidence: Evidence,
+    evidence: SequentialTest,
     draw: Callable[[int], list[Pair]],
     sides: Sequence[GateSide],
-    allowance: Allowance,
+    budget: SamplingBudget,
 ) -> None:
     """`draw(n)` gives at least one pair and at most n. Raises OutOfTime only if no pair was drawn."""
     try:
         while not evidence.is_done:
-            has_enough = not evidence.owed and len(evidence.pairs) >= allowance.pairs
-            if has_enough and time.monotonic() > allowance.until:
+            has_enough = not evidence.owed and len(evidence.pairs) >= budget.pairs
+            if has_enough and time.monotonic() > budget.until:
                 return
             if evidence.add(draw(evidence.owed or MIN_PAIRS)):
                 count = len(evidence.pairs)
@@ -60,7 +60,7 @@ def failures_noted(subject: SubjectReport) -> Iterator[None]:
         subject.status, subject.reason = "unmeasured", "the time ran out. Give it more --minutes."
 
 
-def comparisons(evidence: Evidence, kinds: Mapping[str, Any]) -> list[GateComparison]:
+def comparisons(evidence: SequentialTest, kinds: Mapping[str, Any]) -> list[GateComparison]:
     rows = []
     for name, limit in evidence.limits.items():
         if estimate := evidence.estimate(name):
@@ -69,7 +69,7 @@ def comparisons(evidence: Evidence, kinds: Mapping[str, Any]) -> list[GateCompar
             row = GateComparison(
                 name=name,
                 kind=kinds[name],
-                verdict=evidence.ruling(name),
+                verdict=evidence.decision(name),
                 decides=limit.follows is None,
                 base=base,
                 head=base * ratio,

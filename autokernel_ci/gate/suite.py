@@ -8,8 +8,8 @@ from pydantic import BaseModel, TypeAdapter
 from autokernel_ci.gate.pairs import Positive
 from autokernel_ci.gate.processes import Failed, GateSide, cores
 from autokernel_ci.gate.revisions import Revisions
-from autokernel_ci.gate.rule import Evidence, Limit, Pair
-from autokernel_ci.gate.sampling import Allowance, comparisons, failures_noted, sample
+from autokernel_ci.gate.rule import Limit, Pair, SequentialTest
+from autokernel_ci.gate.sampling import SamplingBudget, comparisons, failures_noted, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
 
 NAME = "pytest-benchmark suite"
@@ -21,7 +21,7 @@ class _Run(BaseModel):
     files: dict[str, str]
 
 
-def gate_suite(revisions: Revisions, sides: list[GateSide], allowance: Allowance) -> SubjectReport:
+def gate_suite(revisions: Revisions, sides: list[GateSide], budget: SamplingBudget) -> SubjectReport:
     before, after = (side.checkout.project.config.gate.benchmarks for side in sides)
     if not after:
         return SubjectReport(name=NAME, status="removed")
@@ -35,7 +35,7 @@ def gate_suite(revisions: Revisions, sides: list[GateSide], allowance: Allowance
         elif before != after:
             subject.status, subject.reason = "changed", "the config's `benchmarks` has changed."
         else:
-            _compare(subject, _run(sides[0], cores()), head, revisions, sides, allowance)
+            _compare(subject, _run(sides[0], cores()), head, revisions, sides, budget)
     return subject
 
 
@@ -45,7 +45,7 @@ def _compare(
     head: _Run,
     revisions: Revisions,
     sides: list[GateSide],
-    allowance: Allowance,
+    budget: SamplingBudget,
 ) -> None:
     subject.notes += [f"{test} is new." for test in head.times if test not in base.times]
     subject.doubts += [f"{test} no longer runs." for test in base.times if test not in head.times]
@@ -53,7 +53,7 @@ def _compare(
     changed = {str(sides[1].checkout.top / path) for path in revisions.changed}
     for file in sorted(changed & {head.files.get(test, "") for test in limits}):
         subject.doubts.append(f"{sides[1].tidy(file)} has changed, and smaller inputs can hide a slowdown.")
-    evidence, order = Evidence(limits, allowance.family), random.sample(sides, 2)
+    evidence, order = SequentialTest(limits, budget.groups), random.sample(sides, 2)
 
     def draw(_: int) -> list[Pair]:
         order.reverse()
@@ -64,7 +64,7 @@ def _compare(
         ]
 
     log.info("%s: measuring %d tests", NAME, len(limits))
-    sample(NAME, evidence, draw, sides, allowance)
+    sample(NAME, evidence, draw, sides, budget)
     subject.comparisons = comparisons(evidence, dict.fromkeys(limits, "benchmark"))
 
 

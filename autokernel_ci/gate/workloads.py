@@ -12,8 +12,8 @@ from autokernel_ci.gate.kernels import changed_kernels, check_kernels, excuse_un
 from autokernel_ci.gate.pairs import Pairs
 from autokernel_ci.gate.processes import Failed, GateSide, together
 from autokernel_ci.gate.revisions import Revisions
-from autokernel_ci.gate.rule import Evidence, Limit
-from autokernel_ci.gate.sampling import Allowance, comparisons, failures_noted, sample
+from autokernel_ci.gate.rule import Limit, SequentialTest
+from autokernel_ci.gate.sampling import SamplingBudget, comparisons, failures_noted, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def gate_workload(
-    name: str, revisions: Revisions, sides: list[GateSide], allowance: Allowance
+    name: str, revisions: Revisions, sides: list[GateSide], budget: SamplingBudget
 ) -> SubjectReport:
     subject, pairs = SubjectReport(name=name), Pairs(sides, name)
     before, after = (side.checkout.project.config.workloads.get(name) for side in sides)
@@ -44,8 +44,8 @@ def gate_workload(
         if subject.status == "compared" and subject.stopped_bindings:
             excuse_unbinding(subject, sides[0])
         if subject.status == "compared":
-            allowance = replace(allowance, until=allowance.until + time.monotonic() - began)
-            _compare(subject, pairs, revisions, allowance)
+            budget = replace(budget, until=budget.until + time.monotonic() - began)
+            _compare(subject, pairs, revisions, budget)
     return subject
 
 
@@ -54,7 +54,7 @@ def _build(subject: SubjectReport, pairs: Pairs) -> None:
     log.info("%s: building", subject.name)
     if subject.status == "compared":
         try:
-            pairs.scout()
+            pairs.build_both()
         except Failed as error:
             if error.side == "head":
                 raise
@@ -68,7 +68,7 @@ def _build(subject: SubjectReport, pairs: Pairs) -> None:
         subject.status, subject.reason = "changed", f"its inputs were {before} and are now {after}."
 
 
-def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, allowance: Allowance) -> None:
+def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, budget: SamplingBudget) -> None:
     base, head = pairs.built["base"], pairs.built["head"]
     config = revisions.base_config
     threshold = config.threshold_of(subject.name)
@@ -77,9 +77,9 @@ def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, allowan
     limits = {"time": Limit(threshold), "memory": Limit(memory)}
     for site in sorted(base.ran.keys() & head.ran.keys()):
         limits.setdefault(site, Limit(threshold, None if site in edited else "time"))
-    evidence = Evidence(limits, allowance.family)
+    evidence = SequentialTest(limits, budget.groups)
     log.info("%s: measuring", subject.name)
-    sample(subject.name, evidence, pairs.draw, pairs.sides, allowance)
+    sample(subject.name, evidence, pairs.draw, pairs.sides, budget)
     subject.comparisons = comparisons(
         evidence, dict.fromkeys(limits, "kernel") | {"time": "time", "memory": "memory"}
     )
@@ -91,11 +91,11 @@ def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, allowan
             subject.causes = slower_sites(subject.name, *_profiles(pairs), step.head - step.base)
         except (Failed, OutOfTime) as error:
             subject.notes.append(f"no site could be named: {str(error) or 'the time ran out.'}")
-    _clear_bystanders(subject)
+    _excuse_unchanged_kernels(subject)
 
 
-def _clear_bystanders(subject: SubjectReport) -> None:
-    """Neighbours slow an unchanged kernel through the caches, so only a slower step's profile blames it."""
+def _excuse_unchanged_kernels(subject: SubjectReport) -> None:
+    """Other code can slow an unchanged kernel through the caches, so it needs the profile's blame too."""
     blamed = {cause.site for cause in subject.causes}
     for row in subject.comparisons:
         if not row.decides and row.verdict == "regression" and row.name not in blamed:

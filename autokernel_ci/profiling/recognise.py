@@ -78,13 +78,13 @@ def recognise(
     original: Callable[..., Any], case: Case, device: torch.device, may_cast: bool = True
 ) -> tuple[Family, Adapter] | None:
     """The family whose reference gives the site's outputs, on fresh inputs with randomised weights."""
-    witness = _Witness.of(original, case, device)
-    for family in families().values() if witness else ():
-        assert witness is not None
+    outputs = _SiteOutputs.of(original, case, device)
+    for family in families().values() if outputs else ():
+        assert outputs is not None
         # Autocast may leave a site's last op in fp32, so a cast is only a guess.
         for dtype in dict.fromkeys([case.autocast if family.autocasts and may_cast else None, None]):
-            for adapter in family.adapters(witness.probe()):
-                if witness.confirms(family, adapter := adapter.cast_to(dtype)):
+            for adapter in family.adapters(outputs.probe()):
+                if outputs.confirms(family, adapter := adapter.cast_to(dtype)):
                     return family, adapter
     return None
 
@@ -92,8 +92,8 @@ def recognise(
 def fits(
     original: Callable[..., Any], case: Case, family: Family, adapter: Adapter, device: torch.device
 ) -> bool:
-    witness = _Witness.of(original, case, device)
-    return witness is not None and witness.confirms(family, adapter)
+    outputs = _SiteOutputs.of(original, case, device)
+    return outputs is not None and outputs.confirms(family, adapter)
 
 
 def through(adapter: Adapter, kernel_fn: Callable[..., Any], module: Any) -> Callable[..., Any]:
@@ -102,7 +102,7 @@ def through(adapter: Adapter, kernel_fn: Callable[..., Any], module: Any) -> Cal
     return lambda *args, **kwargs: adapted(module, args, kwargs)
 
 
-class _Witness:
+class _SiteOutputs:
     """What the site returned: as it is, for the dtypes, and as an fp32 copy with random weights."""
 
     def __init__(self, original: Callable[..., Any], case: Case, device: torch.device) -> None:
@@ -127,7 +127,7 @@ class _Witness:
         )
 
     @classmethod
-    def of(cls, original: Callable[..., Any], case: Case, device: torch.device) -> "_Witness | None":
+    def of(cls, original: Callable[..., Any], case: Case, device: torch.device) -> "_SiteOutputs | None":
         try:
             return cls(original, case, device)
         except Exception:  # a site that cannot be copied, or run in fp32, has no family

@@ -15,7 +15,11 @@ from autokernel_ci.runtime.rebind import locate, rebind
 
 @dataclass(eq=False)
 class Place:
-    """Modules of one class and build at one pattern of paths, or one function called by one class."""
+    """A point of the model at which calls are hooked. Places that get the same calls make one site.
+
+    It is either the modules of one class and settings at one pattern of paths, such as `layers.*.norm`, or
+    one function as one class of module calls it.
+    """
 
     original: Callable[..., Any]  # the first such module, or the function
     owner: type[nn.Module]

@@ -95,12 +95,11 @@ def _differences(ranges: dict[str, SpecifierSet]) -> Iterator[str]:
 def _unlisted(folder: Path, wanted: Sequence[Requirement]) -> Iterator[str]:
     """Packages that the project's loaded modules import, and that nothing would install."""
     providers, coming = metadata.packages_distributions(), _with_dependencies(wanted)
+    files = {module: Path(file) for module, file in files_by_module().items() if file.endswith(".py")}
     own = {
         module: path
-        for module, file in files_by_module().items()
-        if (path := Path(file)).suffix == ".py"
-        and path.is_relative_to(folder)
-        and "site-packages" not in path.parts
+        for module, path in files.items()
+        if path.is_relative_to(folder) and "site-packages" not in path.parts
     }
     for module in sorted(_imported_names(own.values()) - own.keys()):
         names = {name_of(name) for name in providers.get(module, ())}

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import ttest_1samp
 
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
-from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Evidence, Limit
+from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Limit, SequentialTest
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gate_power.py"))
 rates = SIMULATION["rates"]
@@ -50,33 +50,33 @@ def pairs(*ratios, **others):
 
 
 def test_a_regression_needs_fresh_pairs_that_agree():
-    for later, ruling in (1.2, "regression"), (1.0, "pass"):
-        evidence = Evidence({"time": Limit(0.03)})
+    for later, decision in (1.2, "regression"), (1.0, "pass"):
+        evidence = SequentialTest({"time": Limit(0.03)})
         assert evidence.add(pairs(1.2, 1.21, 1.19, 1.2))
-        assert (evidence.ruling("time"), evidence.owed, evidence.is_done) == ("inconclusive", 4, False)
+        assert (evidence.decision("time"), evidence.owed, evidence.is_done) == ("inconclusive", 4, False)
         assert not evidence.add(pairs(later, later + 0.01, later - 0.01, later))
-        assert evidence.is_done and evidence.ruling("time") == ruling
+        assert evidence.is_done and evidence.decision("time") == decision
 
 
 def test_a_sure_but_small_slowdown_passes():
-    evidence = Evidence({"time": Limit(0.03)})
+    evidence = SequentialTest({"time": Limit(0.03)})
     assert not evidence.add(pairs(1.02, 1.021, 1.019, 1.02))
-    assert evidence.ruling("time") == "pass"
+    assert evidence.decision("time") == "pass"
 
 
 def test_a_large_but_unsure_slowdown_is_inconclusive():
-    evidence = Evidence({"time": Limit(0.03)})
+    evidence = SequentialTest({"time": Limit(0.03)})
     while not evidence.is_done:
         evidence.add(pairs(1.6, 0.7))
-    assert (evidence.ruling("time"), len(evidence.pairs)) == ("inconclusive", MAX_PAIRS)
+    assert (evidence.decision("time"), len(evidence.pairs)) == ("inconclusive", MAX_PAIRS)
 
 
-@pytest.mark.parametrize(("step", "ruling"), [(0.9, "inconclusive"), (1.02, "regression")])
-def test_an_unchanged_kernel_counts_only_if_the_step_is_slower_too(step, ruling):
-    evidence = Evidence({"time": Limit(0.03), "kernel": Limit(0.03, follows="time")})
+@pytest.mark.parametrize(("step", "decision"), [(0.9, "inconclusive"), (1.02, "regression")])
+def test_an_unchanged_kernel_counts_only_if_the_step_is_slower_too(step, decision):
+    evidence = SequentialTest({"time": Limit(0.03), "kernel": Limit(0.03, follows="time")})
     while not evidence.is_done:
         evidence.add(pairs(step, kernel=1.1))
-    assert (evidence.ruling("time"), evidence.ruling("kernel")) == ("pass", ruling)
+    assert (evidence.decision("time"), evidence.decision("kernel")) == ("pass", decision)
 
 
 def profiles(calls, device, host=None):

@@ -14,7 +14,7 @@ from autokernel_ci.gate import pairs
 from autokernel_ci.gate.processes import Failed
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
-from autokernel_ci.gate.workloads import _clear_bystanders
+from autokernel_ci.gate.workloads import _excuse_unchanged_kernels
 from autokernel_ci.project.workload import import_factory
 from autokernel_ci.reporting.gate_report import Cause, GateComparison, GateReport, SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
@@ -325,7 +325,7 @@ def test_an_unchanged_kernel_is_blamed_only_if_the_profile_names_it():
         for name in ("w.Edited", "w.Named", "w.Bystander")
     ]
     subject = SubjectReport(name="w", comparisons=rows, causes=[Cause(site="w.Named", paths=[], added_us=1)])
-    _clear_bystanders(subject)
+    _excuse_unchanged_kernels(subject)
     assert [row.verdict for row in subject.comparisons] == ["regression", "regression", "inconclusive"]
 
 
@@ -337,7 +337,7 @@ def test_a_base_that_runs_out_of_time_does_not_hide_a_crash_at_head():
         return SimpleNamespace(process=process, device=torch.device("cpu"))
 
     with pytest.raises(Failed, match="crashed"):
-        pairs.Pairs([side(OutOfTime()), side(Failed("head", "crashed"))], "w").scout()
+        pairs.Pairs([side(OutOfTime()), side(Failed("head", "crashed"))], "w").build_both()
 
 
 SUITE = """

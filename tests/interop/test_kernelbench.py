@@ -11,16 +11,16 @@ import torch
 from forked_command import run_forked
 from torch import nn
 
-from autokernel_ci.interop.kernelbench import matching, outline, runner
-from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
+from autokernel_ci.interop.kernelbench import matching, meta_problem, runner
+from autokernel_ci.interop.kernelbench.evaluate import evaluate, load_task
 from autokernel_ci.interop.kernelbench.matching import match_family
 from autokernel_ci.interop.kernelbench.model_new import model_new
 from autokernel_ci.interop.kernelbench.models import build, draw_inputs
 from autokernel_ci.interop.kernelbench.results import read_results, solution_path
 from autokernel_ci.interop.kernelbench.scores import scores
 from autokernel_ci.interop.kernelbench.site import as_site
+from autokernel_ci.interop.kernelbench.solution_kernel import counterparts
 from autokernel_ci.interop.kernelbench.solve import briefed_agent
-from autokernel_ci.interop.kernelbench.stand_in import counterparts
 from autokernel_ci.interop.kernelbench.tasks import Task, find_tasks, gather_tasks, shard_of
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.profiling.cases import NotReplayable
@@ -60,7 +60,7 @@ def runner_in(folder, agent, device=CPU):
 
 def test_a_solution_for_positive_inputs_passes_their_protocol_and_fails_ours(tmp_path):
     solution = task("x.clone()").code.replace("Model", "ModelNew")
-    with opened(task("x.relu()"), tmp_path, ()) as problem:
+    with load_task(task("x.relu()"), tmp_path, ()) as problem:
         found = evaluate(problem, solution, CPU, against_compile=False)
     assert (found.kernelbench.correctness, found.strict.correctness) == ("PASS", "FAIL")
     assert found.kernelbench.speedup and found.own_kernel is False
@@ -111,10 +111,10 @@ def test_search_skips_a_huge_problem_of_no_family_with_no_sandbox(tmp_path, monk
 )
 def test_a_match_is_written_as_a_model_that_gives_the_same(tmp_path, forward, shapes, family):
     init = "self.linear = nn.Linear(30, 40)" if "linear" in forward else "pass"
-    with opened(task(forward, shapes, init), tmp_path, ()) as problem:
-        found, adapter = match_family(problem.outline)
-        module, written = problem.outline.module, {"__name__": "solution"}
-        source = model_new(problem.outline.task, Candidate({"kernel.py": plain_kernel(found)}), adapter)
+    with load_task(task(forward, shapes, init), tmp_path, ()) as problem:
+        found, adapter = match_family(problem.meta)
+        module, written = problem.meta.module, {"__name__": "solution"}
+        source = model_new(problem.meta.task, Candidate({"kernel.py": plain_kernel(found)}), adapter)
         exec(source, written)
         inputs = module.get_inputs()
         new, old = (build(module, kind, CPU) for kind in (written["ModelNew"], module.Model))
@@ -126,8 +126,8 @@ def test_a_match_is_written_as_a_model_that_gives_the_same(tmp_path, forward, sh
 def test_a_problem_that_cannot_be_shrunk_is_not_run_to_find_its_family(tmp_path, monkeypatch, width, shape):
     monkeypatch.delattr(matching, "build")
     linear = task("self.linear(x)", [shape], f"self.linear = nn.Linear({width}, {width})")
-    with opened(linear, tmp_path, ()) as problem:
-        assert match_family(problem.outline) is None
+    with load_task(linear, tmp_path, ()) as problem:
+        assert match_family(problem.meta) is None
 
 
 def test_weights_are_paired_by_value_and_then_by_name():
@@ -142,29 +142,29 @@ def test_weights_are_paired_by_value_and_then_by_name():
 
 
 def test_dropout_is_turned_off_and_other_randomness_is_refused(tmp_path):
-    with opened(task("self.drop(x)", init="self.drop = nn.Dropout()"), tmp_path, ()) as problem:
-        site = as_site(problem.outline, CPU, None)
+    with load_task(task("self.drop(x)", init="self.drop = nn.Dropout()"), tmp_path, ()) as problem:
+        site = as_site(problem.meta, CPU, None)
     assert isinstance(site.module, nn.Module) and not site.module.training
     with (
-        opened(task("x + torch.rand(1)"), tmp_path, ()) as problem,
+        load_task(task("x + torch.rand(1)"), tmp_path, ()) as problem,
         pytest.raises(NotReplayable, match="random"),
     ):
-        as_site(problem.outline, CPU, None)
+        as_site(problem.meta, CPU, None)
 
 
 def test_a_large_problem_gets_a_smaller_batch_or_a_refusal(tmp_path, monkeypatch):
-    with opened(task("x.tanh()", [(1024, 1 << 20)]), tmp_path, ()) as problem:
-        monkeypatch.setattr(outline, "_memory", lambda device: 80 << 30)
-        assert problem.outline.rows_that_fit(CPU) == 512
-        monkeypatch.setattr(outline, "_memory", lambda device: 8 << 30)
+    with load_task(task("x.tanh()", [(1024, 1 << 20)]), tmp_path, ()) as problem:
+        monkeypatch.setattr(meta_problem, "_memory", lambda device: 80 << 30)
+        assert problem.meta.rows_that_fit(CPU) == 512
+        monkeypatch.setattr(meta_problem, "_memory", lambda device: 8 << 30)
         with pytest.raises(CannotRun, match="too large for cpu"):
-            problem.outline.rows_that_fit(CPU)
+            problem.meta.rows_that_fit(CPU)
 
 
 def test_a_smaller_batch_keeps_a_vector_that_runs_along_the_rows(tmp_path):
     for shapes, cut in {((16, 16), (16,)): [(4, 16), (16,)], ((16, 8), (16,)): [(4, 8), (4,)]}.items():
-        with opened(task("x", shapes), tmp_path, ()) as problem:
-            assert [x.shape for x in draw_inputs(problem.outline.module, 0, CPU, 4)] == cut
+        with load_task(task("x", shapes), tmp_path, ()) as problem:
+            assert [x.shape for x in draw_inputs(problem.meta.module, 0, CPU, 4)] == cut
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_smaller_batch_keeps_a_vector_that_runs_along_the_rows(tmp_path):
     ],
 )
 def test_a_bad_problem_names_its_fault(tmp_path, code, words):
-    with pytest.raises(CannotRun, match=words), opened(Task("bad", code), tmp_path, ()):
+    with pytest.raises(CannotRun, match=words), load_task(Task("bad", code), tmp_path, ()):
         pass
 
 

@@ -158,7 +158,7 @@ def test_the_protocol_s_verdict_stands_when_our_judge_runs_out_of_memory(tmp_pat
     protocol = Mock(judge=lambda *_: ProtocolVerdict(RIGHT, True))
     for name, value in {"Judge": judge, "WorkerPool": MagicMock(), "Protocol": lambda *_: protocol}.items():
         monkeypatch.setattr(evaluate, name, value)
-    with evaluate.opened(TANH, tmp_path, ()) as problem:
+    with evaluate.load_task(TANH, tmp_path, ()) as problem:
         found = evaluate.evaluate(problem, "", CPU, against_compile=False)
     assert (found.kernelbench, found.strict) == (RIGHT, None) and "our judge" in found.note
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from autokernel_ci.interop.kernelbench.meta_problem import MetaProblem
 from autokernel_ci.interop.kernelbench.models import batch_size, imported
-from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.interop.kernelbench.protocol import Protocol
 from autokernel_ci.interop.kernelbench.results import ProtocolResult
 from autokernel_ci.interop.kernelbench.site import as_site
-from autokernel_ci.interop.kernelbench.stand_in import SOLUTION_FILE, Solution
+from autokernel_ci.interop.kernelbench.solution_kernel import SOLUTION_FILE, Solution
 from autokernel_ci.interop.kernelbench.tasks import Task
 from autokernel_ci.judge.candidate import write_folder
 from autokernel_ci.judge.site_judge import Judge, Verdict, worker_modules
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Opened:
-    outline: Outline
+class LoadedTask:
+    meta: MetaProblem
     folder: Path  # holds the problem's module, and the working folder of each pool of workers
     visible: Sequence[Path]
 
@@ -42,26 +42,26 @@ class Evaluation:
 
 
 @contextmanager
-def opened(task: Task, scratch: Path, visible: Sequence[Path]) -> Iterator[Opened]:
+def load_task(task: Task, scratch: Path, visible: Sequence[Path]) -> Iterator[LoadedTask]:
     try:
         with work_folder(scratch) as held, imported(task, folder := held / "problem") as module:
-            yield Opened(Outline.of(task, module), folder, [folder, *visible])
+            yield LoadedTask(MetaProblem.of(task, module), folder, [folder, *visible])
     except torch.OutOfMemoryError as error:
         raise CannotRun(f"{task.label} is too large for the device: {describe(error, 200)}") from None
 
 
 def evaluate(
-    problem: Opened, source: str, device: torch.device, against_compile: bool, patience: float = PATIENCE
+    problem: LoadedTask, source: str, device: torch.device, against_compile: bool, patience: float = PATIENCE
 ) -> Evaluation:
     """The protocol and our judge share one sandbox, so the solution is built once."""
-    outline, name = problem.outline, problem.outline.module.__name__
-    rows, judge, obstacle = outline.rows_that_fit(device), None, ""
+    meta, name = problem.meta, problem.meta.module.__name__
+    rows, judge, obstacle = meta.rows_that_fit(device), None, ""
     files = {SOLUTION_FILE: source.encode()}
     timed = device.type == "cuda" or Solution(files).backend != "triton"
-    preload = worker_modules(map(type, outline.model.modules()), compiles=False)
+    preload = worker_modules(map(type, meta.model.modules()), compiles=False)
     with WorkerPool(problem.folder, device, problem.visible, preload, patience) as pool:
         try:
-            judge = Judge(as_site(outline, device, rows), pool)
+            judge = Judge(as_site(meta, device, rows), pool)
         except (NotReplayable, torch.OutOfMemoryError) as error:
             obstacle = str(error) if isinstance(error, NotReplayable) else f"it is too large for {device}"
         torch.cuda.empty_cache()
@@ -81,7 +81,7 @@ def evaluate(
             verdict = None
     if verdict is None or "OutOfMemoryError" in verdict.reason:
         return Evaluation(first.finding, None, first.own_kernel, f"our judge ran out of memory on {device}")
-    notes = [f"our judge had room for a batch of {rows}, of {batch_size(outline.inputs)}"] if rows else []
+    notes = [f"our judge had room for a batch of {rows}, of {batch_size(meta.inputs)}"] if rows else []
     if judge.problem.module is not None and not judge.problem.module.training:
         notes.append("our judge ran it in eval mode, to turn dropout off")
     return Evaluation(first.finding, _finding(verdict, first.finding), first.own_kernel, "; ".join(notes))

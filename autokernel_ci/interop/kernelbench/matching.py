@@ -6,8 +6,8 @@ from itertools import product
 
 import torch
 
+from autokernel_ci.interop.kernelbench.meta_problem import MetaProblem
 from autokernel_ci.interop.kernelbench.models import CPU, blamed, build
-from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.profiling.cases import Case, NotReplayable, describe_call
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.profiling.recognise import could_be_family, fits, recognise
@@ -19,18 +19,18 @@ Match = tuple[str, Adapter]
 _MAX_WEIGHT_BYTES, _MAX_INPUT_ELEMENTS = 1 << 26, 1 << 18
 
 
-def match_family(outline: Outline) -> Match | None:
-    weights = list(outline.model.parameters())
-    if not could_be_family(outline.model) or any(weight.dim() > 2 for weight in weights):
+def match_family(meta: MetaProblem) -> Match | None:
+    weights = list(meta.model.parameters())
+    if not could_be_family(meta.model) or any(weight.dim() > 2 for weight in weights):
         return None
     try:
-        case = _shrunken(describe_call(outline.inputs, {}, None), {n for w in weights for n in w.shape})
+        case = _shrunken(describe_call(meta.inputs, {}, None), {n for w in weights for n in w.shape})
     except NotReplayable:
         return None
     if count_bytes(weights) > _MAX_WEIGHT_BYTES or sum(x.numel for x in case.tensors) > _MAX_INPUT_ELEMENTS:
         return None
-    with blamed(outline.task, outline.module):
-        model = build(outline.module, outline.module.Model, CPU)
+    with blamed(meta.task, meta.module):
+        model = build(meta.module, meta.module.Model, CPU)
     if found := recognise(model, case, CPU):
         return found[0].name, found[1]
     guesses = () if weights else _guesses(case)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autokernel_ci.interop.kernelbench.evaluate import evaluate, opened
+from autokernel_ci.interop.kernelbench.evaluate import evaluate, load_task
 from autokernel_ci.interop.kernelbench.matching import match_family
 from autokernel_ci.interop.kernelbench.results import (
     Result,
@@ -76,10 +76,10 @@ class TaskRunner:
         return result
 
     def _try(self, task: Task, attempt: _TaskProgress) -> None:
-        with opened(task, self.project.scratch("kernelbench", "work"), self.visible) as problem:
-            match, facts = match_family(problem.outline), attempt.facts
+        with load_task(task, self.project.scratch("kernelbench", "work"), self.visible) as problem:
+            match, facts = match_family(problem.meta), attempt.facts
             facts["family"] = match[0] if match else None
-            if reason := obstacle(self.agent, problem.outline, match, self.device):
+            if reason := obstacle(self.agent, problem.meta, match, self.device):
                 facts.update(status="skipped", note=reason)
                 return
             card = CardWatch(self.device)

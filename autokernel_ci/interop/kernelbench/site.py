@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from autokernel_ci.interop.kernelbench.matching import Match
+from autokernel_ci.interop.kernelbench.meta_problem import MetaProblem
 from autokernel_ci.interop.kernelbench.models import SEED, blamed, build, draw_inputs
-from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.cases import NotReplayable, describe_call, with_samples
 from autokernel_ci.profiling.ceilings import roofline
@@ -16,17 +16,17 @@ from autokernel_ci.runtime.fingerprint import fingerprint, settings
 from autokernel_ci.runtime.tensors import count_bytes, leaves
 
 
-def as_site(outline: Outline, device: torch.device, rows: int | None, match: Match | None = None) -> Problem:
+def as_site(meta: MetaProblem, device: torch.device, rows: int | None, match: Match | None = None) -> Problem:
     """Its one case has no free sizes, as the shapes are part of the problem. May raise NotReplayable."""
     if rows == 0:
         raise NotReplayable(f"it is too large for {device}, with the copies that the judge keeps")
-    with blamed(outline.task, outline.module):
-        model = build(outline.module, outline.module.Model, device)
-        inputs = draw_inputs(outline.module, SEED, device, rows)
+    with blamed(meta.task, meta.module):
+        model = build(meta.module, meta.module.Model, device)
+        inputs = draw_inputs(meta.module, SEED, device, rows)
     case = with_samples(describe_call(inputs, {}, None), leaves(torch.Tensor, inputs))
     before = _attributes(model)
     for training in (True, False):  # eval mode only if it takes that to turn dropout off
-        with blamed(outline.task, outline.module), torch.no_grad(), Recorder(device).meter as meter:
+        with blamed(meta.task, meta.module), torch.no_grad(), Recorder(device).meter as meter:
             result = model.train(training)(*inputs)
         if not meter.draws:
             break
@@ -37,7 +37,7 @@ def as_site(outline: Outline, device: torch.device, rows: int | None, match: Mat
     nbytes = count_bytes([inputs, list(model.parameters()), result])
     family, adapter = match or (None, None)
     return Problem(
-        id=outline.task.label.replace("/", "."),
+        id=meta.task.label.replace("/", "."),
         device=device,
         target=Target("module", type(model).__name__, ("",), (fingerprint(model),)),
         cases=[case],

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from autokernel_ci.interop.kernelbench.evaluate import Opened
+from autokernel_ci.interop.kernelbench.evaluate import LoadedTask
 from autokernel_ci.interop.kernelbench.matching import Match
+from autokernel_ci.interop.kernelbench.meta_problem import MetaProblem
 from autokernel_ci.interop.kernelbench.model_new import model_new
-from autokernel_ci.interop.kernelbench.outline import Outline
 from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.site_judge import Verdict, open_judge
@@ -103,7 +103,7 @@ def briefed_agent(project: Project, name: str | None) -> Agent:
         return make_agent(replace(project, config=project.config.model_copy(update={"root": root})), name)
 
 
-def obstacle(agent: Agent, outline: Outline, match: Match | None, device: torch.device) -> str:
+def obstacle(agent: Agent, meta: MetaProblem, match: Match | None, device: torch.device) -> str:
     """Why the agent can do nothing here, where that is known with no sandbox."""
     family = match[0] if match else None
     if reason := agent.obstacle(family, device.type, False):
@@ -111,14 +111,14 @@ def obstacle(agent: Agent, outline: Outline, match: Match | None, device: torch.
     if agent.name == "search" and device.type == "cuda":
         if family in ("matmul", "fused_mlp"):
             return f"the {family} starters leave fp32 products to PyTorch"
-        if family == "flash_attention" and outline.inputs[0].shape[-1] > _WIDEST_HEAD:
+        if family == "flash_attention" and meta.inputs[0].shape[-1] > _WIDEST_HEAD:
             return f"the attention starters take heads of up to {_WIDEST_HEAD}"
     return ""
 
 
 def solve(
     project: Project,
-    problem: Opened,
+    problem: LoadedTask,
     match: Match | None,
     agent: Agent,
     device: torch.device,
@@ -126,10 +126,10 @@ def solve(
     card: CardWatch,
 ) -> SolveResult:
     """A turn that was killed is carried on. Its best is not confirmed here, as its file is judged afresh."""
-    outline, started = problem.outline, time.monotonic()
-    site = as_site(outline, device, outline.rows_that_fit(device), match)
+    meta, started = problem.meta, time.monotonic()
+    site = as_site(meta, device, meta.rows_that_fit(device), match)
     torch.cuda.empty_cache()
-    home = "kernelbench", "sites", device_slug(device), agent.name, f"{site.id}.{outline.task.digest}"
+    home = "kernelbench", "sites", device_slug(device), agent.name, f"{site.id}.{meta.task.digest}"
     journal, right = Journal(project.scratch(*home, "journal"), site), project.scratch(*home, "right")
     with open_judge(site, problem.folder, problem.visible) as judge:
         judge.wait_until_ready(math.inf)
@@ -156,4 +156,4 @@ def solve(
     if (best := loop.best()) is None:
         last = f". The last: {journal.rows[-1].reason[:300]}" if journal.rows[1:] else ""
         return SolveResult(None, cost, f"no candidate was right when the agent stopped ({stop}){last}")
-    return SolveResult(model_new(outline.task, best, site.adapter), cost, "")
+    return SolveResult(model_new(meta.task, best, site.adapter), cost, "")

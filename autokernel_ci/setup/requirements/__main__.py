@@ -16,7 +16,7 @@ from pathlib import Path
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.driver import build_for, check_torch_of, find_gpus
 from autokernel_ci.setup.requirements import PACKAGE, TORCH_INDEX, full, light, name_of
-from autokernel_ci.setup.requirements.files import Listed, as_constraint, read_requirements
+from autokernel_ci.setup.requirements.files import ListedRequirements, as_constraint, read_requirements
 
 THEIRS = Path("requirements.txt")
 
@@ -44,7 +44,7 @@ def install_full(more: Sequence[str]) -> None:
     check_torch_of(sys.executable, gpus)
 
 
-def _install_both(wanted: Sequence[str], listed: Listed, options: Sequence[str]) -> None:
+def _install_both(wanted: Sequence[str], listed: ListedRequirements, options: Sequence[str]) -> None:
     """requirements.txt goes in alone, since it may have hashes or an index of its own.
 
     Each of the two steps is held to the other's versions, so neither can replace what the other asks for.

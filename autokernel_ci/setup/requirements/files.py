@@ -12,7 +12,7 @@ _ARCHIVE = re.compile(r"\.(whl|zip|tar\.gz)$")
 
 
 @dataclass
-class Listed:
+class ListedRequirements:
     """Lines that name a package, without their options. Those that give a URL or a path are left out."""
 
     required: list[str] = field(default_factory=list)
@@ -20,15 +20,15 @@ class Listed:
     complete: bool = True  # False if it includes a file that only pip can read, such as one at a URL
 
 
-def read_requirements(path: Path) -> Listed:
+def read_requirements(path: Path) -> ListedRequirements:
     """Follows `-r` and `-c`. Empty if there is no such file."""
-    listed = Listed()
+    listed = ListedRequirements()
     if path.is_file():
         _read(path, listed.required, listed, set())
     return listed
 
 
-def _read(path: Path, into: list[str], listed: Listed, parents: set[Path]) -> None:
+def _read(path: Path, into: list[str], listed: ListedRequirements, parents: set[Path]) -> None:
     if not path.is_file() or path.resolve() in parents:
         listed.complete = False
         return

@@ -25,14 +25,16 @@ _JUDGE_SHARE = 0.6  # of the memory; the rest is for what two allocators hold an
 
 
 @dataclass(frozen=True)
-class Outline:
+class MetaProblem:
+    """A problem on the meta device, where tensors have shapes and no memory."""
+
     task: Task
     module: ModuleType
-    model: nn.Module  # on the meta device, as are the inputs
+    model: nn.Module
     inputs: list[Any]
 
     @classmethod
-    def of(cls, task: Task, module: ModuleType) -> "Outline":
+    def of(cls, task: Task, module: ModuleType) -> "MetaProblem":
         with blamed(task, module):
             try:
                 with META:

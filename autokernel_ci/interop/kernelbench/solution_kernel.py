@@ -14,9 +14,9 @@ from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 from autokernel_ci.runtime.tensors import leaves
 
 SOLUTION_FILE = "solution.py"
-_KERNEL = """from autokernel_ci.interop.kernelbench.stand_in import StandIn
+_KERNEL = """from autokernel_ci.interop.kernelbench.solution_kernel import SolutionKernel
 
-kernel_fn = StandIn({problem!r}, __file__, {device!r}, {strides!r})
+kernel_fn = SolutionKernel({problem!r}, __file__, {device!r}, {strides!r})
 supports = kernel_fn.supports
 """
 
@@ -33,8 +33,8 @@ class Solution(Candidate):
         return Candidate({KERNEL_FILE: self.files[SOLUTION_FILE]}).backend
 
 
-class StandIn:
-    """Only a worker makes one."""
+class SolutionKernel:
+    """A `ModelNew` with the signature of a `kernel_fn`. It loads the solution, so only a worker makes one."""
 
     def __init__(
         self, problem_name: str, kernel_file: str, device: str, strides: list[tuple[int, ...]]
