@@ -16,7 +16,7 @@ from autokernel_ci.setup.driver import check_own_torch
 
 if TYPE_CHECKING:
     from autokernel_ci.project.handoff import Handoff
-    from autokernel_ci.project.plans import Assignment, Plan
+    from autokernel_ci.project.plans import Assignment, NightPlan
 
 OVERHEAD_MINUTES = 45  # of a job: installing, waiting for a card, and confirming a winner
 app = typer.Typer(help="A night's steps as separate jobs. `publish --from` ends it.", no_args_is_help=True)
@@ -145,7 +145,7 @@ def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", devi
     target.write_turn(turn)
 
 
-def _tell_turns(report: Report, made: "Plan", target: "Handoff", sites: list[str]) -> None:
+def _tell_turns(report: Report, made: "NightPlan", target: "Handoff", sites: list[str]) -> None:
     from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 
     turns = {site: turn for site in sites if (turn := target.turn(site))}

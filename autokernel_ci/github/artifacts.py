@@ -10,7 +10,7 @@ from autokernel_ci.project.bundles import check_bundle, group_by_branch
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
-from autokernel_ci.project.plans import Plan, Turn
+from autokernel_ci.project.plans import NightPlan, Turn
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -71,7 +71,7 @@ def _read(repository: Repository, handoff: Handoff, artifacts: Artifacts) -> Non
     artifacts.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))
 
 
-def _night(handoff: Handoff, plan: Plan, turns: dict[str, Turn], failures: list[str]) -> Night:
+def _night(handoff: Handoff, plan: NightPlan, turns: dict[str, Turn], failures: list[str]) -> Night:
     try:
         night = handoff.night()
         if night is None:

@@ -9,7 +9,7 @@ import torch
 from autokernel_ci.nightly.fleet import assign
 from autokernel_ci.nightly.survey import Obstacle, Review, Survey
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.plans import NO_TIME, Plan
+from autokernel_ci.project.plans import NO_TIME, NightPlan
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.search.agents.search import SearchAgent
@@ -23,7 +23,7 @@ def make_plan(
     seconds: float,
     cards: int,
     read_review: Callable[[list[str]], Review],
-) -> Plan:
+) -> NightPlan:
     obstacle: Obstacle = SearchAgent().obstacle if agent == "search" else lambda *site: ""
     priorities: dict[str, float] = {}
     workloads, setup_seconds = [], 0.0
@@ -46,6 +46,6 @@ def make_plan(
     left_out = priorities.keys() - {assignment.site for assignment in assignments}
     for workload in workloads:
         workload.skipped.update({site.id: NO_TIME for site in workload.sites if site.id in left_out})
-    return Plan(
+    return NightPlan(
         night=night, agent=agent, workloads=workloads, assignments=assignments, setup_seconds=setup_seconds
     )

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from autokernel_ci.project.plans import LOST, Plan, Turn
+from autokernel_ci.project.plans import LOST, NightPlan, Turn
 from autokernel_ci.project.records import Improvement, Night, Record
 from autokernel_ci.project.results import format_results, parse_results
 from autokernel_ci.project.stored import dump_record, parse_record, write_whole
@@ -57,11 +57,11 @@ class Handoff:
     def folder(self) -> Path:
         return self.top / self.label
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plan(self, plan: NightPlan) -> None:
         self._write("", {"plan.json": dump_record(plan)})
 
-    def plan(self) -> Plan:
-        if (plan := self._record(Plan, "plan.json")) is None:
+    def plan(self) -> NightPlan:
+        if (plan := self._record(NightPlan, "plan.json")) is None:
             raise CannotRun(f"there is no {self.folder / 'plan.json'}; run `fleet plan` first")
         return plan
 
@@ -92,7 +92,7 @@ class Handoff:
         }
         return turn.model_copy(update={"winner": turn.winner.model_copy(update=stored)})
 
-    def turns(self, plan: Plan) -> tuple[dict[str, Turn], list[str]]:
+    def turns(self, plan: NightPlan) -> tuple[dict[str, Turn], list[str]]:
         """Those that arrived whole, and what became of the others."""
         arrived, lost = {}, []
         for site in (assignment.site for assignment in plan.assignments):

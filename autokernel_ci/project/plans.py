@@ -62,7 +62,7 @@ class Assignment(Record):
     job: int
 
 
-class Plan(Record):
+class NightPlan(Record):
     """Stored as `plan.json`."""
 
     version: Literal[1] = 1

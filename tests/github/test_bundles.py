@@ -27,7 +27,7 @@ from autokernel_ci.github.delivery import Delivery
 from autokernel_ci.nightly.review import Reviews
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.handoff import Handoff
-from autokernel_ci.project.plans import Plan
+from autokernel_ci.project.plans import NightPlan
 from autokernel_ci.project.records import Unbinding
 
 server, waits, repository = publishing.server, publishing.waits, publishing.repository
@@ -251,7 +251,7 @@ def test_a_bundle_from_another_job_arrives_whole_or_not_at_all(repository, tmp_p
     record, handoff = night_record(commit=repository.head(), improvements=found), Handoff(tmp_path, "gpu")
     turns = dict.fromkeys("abc", SimpleNamespace(turn=None))
     monkeypatch.setattr(Handoff, "turns", lambda self, plan: (turns, []))
-    handoff.write_plan(Plan(night=record, agent="search", workloads=[], assignments=[], setup_seconds=0))
+    handoff.write_plan(NightPlan(night=record, agent="search", workloads=[], assignments=[], setup_seconds=0))
     handoff.write_night(record)
     if damaged:
         (handoff.folder / "proposals/b/kernel.py").unlink()

@@ -59,7 +59,7 @@ class Choices(TypedDict):
 
 def record(workload: Workload, seed: int) -> tuple[Script, Followed, bool]:
     """Last, whether the step draws random numbers other than for its choices."""
-    mode = _Recorder(seed, workload.device)
+    mode = _ChoiceRecorder(seed, workload.device)
     followed = mode.run(workload, workload.step)
     script = {key: torch.cat(results) for key, results in mode.results.items()}
     return script, followed, mode.draws or not torch.equal(mode.generator, _generator(workload.device))
@@ -162,7 +162,7 @@ class _Mode(Observer):
         raise NotImplementedError
 
 
-class _Recorder(_Mode):
+class _ChoiceRecorder(_Mode):
     def __init__(self, seed: int, device: torch.device) -> None:
         super().__init__(seed)
         self.results: dict[str, list[torch.Tensor]] = defaultdict(list)

@@ -76,7 +76,7 @@ class RestoreBest(Tool):
         return listing(files)
 
 
-class Experiment(Tool):
+class RunExperiment(Tool):
     """Have the judge check and time your files as they are now. It keeps them if they beat the best."""
 
     description: str = Field(min_length=1, description="The idea in one line, for the pull request.")
@@ -85,7 +85,7 @@ class Experiment(Tool):
         return workbench.experiment(files, self.description)
 
 
-class Profile(Tool):
+class ProfileKernel(Tool):
     """Take a closer look at your files as they are now. It is no experiment, and keeps nothing."""
 
     view: str = Field(json_schema_extra={"enum": list(VIEWS)})
@@ -109,8 +109,8 @@ _TOOLS: dict[str, type[Tool]] = {
     "write_file": WriteFile,
     "edit_file": EditFile,
     "restore_best": RestoreBest,
-    "experiment": Experiment,
-    "profile": Profile,
+    "experiment": RunExperiment,
+    "profile": ProfileKernel,
     "tune": Tune,
 }
 

@@ -19,7 +19,7 @@ from autokernel_ci.search.agents.briefing import PROGRAM, program_text
 from autokernel_ci.search.agents.command_access import AgentAccess
 from autokernel_ci.search.agents.command_folder import Unreadable, WorkFolder
 from autokernel_ci.search.agents.command_process import Program, located
-from autokernel_ci.search.agents.command_seal import Seal, files_under, stamps
+from autokernel_ci.search.agents.command_seal import FileSeal, files_under, stamps
 from autokernel_ci.search.agents.workbench import FILE_NAMES, Workbench
 from autokernel_ci.search.extract import problem_files
 from autokernel_ci.search.journal import Journal
@@ -78,7 +78,7 @@ class CommandAgent:
         folder = WorkFolder()
         try:
             turn = _Turn(
-                loop, folder, Seal(self._project, [loop.judge.pool.folder, *earlier]), self._access.redact
+                loop, folder, FileSeal(self._project, [loop.judge.pool.folder, *earlier]), self._access.redact
             )
             turn.furnish(self._instructions)
             if self._argv is None:
@@ -98,7 +98,7 @@ class CommandAgent:
 class _Turn:
     """One site. Nothing is judged before the files that the verdict rests on have been checked."""
 
-    def __init__(self, loop: Loop, folder: WorkFolder, seal: Seal, redact: Callable[[str], str]) -> None:
+    def __init__(self, loop: Loop, folder: WorkFolder, seal: FileSeal, redact: Callable[[str], str]) -> None:
         self._loop, self._folder, self._seal, self._redact = loop, folder, seal, redact
         self._workbench = Workbench(loop)
         self._given: set[str] = set()

@@ -38,7 +38,7 @@ def stamps(paths: Iterable[str]) -> Marks:
     return marks
 
 
-class Seal:
+class FileSeal:
     """Covers the code that a new worker would import, and the `folders` that the harness writes."""
 
     def __init__(self, project: Project, folders: Sequence[Path]) -> None:
