@@ -1,5 +1,7 @@
 """One side's fork server: what it preloads, whom it blames, and its new interpreter for a confirmation."""
 
+import math
+
 import pytest
 import torch
 from gate_repository import History, workloads
@@ -28,7 +30,8 @@ def hangs(device):
 
 
 @pytest.fixture
-def side(tmp_path, monkeypatch):
+def side(tmp_path, monkeypatch, request):
+    monkeypatch.setattr("autokernel_ci.gate.processes.SPARE_CORES", getattr(request, "param", math.inf))
     history = History(tmp_path / "repository", FILES)
     history.write({"early.py": "WHERE = 'work tree'"})
     monkeypatch.syspath_prepend(history.top)
@@ -52,6 +55,7 @@ def test_preloading_takes_the_commit_s_module_and_stops_once_it_breaks_a_worker(
     assert "[None, None]" in told(side)
 
 
+@pytest.mark.parametrize("side", [math.inf, 1], ids=["started late", "spare"], indirect=True)
 def test_a_hang_is_that_side_s_and_only_a_renewal_changes_the_interpreter(side):
     first = told(side)
     with side.process() as process, pytest.raises(Failed, match="no answer within 1 s") as raised:
