@@ -25,6 +25,7 @@ def hangs(device):
     "early.py": "WHERE = 'commit'",
     # Like a module that starts CUDA when it is imported.
     "breaks_forks.py": "import os\nWHERE = 'commit'\nos.register_at_fork(after_in_child=os.abort)",
+    "full.py": "import torch\ndef empty(*_, **__): raise torch.OutOfMemoryError\ntorch.empty = empty",
     "pydantic.py": "raise SystemExit('it shadows a module that the measuring code imports')",
 }
 
@@ -53,6 +54,14 @@ def test_preloading_takes_the_commit_s_module_and_stops_once_it_breaks_a_worker(
     assert "['commit', None]" in told(side)
     side._modules = ["early", "breaks_forks"]
     assert "[None, None]" in told(side)
+
+
+def test_a_start_with_no_memory_left_spares_the_process_beside_it(side):
+    with side.process() as earlier:
+        side._modules = ["full"]
+        with pytest.raises(Failed) as raised:
+            side.process()
+        assert raised.value.lacked_memory and "torch" in earlier.call("modules")
 
 
 @pytest.mark.parametrize("side", [math.inf, 1], ids=["started late", "spare"], indirect=True)
