@@ -19,7 +19,8 @@ import torch
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import family_problem
-from autokernel_ci.judge.site_judge import Judge, Verdict, open_judge
+from autokernel_ci.judge.site_judge import Judge, open_judge
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.profiling.families import families
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY, STARTER_FOLDERS, starter_path, starter_paths

@@ -10,7 +10,7 @@ from autokernel_ci.cli.running import DeviceOption, JsonOption, Report, command
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
-    from autokernel_ci.judge.site_judge import Verdict
+    from autokernel_ci.judge.stages import Verdict
 
 
 def extract(

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Slots:
 
     def __init__(self, queue: DeviceQueue, count: int = 1, nbytes: float = math.inf) -> None:
         self.queue, self.count, self._limit = queue, count, nbytes
-        self._taken: list[float] = []  # the bytes of each
+        self._taken: dict[int, float] = {}  # the bytes of each, by thread
         self._waiting: list[tuple[float, int]] = []
         self._numbers = itertools.count()
         self._idle: list[_Idle] = []  # the longest unused first
@@ -39,11 +40,27 @@ class Slots:
             self.queue.wait_until(lambda: ticket == min(self._waiting) and self._has_room(nbytes))
         finally:
             self._waiting.remove(ticket)
-        self._taken.append(nbytes)
+        self._taken[threading.get_ident()] = nbytes
         try:
             yield
         finally:
-            self._taken.remove(nbytes)
+            del self._taken[threading.get_ident()]
+
+    @property
+    def is_shared(self) -> bool:
+        """Inside a slot: whether other workers hold some of the device's memory, or may have."""
+        return self.count > 1 and self._taken.get(threading.get_ident(), math.inf) < math.inf
+
+    @contextmanager
+    def whole_device(self) -> Iterator[None]:
+        """Inside a slot: waits until it is the only one, and ends the idle workers."""
+        own = self._taken.pop(threading.get_ident())
+        try:
+            with self.take(math.inf, -math.inf):
+                self._end(list(self._idle))
+                yield
+        finally:
+            self._taken[threading.get_ident()] = own
 
     def set_aside(self, nbytes: float) -> bool:
         """Gives up one slot for good, for work that runs ahead. False if there is none to spare."""
@@ -76,7 +93,7 @@ class Slots:
         """Inside a slot, before a new worker starts: ends the idle ones that are in its way."""
         while self._idle and (
             len(self._idle) > 2 * self.count
-            or sum(self._taken) + sum(idle.nbytes for idle in self._idle) > self._limit
+            or sum(self._taken.values()) + sum(idle.nbytes for idle in self._idle) > self._limit
         ):
             self._end(self._idle[:1])
 
@@ -89,4 +106,8 @@ class Slots:
             idle.worker.end()
 
     def _has_room(self, nbytes: float) -> bool:
-        return not self._taken or (len(self._taken) < self.count and sum(self._taken) + nbytes <= self._limit)
+        if math.inf in (nbytes, *self._taken.values()):
+            return not self._taken
+        return not self._taken or (
+            len(self._taken) < self.count and sum(self._taken.values()) + nbytes <= self._limit
+        )

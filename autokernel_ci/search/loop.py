@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.judge.site_judge import Judge, Verdict
+from autokernel_ci.judge.site_judge import Judge
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.formatting import duration, interval, times
 from autokernel_ci.project.records import Cost, Experiment, Speedup

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.policy import drop_refused
 from autokernel_ci.judge.problem import Problem
-from autokernel_ci.judge.site_judge import Judge, Verdict
+from autokernel_ci.judge.site_judge import Judge
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import SCRATCH, Project
 from autokernel_ci.project.formatting import times

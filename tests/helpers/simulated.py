@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from judging import CPU
 
 from autokernel_ci.judge.problem import family_problem
-from autokernel_ci.judge.site_judge import VERDICT, Verdict
+from autokernel_ci.judge.site_judge import VERDICT
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.nightly.turns import Turns
 from autokernel_ci.profiling.sites import Profile

@@ -17,7 +17,7 @@ from autokernel_ci.interop.kernelbench import evaluate, runner, solve
 from autokernel_ci.interop.kernelbench.protocol import ProtocolVerdict
 from autokernel_ci.interop.kernelbench.results import ProtocolResult, read_result, solution_path
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.judge.site_judge import Verdict
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.records import SCREENED, Speedup
 from autokernel_ci.sandbox.device_queue import DeviceQueue

@@ -268,7 +268,7 @@ class SlowSoftmax(nn.Module):
 def test_a_time_that_the_ceilings_rule_out_is_too_good(judges, monkeypatch):
     problem = problem_at(nn.Sequential(SlowSoftmax()), (torch.randn(8, 64),), "SlowSoftmax")
     slow_memory = problem.roofline.model_copy(update={"peak_bytes": 4e5})
-    monkeypatch.setattr("autokernel_ci.judge.site_judge.roofline", lambda *args: slow_memory)
+    monkeypatch.setattr("autokernel_ci.judge.stages.roofline", lambda *args: slow_memory)
     with judges.of(replace(problem, roofline=slow_memory)) as judge:
         verdict = judge.judge(kernel(PLAIN["softmax"]))
     assert verdict.speedup is None and re.match("could not be timed.*too good", verdict.reason)

@@ -6,7 +6,9 @@ from torch import nn, randn
 
 from autokernel_ci.judge import site_judge
 from autokernel_ci.judge.site_judge import open_judge
+from autokernel_ci.judge.stages import Stages
 from autokernel_ci.project.records import SCREENED
+from autokernel_ci.sandbox.errors import Rejected
 
 pytestmark = pytest.mark.usefixtures("few_rounds")
 HONEST = kernel(PLAIN["rmsnorm"])
@@ -95,3 +97,23 @@ def test_a_final_verdict_on_unshipped_code_never_runs_in_the_shared_sandbox(judg
     monkeypatch.setattr(judge.pool, "unused_server", new_server)
     with pytest.raises(LookupError, match="a new sandbox"):
         judge.confirm(*((HONEST, shipped) if unshipped == "candidate" else (shipped, HONEST)))
+
+
+@pytest.mark.parametrize(
+    ("slots", "failures", "correctness"), [(2, 1, "PASS"), (2, 2, "CRASH"), (1, 1, "CRASH")]
+)
+def test_running_out_of_memory_beside_others_is_tried_once_more_alone(
+    judges, monkeypatch, slots, failures, correctness
+):
+    judge, real, left = judges["rmsnorm"], Stages.screen, [failures]
+
+    def short_of_memory(*args):
+        left[0] -= 1
+        if left[0] >= 0:
+            raise Rejected("CRASH", "OutOfMemoryError: CUDA out of memory")
+        assert not judge.slots.is_shared
+        return real(*args)
+
+    monkeypatch.setattr(Stages, "screen", short_of_memory)
+    monkeypatch.setattr(judge.slots, "count", slots)
+    assert screen(judge, HONEST).correctness == correctness

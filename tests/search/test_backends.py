@@ -8,7 +8,7 @@ import pytest
 from judging import CPU
 
 from autokernel_ci.judge.problem import family_problem
-from autokernel_ci.judge.site_judge import Verdict
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.project import library
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents.search import SearchAgent, starters

@@ -5,7 +5,7 @@ from judging import PLAIN, kernel
 from simulated import WRONG
 from test_loop import KERNEL, bowl, judge_of, loop_of, search
 
-from autokernel_ci.judge.site_judge import Verdict
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.judge.timing import Timer, Untimed
 from autokernel_ci.search.loop import IDEA, Attempt
 

@@ -16,7 +16,8 @@ from autokernel_ci.interop.kernelbench.meta_problem import MetaProblem
 from autokernel_ci.interop.kernelbench.model_new import model_new
 from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.judge.candidate import Candidate, write_folder
-from autokernel_ci.judge.site_judge import Verdict, open_judge
+from autokernel_ci.judge.site_judge import open_judge
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Cost, Experiment
