@@ -16,7 +16,8 @@ from autokernel_ci.interop.kernelbench.site import as_site
 from autokernel_ci.interop.kernelbench.solution_kernel import SOLUTION_FILE, Solution
 from autokernel_ci.interop.kernelbench.tasks import Task
 from autokernel_ci.judge.candidate import write_folder
-from autokernel_ci.judge.site_judge import Judge, Verdict, worker_modules
+from autokernel_ci.judge.site_judge import Judge, worker_modules
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.profiling.cases import NotReplayable
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.runtime.errors import CannotRun, describe
