@@ -7,7 +7,7 @@ from autokernel_ci.measure import stats
 from autokernel_ci.project.records import Speedup
 
 MAX_PAIRS = 300
-MIN_PAIRS = 20  # unless time runs out first
+USUAL_PAIRS = 20  # unless time runs out first
 PRECISION = 0.003
 LATER_CONFIDENCE = 0.998  # five later looks at this risk as much as the first one does
 
@@ -43,7 +43,7 @@ class StoppingRule:
 
     def stops(self, name: str, result: Speedup) -> bool:
         now, question = time.monotonic(), self._question
-        if result.pairs >= MAX_PAIRS or (result.pairs >= MIN_PAIRS and stats.is_precise(result, PRECISION)):
+        if result.pairs >= MAX_PAIRS or (result.pairs >= USUAL_PAIRS and stats.is_precise(result, PRECISION)):
             return True
         if now < self._end:
             return False

@@ -20,7 +20,6 @@ from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.search.agents import Agent
-from autokernel_ci.search.agents.search import SearchAgent
 
 NO_MAINTENANCE = "With uncommitted changes, a night closes nothing and proposes no unbinding or baseline."
 DIRTY = "Measured with uncommitted changes, which this branch does not hold."
@@ -66,7 +65,7 @@ class LocalNight:
             job = WholeJob(project, JobJudge(project, name, survey.pool), deadline)
             sites = survey.scheduler.worth_a_turn(survey.profile.sites)
             turns = Turns(survey, self.agent, card, *search_deadlines(survey, len(sites), started, deadline))
-            if isinstance(self.agent, SearchAgent):  # an agent's own kernels must not run beside the job's
+            if not self.agent.writes_kernels:  # which must not run beside the whole job's worker
                 job.work_ahead(survey.profile.idle)
             for turn in turns.take(sites):
                 if turn.winner:

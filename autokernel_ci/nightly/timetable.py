@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from autokernel_ci.judge.whole_job.verifier import sample_seconds
-from autokernel_ci.measure.stopping import MIN_PAIRS
+from autokernel_ci.measure.stopping import USUAL_PAIRS
 from autokernel_ci.nightly.other_runs import worth_timing
 from autokernel_ci.nightly.survey import Survey
 from autokernel_ci.project.runs import compiles
@@ -38,5 +38,5 @@ def _verifying_seconds(survey: Survey, sites: int) -> float:
     sides = min(sites, MOST_WINNERS) + 4 + len(survey.scheduler.replaced)
     ways = worth_timing(run, profile.idle, config.compare_compile)
     compilations = sides * compiles(run) + any(map(compiles, ways))
-    timing = (sides + 2 * len(ways)) * (1 + MIN_PAIRS * sample_seconds(step, survey.pool.device))
+    timing = (sides + 2 * len(ways)) * (1 + USUAL_PAIRS * sample_seconds(step, survey.pool.device))
     return 3 * survey.load_seconds + compilations * COMPILE_SECONDS + timing

@@ -38,6 +38,7 @@ class Turns:
         self._survey, self._agent, self._card = survey, agent, card
         self._most_seconds = 60 * survey.project.config.site_minutes
         self._search_by, self._confirm_by = search_by, confirm_by
+        self._sites_a_slot = 1.0  # a site's time runs while it waits for a slot, so it gets so much more
         self._searches: dict[str, SiteSearch] = {}
         self.finished: dict[str, Turn] = {}
         self._runs: list[tuple[Journal, Stop, Turn]] = []
@@ -48,6 +49,7 @@ class Turns:
         if scheduler.is_too_late(sites, self._search_by):
             return
         tunable = [site for site in sites if not self._survey.obstacle_for(SearchAgent().obstacle, site)]
+        self._sites_a_slot = max(len(tunable) / self._pool.slots.count, 1)
         started: dict[str, Future[None]] = {}
         for site in sorted(tunable, key=lambda site: (scheduler.depth(site), -scheduler.priority(site))):
             outer = [started[other.id] for other in scheduler.enclosing_twins(site) if other.id in started]
@@ -61,7 +63,7 @@ class Turns:
                 task.result()
                 if turn := self.finished.get(tasks.pop(task)):
                     yield turn
-        if not isinstance(self._agent, SearchAgent):
+        if self._agent.writes_kernels:
             yield from self._let_the_agent_write([site for site in sites if site.id not in self.finished])
 
     def end(self) -> None:
@@ -76,13 +78,13 @@ class Turns:
         if outer and (not scheduler.worth_a_turn([site]) or scheduler.is_too_late([site], self._search_by)):
             return
         self._announce(site, "tuning its starters")
-        deadline = min(self._search_by, time.monotonic() + self._most_seconds)
+        deadline = min(self._search_by, time.monotonic() + self._most_seconds * self._sites_a_slot)
         with self._contained(site):
-            if isinstance(self._agent, SearchAgent):
+            if self._agent.writes_kernels:
+                self._search_at(site).tune_starters(deadline)
+            else:
                 self._search_at(site).run(deadline)
                 self._finish(site.id)
-            else:
-                self._search_at(site).tune_starters(deadline)
 
     def _let_the_agent_write(self, sites: Sequence[Site]) -> Iterator[Turn]:
         """One site after another. Those that it does not reach keep what tuning found."""

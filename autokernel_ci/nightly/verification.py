@@ -10,13 +10,13 @@ from pathlib import Path
 from autokernel_ci.judge.correctness.compare import Comparison
 from autokernel_ci.judge.timing import Untimed
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
-from autokernel_ci.judge.whole_job.sides import Sides
+from autokernel_ci.judge.whole_job.sides import JOINER, Sides
 from autokernel_ci.judge.whole_job.verifier import WRONG, Side
 from autokernel_ci.measure.stopping import PRECISION, Question, is_real
 from autokernel_ci.nightly import audit
 from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Figures, Speedup, Unbinding
-from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 
 NO_TIME_LEFT = "time ran out before it could be tried on the whole model"
 log = logging.getLogger(__name__)
@@ -73,31 +73,36 @@ class Verification:
         self._found = Findings()
         self._small: dict[str, Speedup] = {}  # right and no slower, but with no gain that could be proved
         self._are_right_together = False
+        self._is_about_merged = bool(sides.merged)  # whether a failure now would be the merged kernels'
 
     def run(self) -> Findings:
         found = self._found
         self._sides.checks = bool(self._winners or self._sides.merged)
         try:
             self._check_merged()
+            self._is_about_merged = False
             self._try_alone()
             self._drop_overlapping()
             self._try_together()
             self._try_bundle()
+            self._is_about_merged = bool(self._sides.merged)
             self._audit()
             return found
         except OutOfTime:
             found.unfinished, reason = "time ran out", NO_TIME_LEFT
         except Rejected as error:
             found.unfinished, reason = str(error), f"on the whole model: {error}"
-            is_of_merged = self._sides.merged and (self._are_right_together or len(found.gains) < 2)
-            if found.figures is None and is_of_merged and not isinstance(error, Untimed):
+            if found.figures is None and self._is_about_merged and not isinstance(error, Untimed):
                 found.failure = found.failure or str(error)
-            self._are_right_together &= found.together is not None  # a timed step may have been wrong
             log.info("  %s", reason)
+        except NoWorker as error:
+            if not found.gains:
+                raise
+            found.unfinished = reason = str(error)
         finally:
             self._sides.close()
         found.refused |= dict.fromkeys(self._untried(), reason)
-        if not self._are_right_together:  # all may be merged
+        if not self._are_right_together:  # the user may merge every pull request, so only one is safe
             found.keep_only_best("faster on the whole model, but not yet tried with the others")
         return found
 
@@ -209,10 +214,35 @@ class Verification:
             for site in [site for site in found.gains if not side.hits.get(site)]:
                 del found.gains[site]
                 found.refused[site] = "it runs only inside a site that has a kernel"
-            self._are_right_together = True
-            (found.together,) = self._race([side], share=0)
-            log.info("  together: %s", interval(found.together))
+            self._time_together(side)
         self._are_right_together = True
+
+    def _time_together(self, side: Side) -> None:
+        found = self._found
+        try:
+            (found.together,) = self._race([side], share=0)
+        except OutOfTime:
+            self._are_right_together = True
+            raise
+        except Rejected as error:
+            self._withhold_if_wrong(error)
+            found.keep_only_best(f"right alone, but not timed with the night's other kernels: {error}")
+            self._sides.close()
+            return
+        log.info("  together: %s", interval(found.together))
+        if any(found.together.high < gain.speedup.low for gain in found.gains.values()):
+            found.keep_only_best(
+                f"faster alone, but with the night's other kernels only {interval(found.together)}"
+            )
+
+    def _withhold_if_wrong(self, error: Rejected) -> None:
+        """A side that is right at first and wrong later has a fault, which may be in any of its kernels."""
+        found = self._found
+        if error.kind == WRONG:
+            for site in found.gains.keys() & set(self._sides.verifier.latest.split(JOINER)):
+                del found.gains[site]
+                self._refuse(site, f"with the night's other kernels: {error}")
+            found.together = found.together if found.gains else None
 
     def _try_bundle(self) -> None:
         """The small gains become one pull request if together they are real.
@@ -236,7 +266,8 @@ class Verification:
                 return
             speedups = self._race(sides, share=2 / 3)
             everything, before = speedups[0], found.together
-            if len(small) > 1 and is_real(speedups[-1], self._margin):
+            is_worse = before is not None and everything.high < before.low
+            if len(small) > 1 and is_real(speedups[-1], self._margin) and not is_worse:
                 self._accept(small, sides[-1], speedups[-1])
                 found.together = everything
             elif before and everything.low > before.high and is_real(everything, self._margin):
@@ -244,7 +275,8 @@ class Verification:
                 found.together = everything
             else:
                 log.info("  with the small gains too: %s", interval(everything))
-        except Rejected as error:  # what was proved before still holds
+        except Rejected as error:
+            self._withhold_if_wrong(error)
             log.info("  the small gains together: %s", error)
             self._sides.close()
 

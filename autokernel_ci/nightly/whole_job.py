@@ -48,10 +48,15 @@ class WholeJob:
         """Call it after profiling. It takes slots from the search, if the pool has some to spare."""
         pool, nbytes = self.judge.pool, HEADROOM * _peak_bytes(self.judge.pool.device)
         self._choose_ways(is_idle)
-        if compiles(self.judge.run):
-            self._may_build_ahead = pool.slots.set_aside(nbytes)
-            self._build_ahead({})
-        if any(map(compiles, self.others.waiting)) and pool.slots.set_aside(nbytes):
+        self._may_build_ahead = compiles(self.judge.run) and pool.slots.set_aside(nbytes)
+        may_time_others = any(map(compiles, self.others.waiting)) and pool.slots.set_aside(nbytes)
+        if self._may_build_ahead or may_time_others:
+            try:
+                self.judge.compute_expected()  # now, before the search's workers take their memory
+            except (torch.OutOfMemoryError, CannotRun):
+                self._may_build_ahead = may_time_others = False
+        self._build_ahead({})
+        if may_time_others:
             self._timing_others = pool.queue.start(functools.partial(self.others.measure, self._sides.merged))
 
     def expect(self, winner: Winner) -> None:

@@ -34,7 +34,7 @@ class Slots:
 
     @contextmanager
     def take(self, nbytes: float, priority: float) -> Iterator[None]:
-        """Waits until there is room, and nobody with a lower `priority` waits. One always has room."""
+        """Waits until there is room, and nobody with a lower `priority` waits. The first always fits."""
         self._waiting.append(ticket := (priority, next(self._numbers)))
         try:
             self.queue.wait_until(lambda: ticket == min(self._waiting) and self._has_room(nbytes))

@@ -64,14 +64,21 @@ class Journal:
 
     @property
     def best_row(self) -> Experiment | None:
-        """The last one kept that no later verdict has overturned."""
+        """The last one kept that no later verdict has overturned.
+
+        A crash in a final verdict may be the machine's doing, so the first counts only for its own run.
+        """
         kept: dict[str, Experiment] = {}
-        for row in self.rows[1:]:
+        crashed: set[str] = set()
+        for number, row in enumerate(self.rows[1:], 1):
             if row.kept:
                 kept.pop(row.candidate, None)
                 kept[row.candidate] = row
             elif row.tag == "confirm" and not row.is_untimed:
-                kept.pop(row.candidate, None)
+                is_crash = row.correctness in ("CRASH", "TIMEOUT")
+                if not is_crash or number >= self._run_start or row.candidate in crashed:
+                    kept.pop(row.candidate, None)
+                crashed |= {row.candidate} if is_crash else set()
         return next((row for row in reversed(kept.values()) if row.candidate in self._candidates), None)
 
     @property

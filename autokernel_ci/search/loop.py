@@ -17,6 +17,7 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.site_judge import Judge
 from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.measure.card import CardWatch
+from autokernel_ci.measure.stopping import is_real
 from autokernel_ci.project.formatting import duration, interval, times
 from autokernel_ci.project.records import Cost, Experiment, Speedup
 from autokernel_ci.sandbox.device_queue import LATER, URGENT, Result
@@ -43,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 def is_gain(speedup: Speedup) -> bool:
-    return speedup.low > 1 and speedup.ratio >= MIN_GAIN
+    return is_real(speedup, MIN_GAIN)
 
 
 class Stop(Exception):
@@ -84,11 +85,14 @@ class Loop:
     has_tuned_starters: bool = False
 
     def begin(self) -> None:
+        """Times the original. On a GPU that also shows whether it can be captured, so it is done each run."""
+        if self.journal.rows and self.judge.problem.device.type != "cuda":
+            return
+        try:
+            latency = self.judge.time_original(self.deadline)
+        except OutOfTime:
+            raise Stop("time") from None
         if not self.journal.rows:
-            try:
-                latency = self.judge.time_original(self.deadline)
-            except OutOfTime:
-                raise Stop("time") from None
             row = self._row("baseline", "the original", Verdict("PASS", "", 0), latency, 1.0)
             self.journal.add(row.model_copy(update={"seed": None}))
             self.log(f"the original takes {duration(latency)}, {row.pct_peak:.0f}% of the ceiling")

@@ -1,6 +1,7 @@
 """The search at one site, from its first experiment to its winner."""
 
 import contextlib
+import itertools
 import math
 import shutil
 import time
@@ -63,7 +64,7 @@ class SiteSearch:
         with self._searching(deadline):
             self._begin()
             Workbench(self._loop).tune_starters()
-            raise Stop("time")  # stands if the agent never gets its turn
+            self.stop = Stop("time")  # stands if the agent never gets its turn
 
     def run(self, deadline: float) -> None:
         with self._searching(deadline):
@@ -131,12 +132,8 @@ class SiteSearch:
     def _confirmed(self, cost: Cost) -> tuple[Winner | None, str]:
         """The best of many noisy results is partly luck, so it counts only if it wins a new measurement."""
         loop, journal = self._loop, self.journal
-        rival, overturned, challengers = "the merged kernel" if self._rival else "the original", "", FINALISTS
-        if self._own_best():  # a challenger must beat that too
-            challengers = 0
-            with contextlib.suppress(Stop):
-                loop.judge_challengers()
-        while leader := self._own_best() or (journal.challenger if challengers else None):
+        rival, overturned = "the merged kernel" if self._rival else "the original", ""
+        for leader in self._finalists():
             candidate = journal.candidate(leader)
             try:
                 if time.monotonic() >= loop.confirm_by:
@@ -151,8 +148,19 @@ class SiteSearch:
             if row.is_untimed:
                 return None, f"its best kernel is left for the next run to confirm: {row.reason}"
             overturned = f"its best kernel did not hold when judged again: {row.reason}"
-            challengers = 0 if row.correctness == "PASS" else max(challengers - 1, 0)  # the rest are slower
         return None, overturned or _why_nothing(journal, rival)
+
+    def _finalists(self) -> Iterator[Experiment]:
+        """Best first. Each final verdict that fails takes its kernel out of the journal's running."""
+        if self._own_best():
+            with contextlib.suppress(Stop):
+                self._loop.judge_challengers()  # against that kernel, before either gets a final verdict
+            yield from iter(self._own_best, None)
+            return
+        for row in itertools.islice(iter(lambda: self.journal.challenger, None), FINALISTS):
+            yield row
+            if self.journal.rows[-1].correctness == "PASS":  # it was right, and the rest are slower still
+                return
 
     def _own_best(self) -> Experiment | None:
         """The best kept row, unless that is the merged kernel's."""

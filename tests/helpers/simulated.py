@@ -115,7 +115,10 @@ def take_turn(
 ):
     """`run(loop)` is the agent's work. Returns the turn's fields, with the journal and the judge's calls."""
     simulate_judges(monkeypatch, outcome)
-    agent, pool = SimpleNamespace(name="test", run=run) if run else SearchAgent(), simulated_pool()
+    agent, pool = (
+        SimpleNamespace(name="test", writes_kernels=True, run=run) if run else SearchAgent(),
+        simulated_pool(),
+    )
     problem = simulated_problem(family, floor_us)
     search = SiteSearch(Project(folder, Config()), problem, pool, CardWatch(CPU), agent, confirm_by)
     search.run(search_by)
@@ -129,7 +132,7 @@ def simulated_turns(folder, monkeypatch, outcome, sites, run=None, slots=1, seco
     `outer` gives a site the one that it runs inside.
     """
     simulate_judges(monkeypatch, outcome)
-    agent = SimpleNamespace(name="test", run=run) if run else SearchAgent()
+    agent = SimpleNamespace(name="test", writes_kernels=True, run=run) if run else SearchAgent()
     facts = {
         "time_us": ORIGINAL_US,
         "fusible": False,

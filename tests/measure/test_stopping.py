@@ -9,7 +9,7 @@ import pytest
 
 from autokernel_ci.judge.whole_job.verifier import Verifier
 from autokernel_ci.measure import stats
-from autokernel_ci.measure.stopping import MAX_PAIRS, MIN_PAIRS, Question, StoppingRule, is_real
+from autokernel_ci.measure.stopping import MAX_PAIRS, USUAL_PAIRS, Question, StoppingRule, is_real
 from autokernel_ci.project.records import Speedup
 
 MARGIN = 1.01
@@ -66,7 +66,7 @@ def test_a_noisy_gain_of_four_percent_is_measured_until_it_is_settled(race):
 
     assert len(accepted(until=None)) < 10
     pairs = accepted(until=math.inf)
-    assert len(pairs) == 20 and MIN_PAIRS < max(pairs) < MAX_PAIRS
+    assert len(pairs) == 20 and USUAL_PAIRS < max(pairs) < MAX_PAIRS
 
 
 def test_a_question_that_stays_open_ends_at_its_deadline(race):
@@ -75,7 +75,7 @@ def test_a_question_that_stays_open_ends_at_its_deadline(race):
 
 
 def test_a_narrow_interval_ends_the_timing_early_and_no_time_still_gives_an_interval(race):
-    assert race({"norm": 1.04}, 0.001, seconds=1000)[0]["norm"].pairs == MIN_PAIRS
+    assert race({"norm": 1.04}, 0.001, seconds=1000)[0]["norm"].pairs == USUAL_PAIRS
     assert race({"norm": 1.04}, 0.04, until=None, seconds=0)[0]["norm"].pairs == stats.MIN_PAIRS
 
 

@@ -12,7 +12,7 @@ from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.judge.whole_job.verifier import WRONG, Side
 from autokernel_ci.nightly.verification import NO_TIME_LEFT, Verification
 from autokernel_ci.project.records import Speedup
-from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 
 MARGIN = 1.01
 DEAD = Rejected("CRASH", "the worker was killed by SIGSEGV")
@@ -165,10 +165,7 @@ BLURRED = reading(1.02, 0.03)
             id="wrong with a gain",
         ),
         pytest.param(
-            {"a": 1.02, "b": 1.02, "ab": 0.95, "x": 1.006, "abx": 0.99},
-            {"a": 1.02, "b": 1.02},
-            0.95,
-            id="better than before, but no gain",
+            {"a": 1.1, **SMALL, "xy": 1.012, "axy": 1.05}, {"a": 1.1}, 1.1, id="slower beside a gain"
         ),
     ],
 )
@@ -188,16 +185,38 @@ def test_a_bundle_in_which_a_kernel_never_runs_is_not_proposed():
     assert not verify(SMALL | {"xy": 1.012}, unused=[("xy", "y")])[0].gains
 
 
-@pytest.mark.parametrize("error", [DEAD, Rejected("FAIL", "a timed step is wrong", WRONG), OutOfTime()])
+@pytest.mark.parametrize("error", [DEAD, OutOfTime()])
 def test_what_was_proved_before_stands_when_the_bundle_breaks_off(error):
     found, _ = verify({"a": 1.1, "b": 1.1, "ab": 1.2, "x": 1.006, "abx": error})
     assert (proposals(found), found.together.ratio) == ({"a": 1.1, "b": 1.1}, 1.2)
     assert bool(found.figures) == isinstance(error, Rejected) and not found.failure
 
 
-@pytest.mark.parametrize("fault", [Comparison("off by 1"), Rejected("FAIL", "a timed step is wrong", WRONG)])
-def test_of_gains_that_are_wrong_together_only_the_best_is_proposed(fault):
-    assert proposals(verify({"a": 1.1, "b": 1.2, "ab": fault})[0]) == {"b": 1.2}
+@pytest.mark.parametrize("together", [Comparison("off by 1"), DEAD, 0.8, 1.15])
+def test_of_gains_that_are_wrong_or_slower_together_only_the_best_is_proposed(together):
+    found, _ = verify({"a": 1.1, "b": 1.2, "ab": together})
+    assert (proposals(found), found.together.ratio) == ({"b": 1.2}, 1.2)
+
+
+@pytest.mark.parametrize("merged", ["", "m"])
+@pytest.mark.parametrize("other", [1.2, 1.006], ids=["together", "in a bundle"])
+def test_no_kernel_is_proposed_from_a_side_that_is_wrong_now_and_then(other, merged):
+    script = {"a": 1.1, "b": other, "ab": Rejected("FAIL", "a timed step is wrong", WRONG)}
+    found, _ = verify(script | {sites + merged: result for sites, result in script.items()}, merged=merged)
+    assert not (found.gains or found.together or found.failure) and found.figures
+
+
+def test_what_was_proved_stands_when_no_new_worker_can_start(monkeypatch):
+    start = ScriptedJob.verifier
+
+    def only_once(job, *args):
+        if job.checks:
+            raise NoWorker("out of memory")
+        return start(job, *args)
+
+    monkeypatch.setattr(ScriptedJob, "verifier", only_once)
+    found, _ = verify({"a": 1.1, "x": 1.006, "ax": DEAD})
+    assert proposals(found) == {"a": 1.1} and found.unfinished == "out of memory"
 
 
 @pytest.mark.parametrize("error", [DEAD, Rejected("FAIL", "a timed step is wrong", WRONG)])

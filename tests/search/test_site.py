@@ -8,6 +8,7 @@ from judging import CPU
 from simulated import WRONG, simulate_judges, simulated_pool, simulated_problem
 from test_loop import WIDE
 
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.sandbox.errors import OutOfTime
@@ -65,6 +66,17 @@ def test_a_wrong_kernel_that_leads_the_screening_is_rejected_and_the_next_is_tri
     assert verdicts_of(turn) == [("confirm", 0), ("confirm", 1)] and turn.winner.values == {"A": 1}
     assert turn.overturned == {CANDIDATES[0].digest: WRONG.reason}
     assert verdicts_of(site_turn(judged_as({}), screen(0, 1, 2))) == [("confirm", 1)]
+
+
+@pytest.mark.parametrize(("crashes", "is_kept"), [(1, True), (2, False)])
+def test_a_kept_kernel_outlives_one_crash_of_its_final_verdict(site_turn, crashes, is_kept):
+    def crashing(call):
+        return Verdict("CRASH", "the worker was killed by SIGKILL", 0) if call.stage == "confirm" else 50
+
+    assert site_turn(crashing, lambda loop: loop.experiment(CANDIDATES[0], "agent", "an idea")).winner is None
+    for _ in range(crashes - 1):
+        assert site_turn(crashing, screen()).winner is None
+    assert (site_turn(judged_as({}), screen()).winner is not None) == is_kept
 
 
 def test_a_site_is_given_up_once_its_finalists_are_wrong(site_turn):

@@ -69,7 +69,9 @@ class Sanitizer:
         except (Rejected, CannotRun) as error:
             if not started:  # it fails on the original too, as it does under gVisor
                 return f"compute-sanitizer does not work on this machine: {str(error)[:200]}"
-            raise Rejected("FAIL", f"compute-sanitizer: {_finding(server.output()) or error}") from None
+            if not (finding := _finding(server.output())):  # it may only have been too slow
+                raise Rejected("CRASH", f"under compute-sanitizer: {error}") from None
+            raise Rejected("FAIL", f"compute-sanitizer: {finding}") from None
         if finding := _finding(server.output()):
             raise Rejected("FAIL", f"compute-sanitizer: {finding}")
         return ""

@@ -31,15 +31,20 @@ class JobJudge:
         self._expected: Expectations | None = None
         self._own_server: ForkServer | None = None
 
+    def compute_expected(self) -> None:
+        """It takes as much memory as a step in higher precision."""
+        if self._expected is None:
+            loaded, self._loaded = self._loaded, None
+            loaded = loaded or load_workload(self._project, self.name, self.pool.device)
+            self._expected = Expectations(expected_outputs(loaded, self._seed))
+
     def verifier(self, deadline: float = math.inf, checks: bool = True) -> Verifier:
         """A new worker, for the caller to close. Unless it `checks` outputs, it only times."""
         if not self.pool.is_trusted:
             self._own_server = self._own_server or self.pool.unused_server()
-        loaded, self._loaded = self._loaded, None
-        if checks and self._expected is None:
-            loaded = loaded or load_workload(self._project, self.name, self.pool.device)
-            self._expected = Expectations(expected_outputs(loaded, self._seed))
-        del loaded  # the worker builds its own, and two may not fit
+        if checks:
+            self.compute_expected()
+        self._loaded = None  # the worker builds its own, and two may not fit
         gc.collect()
         torch.cuda.empty_cache()
         arguments = (self._project, self.name, str(self.pool.device), Settings.current())

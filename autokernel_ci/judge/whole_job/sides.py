@@ -6,6 +6,8 @@ from pathlib import Path
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.judge.whole_job.verifier import Side, Verifier
 
+JOINER = " + "  # between the sites in a side's name
+
 
 class Sides:
     """A side is built and checked when it is first asked for, which may be long before it is timed."""
@@ -24,18 +26,22 @@ class Sides:
 
     @property
     def base(self) -> Side:
+        self.build_base()
+        return self._built[()]
+
+    def build_base(self) -> None:
         """With the merged kernels. It goes first, as only a worker with no kernel may say what is right."""
         if () not in self._built:
             self._built[()] = self.verifier.add("base", self.merged)
-        return self._built[()]
 
     def having(self, bindings: Mapping[str, Path]) -> Side:
         """As the model would be after merging these sites' bindings."""
-        key, _ = tuple(bindings.values()), self.base
+        self.build_base()
+        key = tuple(bindings.values())
         if key not in self._built:
             places = {path.parts[-3:]: path for path in (*self.merged, *key)}
             files = [path for _, path in sorted(places.items())]  # in `apply`'s order
-            self._built[key] = self.verifier.add(" + ".join(bindings), files)
+            self._built[key] = self.verifier.add(JOINER.join(bindings), files)
         return self._built[key]
 
     def close(self) -> None:

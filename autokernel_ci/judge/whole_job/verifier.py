@@ -20,7 +20,7 @@ from autokernel_ci.judge.whole_job.choices import Script
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step, repeats
 from autokernel_ci.judge.whole_job.worker import SETTLE_SECONDS
 from autokernel_ci.measure import stats
-from autokernel_ci.measure.stopping import MIN_PAIRS, Question, StoppingRule
+from autokernel_ci.measure.stopping import USUAL_PAIRS, Question, StoppingRule
 from autokernel_ci.project.records import Speedup
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.runtime.errors import CannotRun
@@ -190,7 +190,7 @@ class Verifier:
     def check_after_steps(self, side: Side, seconds: float) -> Comparison:
         """A kernel may be right at first, and wrong once it has run for a while."""
         end = time.monotonic() + seconds
-        for _ in range(2 * MIN_PAIRS):
+        for _ in range(2 * USUAL_PAIRS):
             self._step(side.name)
             if time.monotonic() > end:
                 break
@@ -200,7 +200,7 @@ class Verifier:
         """The middle of the side's timed steps so far, and its interval's half-width as a fraction."""
         times, end = self._times[side.name], time.monotonic() + seconds
         with self._worker.alone():
-            while len(times) < stats.MIN_PAIRS or (len(times) < MIN_PAIRS and time.monotonic() < end):
+            while len(times) < stats.MIN_PAIRS or (len(times) < USUAL_PAIRS and time.monotonic() < end):
                 self._step(side.name, is_timed=True)
         median = stats.speedup(times, [1.0] * len(times))
         return median.ratio, (median.high - median.low) / 2 / median.ratio

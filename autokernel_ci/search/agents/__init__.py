@@ -15,6 +15,7 @@ class Agent(Protocol):
     """One object serves a whole night, site after site."""
 
     name: str
+    writes_kernels: bool  # if not, it only tunes starters, and may do so at all sites at once
 
     def obstacle(
         self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
@@ -42,6 +43,7 @@ def make_agent(project: Project, name: str | None = None) -> Agent:
         from autokernel_ci.search.agents.command import CommandAgent
 
         return CommandAgent(project)
+    assert name == "claude"
     if not has_credentials():
         raise CannotRun("the claude agent needs ANTHROPIC_API_KEY. The search agent needs no key")
     from autokernel_ci.search.agents.claude import ClaudeAgent

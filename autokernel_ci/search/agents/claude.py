@@ -51,7 +51,7 @@ class Conversation:
 
 
 class ClaudeAgent:
-    name = "claude"
+    name, writes_kernels = "claude", True
 
     def __init__(self, project: Project) -> None:
         system = f"{program_text(project).rstrip()}\n{TOOL_NOTES}"

@@ -13,6 +13,7 @@ from autokernel_ci.project.library import backends_for
 from autokernel_ci.project.results import format_results
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pattern import Pattern
+from autokernel_ci.runtime.store import SOURCE_FILES
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents import command_client
 from autokernel_ci.search.agents.briefing import PROGRAM, program_text
@@ -20,7 +21,7 @@ from autokernel_ci.search.agents.command_access import AgentAccess
 from autokernel_ci.search.agents.command_folder import Unreadable, WorkFolder
 from autokernel_ci.search.agents.command_process import Program, located
 from autokernel_ci.search.agents.command_seal import FileSeal, files_under, stamps
-from autokernel_ci.search.agents.workbench import FILE_NAMES, Workbench
+from autokernel_ci.search.agents.workbench import Workbench
 from autokernel_ci.search.extract import problem_files
 from autokernel_ci.search.journal import Journal
 from autokernel_ci.search.loop import Loop, Stop, Tampered
@@ -29,7 +30,7 @@ LOG = "agent.log"
 LAST_EXPERIMENT_SECONDS = 20.0  # kept back for it, or more if experiments have taken longer
 POLL_SECONDS = 0.05
 USAGE = (command_client.__doc__ or "").strip()
-FOLDER_NAMES = (PROGRAM, "site.md", "reference.py", "cases.json", "results.tsv", "bench", *FILE_NAMES)
+FOLDER_NAMES = (PROGRAM, "site.md", "reference.py", "cases.json", "results.tsv", "bench", *SOURCE_FILES)
 HOW_TO_WORK = """
 ## Working in this folder
 
@@ -49,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 class CommandAgent:
-    name = "command"
+    name, writes_kernels = "command", True
 
     def __init__(self, project: Project) -> None:
         command = project.config.agent_command

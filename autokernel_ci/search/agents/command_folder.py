@@ -15,9 +15,10 @@ from pathlib import Path
 
 from autokernel_ci.judge.candidate import MAX_BYTES
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+from autokernel_ci.runtime.store import SOURCE_FILES
 from autokernel_ci.search.agents import command_client
 from autokernel_ci.search.agents.command_client import ANSWER, REQUEST
-from autokernel_ci.search.agents.workbench import FILE_NAMES, Files
+from autokernel_ci.search.agents.workbench import Files
 
 _CLIENT = Path(command_client.__file__).read_text()
 
@@ -54,13 +55,13 @@ class WorkFolder:
                 os.replace(draft, name, src_dir_fd=self._handle, dst_dir_fd=self._handle)
 
     def kernel(self) -> dict[str, bytes]:
-        files = {name: content for name in FILE_NAMES if (content := self._read(name)) is not None}
+        files = {name: content for name in SOURCE_FILES if (content := self._read(name)) is not None}
         if KERNEL_FILE not in files or len(files) > 2:
             raise Unreadable("a kernel is kernel.py, with at most one of kernel.cu and kernel.cpp beside it")
         return files
 
     def set_kernel(self, files: Files) -> None:
-        for name in FILE_NAMES:
+        for name in SOURCE_FILES:
             self._remove(name)
         self.write(files)
 

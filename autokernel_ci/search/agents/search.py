@@ -66,23 +66,25 @@ class Tuner:
         best = dict(max(self._scores, key=self._scores.__getitem__))
         return [values for values in self._space.neighbours(best) if _key(values) not in self._scores]
 
-    def _suggested(self, known: Values | None = None) -> Values:
-        """Optuna sees positions, so that it knows which choices are near each other. It learns `known`."""
-        if known is not None:
-            self._study.enqueue_trial({name: self._space.choices[name].index(v) for name, v in known.items()})
-        trial = self._study.ask()
-        values = self._space.draw(
+    def _suggested(self) -> Values:
+        values = self._draw(trial := self._study.ask())
+        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # its score comes through `_teach`
+        return values
+
+    def _teach(self, values: Values, score: float) -> None:
+        self._study.enqueue_trial({name: self._space.choices[name].index(v) for name, v in values.items()})
+        self._draw(trial := self._study.ask())
+        self._study.tell(trial, score)
+
+    def _draw(self, trial: optuna.Trial) -> Values:
+        """Optuna sees positions, so that it knows which choices are near each other."""
+        return self._space.draw(
             lambda name, options: options[
                 trial.suggest_categorical(name, range(len(options)))
                 if name == VARIANT
                 else trial.suggest_int(name, 0, len(options) - 1)
             ]
         )
-        if known is None:
-            self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
-        else:
-            self._study.tell(trial, self._scores[_key(known)])
-        return values
 
     def _screen(self, batch: list[Values], tag: str) -> None:
         if batch and self._idle >= self._loop.patience(self._to_beat):
@@ -98,7 +100,7 @@ class Tuner:
             )
         for values, row in zip(batch, self._loop.screen(attempts), strict=True):
             score = self._scores[_key(values)] = (row.speedup_vs_pytorch if row else None) or 0.0
-            self._suggested(values)
+            self._teach(values, score)
             self._has_fitted |= row is not None
             self._is_broken &= row is not None and row.correctness != "PASS" and not row.is_untimed
             if score and score >= MIN_GAIN * self._to_beat:
@@ -126,7 +128,7 @@ def tune_starters(loop: Loop) -> None:
 
 
 class SearchAgent:
-    name = "search"
+    name, writes_kernels = "search", False
 
     def obstacle(
         self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None

@@ -10,12 +10,12 @@ from autokernel_ci.judge.inspection.inspector import VIEWS
 from autokernel_ci.project.library import backends_for
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+from autokernel_ci.runtime.store import SOURCE_FILES
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents import briefing, search
 from autokernel_ci.search.extract import problem_files
 from autokernel_ci.search.loop import IDEA, Loop, Stop
 
-FILE_NAMES = (KERNEL_FILE, "kernel.cu", "kernel.cpp")
 TUNE_SECONDS = 90.0
 Files = Mapping[str, bytes]
 
@@ -46,7 +46,7 @@ class Workbench:
             return dict(best.inlined().files)
         problem = self.loop.judge.problem
         files = problem_files(problem, backends_for(problem.device.type)[0])
-        return {name: content for name, content in files.items() if name in FILE_NAMES}
+        return {name: content for name, content in files.items() if name in SOURCE_FILES}
 
     def experiment(self, files: Files, description: str) -> str:
         if fault := _fault(files):
@@ -110,7 +110,7 @@ class Workbench:
 
 
 def _fault(files: Files) -> str:
-    if KERNEL_FILE not in files or files.keys() - set(FILE_NAMES) or len(files) > 2:
+    if KERNEL_FILE not in files or files.keys() - set(SOURCE_FILES) or len(files) > 2:
         return "A kernel is kernel.py, with at most one of kernel.cu and kernel.cpp beside it."
     if any(len(content) > MAX_BYTES for content in files.values()):
         return f"A file may hold at most {MAX_BYTES >> 20} MiB."
