@@ -51,7 +51,10 @@ class Judge:
         self._oracle = Oracle(self.problem)
         self._stages = Stages(self.problem, self._folder, self._oracle)
         self._graphs = True
-        self._screening = Trial("smoke", self.problem.cases[0], seed=secrets.randbits(32), sampled=True)
+        self._seed = secrets.randbits(32)  # of every screening
+        self._smoke = [
+            Trial("smoke", case, seed=self._seed, sampled=True) for case in self.problem.timed_cases
+        ]
         inputs = max(sum(spec.span * spec.dtype.itemsize for spec in case.tensors) for case in problem.cases)
         self._nbytes = _WORKER_BYTES + 4 * max(inputs, problem.roofline.bytes)  # of a worker that screens
 
@@ -60,7 +63,8 @@ class Judge:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def wait_until_ready(self, deadline: float) -> None:
-        """Afterwards the sandbox has imported its code, and touches no file until the next request."""
+        """Afterwards the sandboxes have imported their code, and touch no file until the next request."""
+        self.pool.wait_for_spare(deadline)
         self._worker(self.pool.server, self._graphs, deadline).end()
 
     def time_original(self, deadline: float) -> float:
@@ -84,7 +88,7 @@ class Judge:
         """Inside a `screening_slot`: one check and a short timing. They rank, and prove nothing."""
         if not is_shipped(candidate):
             self.pool.distrust()
-        request = Request(candidate, None, deadline, self._screening.seed, self._graphs, retries=0)
+        request = Request(candidate, None, deadline, self._seed, self._graphs, retries=0)
         return self._verdict(request, self._judged if self._stages.interprets(candidate) else self._screened)
 
     def end_screening(self) -> None:
@@ -169,7 +173,7 @@ class Judge:
 
     def _screened(self, request: Request) -> Verdict:
         with self._screening_worker(request.graphs, request.deadline) as worker:
-            return self._stages.screen(request, worker, self._screening)
+            return self._stages.screen(request, worker, self._smoke)
 
     def _judged(self, request: Request) -> Verdict:
         self.slots.make_room()

@@ -71,15 +71,16 @@ class Stages:
     folder: Path  # for the candidates' files
     oracle: Oracle
 
-    def screen(self, request: Request, worker: Worker, trial: Trial) -> Verdict:
+    def screen(self, request: Request, worker: Worker, smoke: Sequence[Trial]) -> Verdict:
+        """It is checked in the first of these trials that it does not decline."""
         examiner = Examiner(worker, self.oracle)
         try:
             self._require_keywords(self._load(worker, "candidate", request.candidate))
-            has_run = examiner.examine(trial)
+            has_run = any(map(examiner.examine, smoke))
         except DoesNotFit as error:  # the worker is still of use
             return misfit(request, error)
         if not has_run:
-            return Verdict("FAIL", _NEVER_RAN.format(trial.case), request.seed)
+            return Verdict("FAIL", _NEVER_RAN.format(self.problem.cases[0]), request.seed)
         speedup = Timer(examiner, random.Random(), request.graphs).glance(self.problem.timed_cases)
         reason = f"{SCREENED}: right in one trial, and timed briefly"
         verdict = Verdict("PASS", reason, request.seed, speedup=speedup, resources=_resources(worker))

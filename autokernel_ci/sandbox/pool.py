@@ -76,6 +76,10 @@ class WorkerPool:
         with closing(self.unused_server()) as server:
             yield server
 
+    def wait_for_spare(self, deadline: float) -> None:
+        if self._spare:
+            self._spare.wait_until_ready(deadline)
+
     def unused_server(self) -> ForkServer:
         server, self._spare = self._spare, self._spare and self._new_server()
         return server or self._new_server()

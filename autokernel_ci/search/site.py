@@ -112,6 +112,7 @@ class SiteSearch:
             if not (self.journal.best_row or self.journal.challenger):
                 raise
             self.stop = Stop("agent error", describe(error))  # what was found so far still counts
+            loop.log(str(self.stop))
         finally:
             self._seconds += time.monotonic() - started
             loop.judge.end_screening()

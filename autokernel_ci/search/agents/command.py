@@ -70,6 +70,7 @@ class CommandAgent:
         return ""
 
     def run(self, loop: Loop) -> None:
+        loop.judge.pool.distrust()  # now, as a sandbox that started later would write inside the seal
         try:
             loop.judge.wait_until_ready(loop.deadline)
         except OutOfTime:
