@@ -16,16 +16,8 @@ TOOLKIT = Path(sys.prefix, "cuda")  # from scripts/ci_tools.sh, on a machine wit
 # Each core takes the next file when it is free, so both finish together if the short ones come last.
 LONGEST_FIRST = [
     *("workflows_act", "gate*", "fleet*", "nightly*", "judge_more*", "judge_honest_kernels", "baselines*"),
-    *(
-        "starters_cuda",
-        "starters_triton",
-        "recovery",
-        "work_ahead",
-        "cli",
-        "claude_nightly",
-        "command_agent",
-        "judge_*",
-    ),
+    *("upgrade*", "starters_cuda", "starters_triton", "recovery", "work_ahead", "cli", "claude_nightly"),
+    *("command_agent", "judge_*"),
     *("claude", "starters_*", "apply*", "*"),
 ]
 

@@ -184,7 +184,8 @@ class Hook:
 
 sys.meta_path.append(Hook)
 redirect = Redirect(user, copy, copy)
-redirect.install([str(user / "more"), str(user / ".venv/site-packages"), *sys.path])
+sys.path[:0] = [str(user / "more"), str(user / ".venv/site-packages")]
+redirect.install()
 redirect.adopt_own_package()
 import autokernel_ci, flat, hooked.part, in_src, installed, linked, on_path
 print(*(m.WHOSE for m in (autokernel_ci, flat, hooked.part, in_src, linked, on_path, installed)))
