@@ -13,8 +13,9 @@ from typing import Annotated
 import torch
 from pydantic import BaseModel, Field, TypeAdapter
 
-from autokernel_ci.gate.processes import Failed, GateSide, Process, cores, together
+from autokernel_ci.gate.processes import Failed, GateSide, Process, together
 from autokernel_ci.gate.rule import MIN_PAIRS, Pair, pair_figures
+from autokernel_ci.measure.cores import cores
 from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.errors import OutOfTime
 

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from autokernel_ci.gate.checkout import Checkout
 from autokernel_ci.gate.imports import Redirect
 from autokernel_ci.gate.worker import GateWorker
+from autokernel_ci.measure.cores import cores
 from autokernel_ci.sandbox.advice import HiddenFiles
 from autokernel_ci.sandbox.errors import NoWorker, Rejected, is_out_of_memory
 from autokernel_ci.sandbox.workers import ForkServer, Worker
@@ -39,10 +40,6 @@ class Failed(Exception):
     def lacked_memory(self) -> bool:
         """Linux ends a process with SIGKILL when the host's memory runs out."""
         return is_out_of_memory(self) or "SIGKILL" in str(self)
-
-
-def cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0))
 
 
 def measuring_threads(device: torch.device) -> int:

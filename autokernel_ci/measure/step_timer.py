@@ -47,9 +47,10 @@ def time_step(step: Callable[[], Result], device: torch.device) -> tuple[float, 
         result = step()
         synchronize(device)
         return 1e6 * (time.perf_counter() - start), result
-    stopwatch = Stopwatch()
+    stopwatch, began = Stopwatch(), time.perf_counter()
     start, worked = stopwatch.microseconds(), time.process_time()
     result = step()
-    # The step's own threads may be what it queued behind, so their work is a floor.
-    floor = 1e6 * (time.process_time() - worked) / torch.get_num_threads()
-    return max(stopwatch.microseconds() - start, floor), result
+    # The step's own threads may be what it queued behind, so their work is a floor. It is counted in
+    # ticks, and so can exceed the time that has passed.
+    floor = min((time.process_time() - worked) / torch.get_num_threads(), time.perf_counter() - began)
+    return max(stopwatch.microseconds() - start, 1e6 * floor), result

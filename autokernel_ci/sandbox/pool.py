@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from autokernel_ci.measure.cores import cores, idle_cores
 from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.device_queue import DeviceQueue
@@ -19,6 +20,7 @@ from autokernel_ci.sandbox.workers import ForkServer, Host
 KERNEL_MODULES = ["triton", "triton.language", "torch._dynamo", "tvm_ffi"]
 WORKER_HOST_BYTES = 4 << 30  # with its compiler
 DEVICE_MEMORY_SHARE = 0.8
+SHORT_SPIN = "3000"  # a hundredth of the default
 
 
 class WorkerPool:
@@ -40,6 +42,7 @@ class WorkerPool:
         self.slots = Slots(self.queue, *_capacity(device))
         self._host = Host(self.queue)
         self._spare: ForkServer | None = None
+        self._env = _openmp_settings(device)
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(work_folder(scratch))  # its workers can read all of this
             self._arguments = (self.folder, device, read_only, [*KERNEL_MODULES, *preload], patience)
@@ -59,7 +62,7 @@ class WorkerPool:
             self.queue.wait_for_tasks()
 
     def _new_server(self) -> ForkServer:
-        return ForkServer(*self._arguments, host=self._host)
+        return ForkServer(*self._arguments, env=self._env, host=self._host)
 
     def distrust(self) -> None:
         """Code that we did not ship is about to run in `server`."""
@@ -96,12 +99,20 @@ class WorkerPool:
 
 def _capacity(device: torch.device) -> tuple[int, float]:
     """The number of slots, and their memory. Beside a GPU, two cores are left to the timing and its judge."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = max(min(cores - 2 * (device.type == "cuda"), default_memory_bytes() // WORKER_HOST_BYTES), 1)
+    count = max(
+        min(len(cores()) - 2 * (device.type == "cuda"), default_memory_bytes() // WORKER_HOST_BYTES), 1
+    )
     if device.type != "cuda":
         return count, default_memory_bytes() / 2
     torch.cuda.empty_cache()
     return count, DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _openmp_settings(device: torch.device) -> dict[str, str]:
+    """OpenMP's threads spin while they wait for each other. Short of cores, that slows a call tenfold."""
+    threads = torch.get_num_threads()
+    is_short = device.type == "cpu" and threads > 1 and idle_cores() < threads - 0.5
+    return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", SHORT_SPIN)} if is_short else {}
 
 
 def _enter_thread(device: torch.device, threads: int) -> None:
