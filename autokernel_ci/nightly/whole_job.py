@@ -132,7 +132,7 @@ class WholeJob:
             return now
         if abs(step_us - accepted.step_us) >= abs(now.step_us - accepted.step_us):
             return now
-        original_us = now.original_us * (step_us / now.step_us) if now.original_us != now.step_us else step_us
+        original_us = step_us * (now.original_us / now.step_us)
         return now.model_copy(update={"step_us": step_us, "noise": noise, "original_us": original_us})
 
 
