@@ -12,7 +12,7 @@ from autokernel_ci.judge.site_judge import open_judge
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY
 
-sys.path.append(str(LIBRARY / "tests"))
+sys.path.append(str(LIBRARY / "tests" / "helpers"))
 from judging import kernel, problem_at  # type: ignore[import-not-found]
 
 COMPILED = """

@@ -19,7 +19,7 @@ from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import LIBRARY
 from benchmarks import workloads
 
-sys.path.append(str(LIBRARY / "tests"))
+sys.path.append(str(LIBRARY / "tests" / "helpers"))
 
 
 def bind(name: str, root: Path) -> None:
