@@ -63,6 +63,8 @@ class Timer:
                 for number in range(SCREENING_ROUNDS):
                     for side, us in self._round(sides, self._trial(case), count).items():
                         rounds[side][number] += statistics.median(us) * case.count / calls
+        if not by_device:  # a busy host can stall one side in most of so few rounds, but never speeds it up
+            rounds = {side: [min(times)] for side, times in rounds.items()}
         return stats.rough_speedup(rounds["original"], rounds["candidate"])
 
     def measure(

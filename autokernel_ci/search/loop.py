@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
@@ -25,6 +25,7 @@ from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.journal import Journal
 
 MIN_GAIN = 1.01  # over the best so far, with an interval that excludes 1
+CLEAR_GAIN = 1.05  # more than a screening's usual error
 NEAR_CEILING = 90.0  # percent
 PAST_CEILING = 125.0  # an original this fast shows that the ceiling was measured on a busy machine
 # A plateau is so many configurations of one kernel in a row that bring nothing. It ends that kernel's tuning.
@@ -32,7 +33,7 @@ SHORTEST_PLATEAU, LONGEST_PLATEAU = 3, 48
 WORTH_A_SCREENING = 0.001  # of a step: each such share that is left to gain lengthens the plateau by one
 PLATEAU = 8  # the longest for a kernel that is far behind the best
 FAR_BEHIND = 0.85
-FINALISTS = 3  # screened candidates that may fail the judge before the site is given up
+FINALISTS = 3  # the most screened candidates that get a verdict in one go
 IDEAS_PLATEAU = 12  # new kernels in a row that keep nothing
 OWED_SECONDS = 60.0  # that an experiment which is owed may take, even past the deadline
 IDEA = "agent"  # the tag of a kernel that an agent wrote
@@ -146,16 +147,24 @@ class Loop:
             raise Stop("time") from None
         return self._noted(attempt, verdict, "the best so far" if best else "the original")
 
-    def judge_challengers(self) -> None:
-        """Gives the judge's verdict to the best screened candidate, and to the next if that one is wrong."""
+    def challengers(self) -> Iterator[Experiment]:
+        """The best screened candidates. The caller gives each a verdict before it asks for the next.
+
+        After one that was right, the next is worth a verdict only if it screened clearly faster.
+        """
+        margin = 1.0
         for _ in range(FINALISTS):
-            if (row := self.journal.challenger) is None:
+            row, best = self.journal.challenger, self.journal.best_row
+            to_beat = (best.speedup_vs_pytorch if best else None) or 1
+            if row is None or (row.speedup_vs_pytorch or 0) < margin * to_beat:
                 return
-            verdict = self.experiment(
-                self.journal.candidate(row), row.tag, f"{row.description}, judged", True
-            )
-            if verdict is None or verdict.correctness == "PASS":
-                return
+            yield row
+            if self.journal.rows[-1].correctness == "PASS":
+                margin = CLEAR_GAIN
+
+    def judge_challengers(self) -> None:
+        for row in self.challengers():
+            self.experiment(self.journal.candidate(row), row.tag, f"{row.description}, judged", owed=True)
 
     def _deadline_for(self, attempt: Attempt) -> float:
         """Raises Stop if it may not start."""

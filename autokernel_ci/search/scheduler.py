@@ -44,8 +44,8 @@ class Scheduler:
         return min((stack.index(site.id) for stack in self.profile.cost if site.id in stack), default=0)
 
     def enclosing_twins(self, site: Site) -> list[Site]:
-        """The sites of its own family that it runs inside."""
-        stacks = (stack for stack in self.profile.cost if site.id in stack)
+        """The sites of its own family that it runs inside. An eager profile cannot tell that of a region."""
+        stacks = (stack for stack in self.profile.cost if site.id in stack and not site.target.pattern)
         outer = {other for stack in stacks for other in stack[: stack.index(site.id)]}
         return [other for other in self.profile.sites if other.id in outer and other.family == site.family]
 

@@ -1,7 +1,6 @@
 """The search at one site, from its first experiment to its winner."""
 
 import contextlib
-import itertools
 import math
 import shutil
 import time
@@ -25,7 +24,7 @@ from autokernel_ci.search.agents import Agent
 from autokernel_ci.search.agents.workbench import Workbench
 from autokernel_ci.search.hindrance import RAN_ITS_COURSE, has_tried, hindrance_of
 from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import FINALISTS, PLATEAU, Loop, Stop, Tampered
+from autokernel_ci.search.loop import PLATEAU, Loop, Stop, Tampered
 from autokernel_ci.search.merged import merged_kernel
 
 CONFIRM_SECONDS = 30.0  # kept back from the search for its winner's final verdict
@@ -157,11 +156,8 @@ class SiteSearch:
             with contextlib.suppress(Stop):
                 self._loop.judge_challengers()  # against that kernel, before either gets a final verdict
             yield from iter(self._own_best, None)
-            return
-        for row in itertools.islice(iter(lambda: self.journal.challenger, None), FINALISTS):
-            yield row
-            if self.journal.rows[-1].correctness == "PASS":  # it was right, and the rest are slower still
-                return
+        else:
+            yield from self._loop.challengers()
 
     def _own_best(self) -> Experiment | None:
         """The best kept row, unless that is the merged kernel's."""

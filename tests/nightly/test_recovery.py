@@ -61,7 +61,7 @@ def test_a_run_killed_at_random_moments_resumes_with_every_row(tmp_path):
     outcome = repository.json("optimize", "chat.Norm", "--minutes", 10)
     rows = results(repository)
     assert rows[: len(seen)] == seen and [row.experiment for row in rows] == list(range(len(rows)))
-    tried = [row.candidate for row in rows[1:] if row.tag != "confirm"]
+    tried = [(row.candidate, row.is_screening) for row in rows[1:] if row.tag != "confirm"]
     assert len(tried) == len(set(tried)) and outcome["speedup"] > 1
     assert not list((tmp_path / ".autokernel/work").iterdir()), "a killed run's working files are cleared"
 

@@ -44,10 +44,14 @@ def test_a_winner_has_the_figures_of_its_final_verdict_and_not_of_its_screening(
     assert [row.tag for row in turn.journal.rows if row.kept] == ["confirm"]
 
 
-def test_nothing_is_kept_on_a_screening_that_was_luck(site_turn):
-    turn = site_turn(judged_as({0: 100}), screen(0, 1))
-    assert turn.winner is None and turn.journal.best is None and "did not hold" in turn.outcome
-    assert verdicts_of(turn) == [("confirm", 0)]
+@pytest.mark.parametrize(("second", "winner"), [(51, {"A": 1}), (98, None)])
+def test_after_a_screening_that_was_luck_only_a_clear_gain_gets_a_verdict(site_turn, second, winner):
+    def outcome(call):
+        return second if call.candidate.values["A"] else 10 if call.stage == "screen" else 100
+
+    turn = site_turn(outcome, screen(0, 1))
+    assert verdicts_of(turn) == [("confirm", 0), *[("confirm", 1)] * bool(winner)]
+    assert (turn.winner and turn.winner.values) == (turn.journal.best and turn.journal.best.values) == winner
 
 
 def test_nothing_is_kept_on_a_screening_when_time_runs_out_and_the_next_night_confirms_it(site_turn):
@@ -88,7 +92,7 @@ def test_a_site_is_given_up_once_its_finalists_are_wrong(site_turn):
     ("verdicts", "asked"),
     [
         ({}, [("judge", 0), ("confirm", 0)]),
-        ({0: 55}, [("judge", 0), ("confirm", 5)]),
+        ({0: 55, 1: 55}, [("judge", 0), ("judge", 1), ("confirm", 5)]),
         ({0: WRONG}, [("judge", 0), ("judge", 1), ("confirm", 1)]),
     ],
     ids=["faster", "no faster", "wrong"],
