@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autokernel_ci.profiling.module_calls import forward_through
 from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.binding import Reference
 from autokernel_ci.runtime.fingerprint import code_names
@@ -66,22 +68,20 @@ def _trace(workload: Workload) -> dict[tuple[_Callee, CodeType, type[nn.Module]]
         if wanted:
             calls[callee, caller.f_code, running[-1]] = caller.f_globals
 
-    def leave(*_: Any) -> None:
-        running.pop()
+    def run(owner: type[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        running.append(owner)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            running.pop()
 
-    handles = []
-    for module in workload.model.modules():
-        handles.append(module.register_forward_pre_hook(lambda module, _: running.append(type(module))))
-        handles.append(module.register_forward_hook(leave, always_call=True))
     workload.reset()
-    outer = sys.getprofile()
-    sys.setprofile(on_event)
-    try:
+    with ExitStack() as undo:
+        for module in workload.model.modules():
+            undo.enter_context(forward_through(module, functools.partial(run, type(module))))
+        undo.callback(sys.setprofile, sys.getprofile())
+        sys.setprofile(on_event)
         workload.step()
-    finally:
-        sys.setprofile(outer)
-        for handle in handles:
-            handle.remove()
     return calls
 
 

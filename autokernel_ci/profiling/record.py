@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import set_checkpoint_early_stop
 from torch.utils.flop_counter import flop_registry
@@ -56,13 +57,23 @@ def _key(case: Case) -> str:
 class _Meter(TorchDispatchMode):
     """Counts FLOPs: exactly for products, convolutions and attention, and one an element for the rest."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0
         self.draws = self.products = 0
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Even in eager, `flex_attention` compiles its functions, which Dynamo refuses under other modes."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):  # such as flex_attention, whose functions are opaque
+            self.products += 1
+            return func(*args, **kwargs)
         random = torch.Tag.nondeterministic_seeded in func.tags
         state = _random_state() if random else None
         result = func(*args, **kwargs)

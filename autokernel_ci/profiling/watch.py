@@ -1,5 +1,6 @@
 """Reports each call of a module or a traced function while a step runs."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from autokernel_ci.profiling.functions import CalledFunction
+from autokernel_ci.profiling.module_calls import forward_through
 from autokernel_ci.runtime.binding import Reference, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint, function_fingerprint, plain_function
 from autokernel_ci.runtime.rebind import locate, rebind
@@ -63,34 +65,25 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
     running: list[type[nn.Module]] = []
     functions = {(place.original, place.owner): place for place in places if place.references}
 
-    def watch_module(place: Place, module: nn.Module, undo: ExitStack) -> None:
-        entered: list[Place] = []  # empty after a call in which an earlier pre-hook raised
+    def reported(place: Place, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = None
+        listener.enter(place, args, kwargs)
+        try:
+            return (result := function(*args, **kwargs))
+        finally:
+            listener.leave(place, result)
 
-        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            running.append(place.owner)
-            listener.enter(place, args, kwargs)
-            entered.append(place)
-
-        def after(_: nn.Module, args: Any, result: Any) -> None:
-            if entered:
-                listener.leave(entered.pop(), result)
-                running.pop()
-
-        undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        undo.enter_context(module.register_forward_hook(after, prepend=True, always_call=True))
+    def run_module(place: Place, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        running.append(place.owner)
+        try:
+            return reported(place, forward, *args, **kwargs)
+        finally:
+            running.pop()
 
     def watch_function(function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
             place = functions.get((function, running[-1])) if running else None
-            if place is None:
-                return function(*args, **kwargs)
-            result = None
-            listener.enter(place, args, kwargs)
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                listener.leave(place, result)
-            return result
+            return function(*args, **kwargs) if place is None else reported(place, function, *args, **kwargs)
 
         return watched
 
@@ -100,5 +93,5 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
             undo.callback(rebind(location, watch_function))
         for place in places:
             for module in () if place.references else place.modules.values():
-                watch_module(place, module, undo)
+                undo.enter_context(forward_through(module, functools.partial(run_module, place)))
         yield

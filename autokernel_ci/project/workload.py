@@ -6,7 +6,7 @@ import random
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,14 +112,31 @@ class Workload:
 
     def _loss(self, result: Any) -> torch.Tensor:
         loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
+        if isinstance(loss, (tuple, list)):
+            loss = self._only_scalar(loss)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = "; its loss is None, so the inputs may lack labels" * (loss is None)
             raise CannotRun(
-                f"workload {self.name}: a train step needs a scalar result, or one with `.loss`{found}"
+                f"workload {self.name}: a train step needs a scalar result, or one that holds a loss{found}"
             )
         if not loss.requires_grad:
             raise CannotRun(f"workload {self.name}: the loss depends on no weight that requires a gradient")
         return loss
+
+    def _only_scalar(self, result: Sequence[Any]) -> torch.Tensor | None:
+        """The loss of a result such as `(logits, loss)`. Of several scalars, `outputs` must name one."""
+        scalars = {
+            name: tensor
+            for name, tensor in named_tensors(result).items()
+            if tensor.numel() == 1 and tensor.requires_grad
+        }
+        named = [name for name in scalars if name.partition(".")[0] in (self.config.outputs or ())]
+        if len(choices := named or list(scalars)) > 1:
+            raise CannotRun(
+                f"workload {self.name}: the loss could be output {' or '.join(choices)}; "
+                "name only one of them in `outputs`, or return the loss alone"
+            )
+        return scalars[choices[0]] if choices else None
 
 
 def seed_everything(seed: int) -> None:

@@ -80,6 +80,8 @@ def load(tmp_path, monkeypatch):
             "names 'loss', but the model returns y",
         ),
         ("return Net(), (x,)", {"step": "train"}, "needs a scalar result"),
+        ("return Net(lambda y: (y, None)), (x,)", {"step": "train"}, "may lack labels"),
+        ("return Net(lambda y: (y.sum(), y.mean())), (x,)", {"step": "train"}, "could be output 0 or 1"),
         ("return Net(torch.sum).requires_grad_(False), (x,)", {"step": "train"}, "depends on no weight"),
         ("return Net(), (x,)", {"run": "cuda-graph"}, "needs a GPU"),
     ],
@@ -203,3 +205,12 @@ def test_a_mistake_with_a_hugging_face_folder(entry, cause, load, tmp_path):
     with pytest.raises(CannotRun) as caught:
         load(**entry)
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("result", "outputs"),
+    [("y, y.sum()", None), ("y.sum(), y, y.argmax()", None), ("y.mean(), y.sum()", ["1"])],
+)
+def test_a_train_step_finds_the_loss_in_a_tuple(result, outputs, load):
+    workload = load(f"return Net(lambda y: ({result})), (x,)", step="train", outputs=outputs)
+    assert_close(workload.model.bias.grad, torch.full((2,), 3.0))
