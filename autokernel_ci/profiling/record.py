@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autokernel_ci.profiling.cases import MAX_CASES, Case, NotReplayable, describe_call, with_samples
 from autokernel_ci.profiling.watch import Place, watching
+from autokernel_ci.project.devices import uncompiled
 from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.fingerprint import settings
@@ -63,11 +64,6 @@ class _Meter(TorchDispatchMode):
         super().__init__()
         self.flops = 0.0
         self.draws = self.products = 0
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Even in eager, `flex_attention` compiles its functions, which Dynamo refuses under other modes."""
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -142,7 +138,7 @@ def record(workload: Workload, places: Sequence[Place]) -> dict[Place, Recording
     workload.reset()
     before = {module: settings(module) for module in workload.model.modules()}
     # A checkpoint's replay would end with an exception, in the middle of the block's last call.
-    with watching(places, recorder), recorder.meter, set_checkpoint_early_stop(False):
+    with watching(places, recorder), uncompiled(), recorder.meter, set_checkpoint_early_stop(False):
         workload.step()
     changed = {module for module, values in before.items() if values != settings(module)}
     for place, recording in recorder.recordings.items():

@@ -9,6 +9,7 @@ import torch
 
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.inputs import call, make_tensors
+from autokernel_ci.project.devices import uncompiled
 from autokernel_ci.project.workload import Workload
 from autokernel_ci.runtime.binding import Target
 from autokernel_ci.runtime.errors import Untraceable, describe
@@ -68,4 +69,5 @@ def _on_case(
     use: Callable[[Invocation], Result], original: Original, is_module: bool, case: Case, device: torch.device
 ) -> Result:
     tensors = make_tensors(case, device, "real", 0)
-    return call(lambda *args, **kwargs: use(Invocation(original, args, kwargs, is_module)), case, tensors)
+    with uncompiled():
+        return call(lambda *args, **kwargs: use(Invocation(original, args, kwargs, is_module)), case, tensors)

@@ -1,8 +1,9 @@
 """Chooses and drives the device that a command computes on."""
 
 import platform
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -99,6 +100,14 @@ def full_precision() -> Iterator[None]:
     finally:
         for switch, precision in lowered:
             switch.fp32_precision = precision
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """For code that runs under a dispatch mode, and may use torch.compile itself, as `flex_attention` does.
+
+    Dynamo refuses such a mode, and torch 2.11's then fails on that code for good.
+    """
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def software_versions(device: torch.device) -> dict[str, str]:
