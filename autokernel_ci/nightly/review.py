@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from autokernel_ci.github.branches import PREFIX, folder_of
+from autokernel_ci.github.branches import branch_name, folder_of
 from autokernel_ci.github.pull_status import read_pull_status
 from autokernel_ci.github.remote import find_token
 from autokernel_ci.judge.candidate import Candidate
@@ -52,7 +52,7 @@ class Reviews:
         return Review(status.blocked, kernels, status.room + len(closing))
 
     def _kernel(self, site: str, commit: str) -> tuple[Candidate, Binding] | None:
-        folder = folder_of(self.repository, self.project.root, "kernels", f"{PREFIX}{self.device}/{site}")
+        folder = folder_of(self.repository, self.project.root, "kernels", branch_name(self.device, site))
         with suppress(ValueError):
             content = self.repository.read_file(commit, f"{folder}/{BINDING_FILE}") or b""
             binding, files = parse_binding(content), self._sources(commit, folder, content)
