@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 
 Forward = Callable[..., Any]
 
@@ -18,7 +18,7 @@ class Absent(Exception):
     """The peer has nothing for this workload or this machine."""
 
 
-def eager(workload: Workload) -> Forward:
+def eager(workload: LoadedWorkload) -> Forward:
     """The model, returning only what the workload reads, so that a compiler can drop the rest."""
     model, outputs = workload.model, workload.config.outputs
     if outputs is None:
@@ -32,7 +32,7 @@ def eager(workload: Workload) -> Forward:
     return forward
 
 
-def whole(workload: Workload, mode: str | None = None) -> Forward:
+def whole(workload: LoadedWorkload, mode: str | None = None) -> Forward:
     return torch.compile(eager(workload), dynamic=False, mode=mode)
 
 
@@ -61,7 +61,7 @@ def _is_stack(module: nn.Module) -> bool:
     return len(module) > 1 and len(set(map(type, module))) == 1
 
 
-def by_blocks(workload: Workload) -> Forward:
+def by_blocks(workload: LoadedWorkload) -> Forward:
     model: Any = workload.model
     if not (blocks := find_blocks(model)):
         raise Absent("the model has no repeated layers")
@@ -72,7 +72,7 @@ def by_blocks(workload: Workload) -> Forward:
     return eager(workload)
 
 
-def liger(workload: Workload) -> Forward:
+def liger(workload: LoadedWorkload) -> Forward:
     if importlib.util.find_spec("liger_kernel") is None:
         raise Absent("it is not installed, so a peer may be missing and the ratio too high")
     if workload.device.type != "cuda":
@@ -90,9 +90,9 @@ def liger(workload: Workload) -> Forward:
 
 
 # No peer brings CUDA graphs of its own: all are captured in the same way as ours.
-COMPILED: dict[str, Callable[[Workload], Forward]] = {
+COMPILED: dict[str, Callable[[LoadedWorkload], Forward]] = {
     "compile": whole,
     "blocks": by_blocks,
     "max-autotune": functools.partial(whole, mode="max-autotune-no-cudagraphs"),
 }
-PEERS: dict[str, Callable[[Workload], Forward]] = {"eager": eager, **COMPILED, "liger": liger}
+PEERS: dict[str, Callable[[LoadedWorkload], Forward]] = {"eager": eager, **COMPILED, "liger": liger}

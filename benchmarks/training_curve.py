@@ -30,7 +30,7 @@ from autokernel_ci.project.config import WorkloadConfig
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.library import starter_path
 from autokernel_ci.project.runs import Run, compiles
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 
 RATE = 3e-4  # low, and warmed up: after a spike in the loss, any two roundings part ways
 OUTPUTS = ["loss"]
@@ -114,7 +114,9 @@ def chosen_sites(profile: Profile, run: Run) -> list[Site]:
     return [site for site in sites if site.id not in inner]
 
 
-def bind(workload: Workload, root: Path, kernel: Callable[[str, torch.device], Candidate]) -> dict[str, int]:
+def bind(
+    workload: LoadedWorkload, root: Path, kernel: Callable[[str, torch.device], Candidate]
+) -> dict[str, int]:
     """Puts the kernels in the model. Returns no hits for each site, even for one that `apply` left out."""
     profile = profile_workload(workload)
     sites = chosen_sites(profile, workload.config.run)
@@ -137,7 +139,7 @@ def compare(
         {"factory": f"{__name__}:build", "step": "train", "run": run, "outputs": OUTPUTS}
     )
     with tempfile.TemporaryDirectory() as root:
-        workload = Workload("train", config, device, model, [((), inputs(batches[0]))], None)
+        workload = LoadedWorkload("train", config, device, model, [((), inputs(batches[0]))], None)
         hits = bind(workload, Path(root), kernel)
         ours = train(model, batches, run)
     hits |= autokernel_ci.hits(model)

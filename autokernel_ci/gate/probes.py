@@ -14,7 +14,7 @@ from autokernel_ci.profiling.functions import called_functions
 from autokernel_ci.profiling.watch import Place, find_places, watching
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import synchronize
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import path_pattern, read_binding
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 from autokernel_ci.runtime.swap import attached
@@ -22,7 +22,7 @@ from autokernel_ci.runtime.swap import attached
 _HEAD_START_CYCLES = 1 << 19  # the host gets ahead, so that the events hold no wait for a launch
 
 
-def kernel_times(workload: Workload, kernels: Sequence[Any]) -> dict[str, float]:
+def kernel_times(workload: LoadedWorkload, kernels: Sequence[Any]) -> dict[str, float]:
     """Microseconds for each kernel's mean call, in its place in an eager step."""
     on_gpu, stopwatch = workload.device.type == "cuda", Stopwatch()
     spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
@@ -84,12 +84,12 @@ class _Calls:
         self._stack, self._last = stack, now
 
 
-def needs_profiler(workload: Workload) -> bool:
+def needs_profiler(workload: LoadedWorkload) -> bool:
     """Hooks see neither a GPU's work nor a backward pass."""
     return workload.device.type == "cuda" or workload.trains
 
 
-def site_times(workload: Workload, kernels: Sequence[Any]) -> dict[str, Any]:
+def site_times(workload: LoadedWorkload, kernels: Sequence[Any]) -> dict[str, Any]:
     """An eager step's time under each stack of places. A place is "Name path", on either side."""
     ran = [kernel for kernel in kernels if kernel.hits]
     bound = [m for m in workload.model.modules() if any(f.kernel in ran for f in attached(m).forwards)]
@@ -114,7 +114,7 @@ def site_times(workload: Workload, kernels: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def examine(project: Project, workload: Workload, folders: Mapping[str, str]) -> dict[str, str | None]:
+def examine(project: Project, workload: LoadedWorkload, folders: Mapping[str, str]) -> dict[str, str | None]:
     # Imported here, since few runs need them and every measuring process would wait for them.
     from autokernel_ci.judge.candidate import Candidate
     from autokernel_ci.judge.problem import site_problem

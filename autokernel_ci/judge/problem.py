@@ -18,7 +18,7 @@ from autokernel_ci.profiling.traces import computes, site_traces
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Roofline
 from autokernel_ci.project.runs import compiles
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Binding, Target
 from autokernel_ci.runtime.device import device_slug
@@ -128,7 +128,7 @@ class Problem:
         return torch.load(path, weights_only=False, mmap=True)
 
 
-def site_problem(site: Site, profile: Profile, workload: Workload) -> Problem:
+def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Problem:
     if site.obstacle:
         raise CannotRun(f"no kernel can be judged at {site.id}: {site.obstacle}")
     module = site.original if site.target.kind == "module" else None

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import synchronize
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.errors import CannotRun
 
 _PREFIX = "autokernel:"
@@ -50,7 +50,7 @@ class _Ranges:
         self.open.pop().__exit__(None, None, None)
 
 
-def step_microseconds(workload: Workload) -> float:
+def step_microseconds(workload: LoadedWorkload) -> float:
     times: list[float] = []
     while len(times) < 2 or (len(times) < 7 and sum(times) < 1e6):
         workload.reset()
@@ -58,7 +58,7 @@ def step_microseconds(workload: Workload) -> float:
     return statistics.median_low(times)
 
 
-def attribute_time(workload: Workload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
+def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
     """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them.
 
     The name of a place inside a region starts with the region's, and INSIDE.

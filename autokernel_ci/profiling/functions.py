@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from autokernel_ci.profiling.module_calls import forward_through
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import Reference
 from autokernel_ci.runtime.fingerprint import code_names
 from autokernel_ci.runtime.rebind import home_namespace
@@ -29,7 +29,7 @@ class CalledFunction:
     references: tuple[Reference, ...]
 
 
-def called_functions(workload: Workload) -> list[CalledFunction]:
+def called_functions(workload: LoadedWorkload) -> list[CalledFunction]:
     found: dict[tuple[Callable[..., Any], type[nn.Module]], dict[Reference, None]] = {}
     registries = functools.cache(_registry_entries)
     for (callee, caller, owner), namespace in _trace(workload).items():
@@ -50,7 +50,7 @@ def called_functions(workload: Workload) -> list[CalledFunction]:
     return [CalledFunction(function, owner, tuple(refs)) for (function, owner), refs in found.items()]
 
 
-def _trace(workload: Workload) -> dict[tuple[_Callee, CodeType, type[nn.Module]], dict[str, Any]]:
+def _trace(workload: LoadedWorkload) -> dict[tuple[_Callee, CodeType, type[nn.Module]], dict[str, Any]]:
     """Who called what with a tensor, in which module. The values are the callers' globals."""
     calls: dict[tuple[_Callee, CodeType, type[nn.Module]], dict[str, Any]] = {}
     running: list[type[nn.Module]] = []

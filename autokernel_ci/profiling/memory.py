@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.tensors import leaves
 
 
-def resident_bytes(workload: Workload) -> int:
+def resident_bytes(workload: LoadedWorkload) -> int:
     """What is allocated between steps. On a CPU, only weights, buffers and inputs can be counted."""
     if workload.device.type == "cuda":
         return torch.cuda.memory_allocated()
@@ -26,7 +26,7 @@ def resident_bytes(workload: Workload) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def step_bytes(workload: Workload, step: Callable[[], Any]) -> int:
+def step_bytes(workload: LoadedWorkload, step: Callable[[], Any]) -> int:
     """The most that one step allocates on top of that. A graph's replay allocates nothing."""
     workload.reset()
     if workload.device.type == "cuda":
@@ -43,12 +43,12 @@ def step_bytes(workload: Workload, step: Callable[[], Any]) -> int:
     return max(itertools.accumulate(changes, initial=0))
 
 
-def peak_bytes(workload: Workload, step: Callable[[], Any]) -> int:
+def peak_bytes(workload: LoadedWorkload, step: Callable[[], Any]) -> int:
     workload.reset()
     return resident_bytes(workload) + step_bytes(workload, step)
 
 
-def write_memory_snapshot(workload: Workload, path: Path) -> None:
+def write_memory_snapshot(workload: LoadedWorkload, path: Path) -> None:
     workload.reset()
     if workload.device.type == "cuda":
         snapshot = _on_gpu(workload)
@@ -57,7 +57,7 @@ def write_memory_snapshot(workload: Workload, path: Path) -> None:
     path.write_bytes(pickle.dumps(snapshot))
 
 
-def _on_gpu(workload: Workload) -> Any:
+def _on_gpu(workload: LoadedWorkload) -> Any:
     torch.cuda.memory._record_memory_history(stacks="python")
     try:
         workload.step()

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from autokernel_ci.profiling.cases import MAX_CASES, Case, NotReplayable, describe_call, with_samples
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import uncompiled
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.fingerprint import settings
 from autokernel_ci.runtime.tensors import count_bytes, leaves, named_tensors
@@ -133,7 +133,7 @@ class Recorder:
             recording.obstacle = recording.obstacle or "it returns no tensor"
 
 
-def record(workload: Workload, places: Sequence[Place]) -> dict[Place, Recording]:
+def record(workload: LoadedWorkload, places: Sequence[Place]) -> dict[Place, Recording]:
     recorder = Recorder(workload.device)
     workload.reset()
     before = {module: settings(module) for module in workload.model.modules()}

@@ -17,7 +17,7 @@ from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.record import Recorder, Recording
 from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
 from autokernel_ci.profiling.watch import Place
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.graph import drop_idle_moves
@@ -48,7 +48,7 @@ class Region:
         return self.modules.issuperset(place.modules.values())
 
 
-def find_regions(workload: Workload) -> list[Region]:
+def find_regions(workload: LoadedWorkload) -> list[Region]:
     tracer = _Tracer(workload)
     try:
         workload.reset()
@@ -64,7 +64,7 @@ def find_regions(workload: Workload) -> list[Region]:
 
 
 class _Tracer:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: LoadedWorkload) -> None:
         self._workload, self._recorder = workload, Recorder(workload.device)
         self._regions: dict[Any, Region] = {}
         self._returned: dict[Region, list[torch.Tensor]] = defaultdict(list)  # from inside it, by a graph

@@ -20,7 +20,7 @@ from autokernel_ci.profiling.traces import why_untraceable
 from autokernel_ci.profiling.watch import Place, find_places
 from autokernel_ci.project.records import Bound, Roofline
 from autokernel_ci.project.runs import compiles
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Target, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint
@@ -82,7 +82,7 @@ class Profile:
 
 
 @suspended()
-def profile_workload(workload: Workload, trace: Path | None = None) -> Profile:
+def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Profile:
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
     regions = _regions(workload)
     around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
@@ -144,7 +144,7 @@ def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -
     return site.roofline.limit
 
 
-def _regions(workload: Workload) -> "dict[str, Region]":
+def _regions(workload: LoadedWorkload) -> "dict[str, Region]":
     if not compiles(workload.config.run):
         return {}
     from autokernel_ci.profiling.regions import find_regions  # it imports Dynamo
@@ -153,7 +153,7 @@ def _regions(workload: Workload) -> "dict[str, Region]":
     return dict(zip(_unique(workload.name, [f"{r.name}_region" for r in regions]), regions, strict=True))
 
 
-def _region_site(site_id: str, region: "Region", workload: Workload) -> Site:
+def _region_site(site_id: str, region: "Region", workload: LoadedWorkload) -> Site:
     site = _site(site_id, [region.place], [region.recording], workload)
     target = replace(site.target, kind="region", function=region.name, pattern=region.pattern)
     outputs = tuple(workload.config.outputs or ()) if region.drops else None
@@ -197,7 +197,7 @@ def _unique(workload: str, names: list[str]) -> list[str]:
     return ids
 
 
-def _site(site_id: str, places: list[Place], recordings: list[Recording], workload: Workload) -> Site:
+def _site(site_id: str, places: list[Place], recordings: list[Recording], workload: LoadedWorkload) -> Site:
     first, merged, device = places[0], Recording(), workload.device
     is_module = first.original in first.modules.values()
     for case in (case for recording in recordings for case in recording.cases.values()):
@@ -254,7 +254,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     return replace(site, fusible=fusible, builds=tuple(builds.values()))
 
 
-def _may_cast(original: Callable[..., Any], workload: Workload) -> bool:
+def _may_cast(original: Callable[..., Any], workload: LoadedWorkload) -> bool:
     """In eager inference, autocast can keep its casts of the weights over many steps. An adapter cannot."""
     weights = original.parameters() if isinstance(original, nn.Module) else ()
     is_cached = not workload.trains and workload.config.run == "eager"

@@ -10,7 +10,7 @@ import torch
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.inputs import call, make_tensors
 from autokernel_ci.project.devices import uncompiled
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import Target
 from autokernel_ci.runtime.errors import Untraceable, describe
 from autokernel_ci.runtime.invocation import Invocation
@@ -35,7 +35,7 @@ def why_untraceable(
 
 
 def site_traces(
-    builds: Sequence[Original], cases: Sequence[Case], target: Target, workload: Workload
+    builds: Sequence[Original], cases: Sequence[Case], target: Target, workload: LoadedWorkload
 ) -> tuple[Lines, ...]:
     """A region needs none, as its pattern is one. A kernel for training serves inference too."""
     traces: dict[Lines, None] = {}

@@ -30,7 +30,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass
-class Workload:
+class LoadedWorkload:
     name: str
     config: WorkloadConfig
     device: torch.device
@@ -164,7 +164,7 @@ def _is_users(frame: traceback.FrameSummary, folder: Path) -> bool:
 
 
 @recording()
-def load_workload(project: Project, name: str, device: torch.device) -> Workload:
+def load_workload(project: Project, name: str, device: torch.device) -> LoadedWorkload:
     """The user's model with no kernels in it, after one step. Each process gets the same weights."""
     config = project.config.workloads[name]
     if replays(config.run) and device.type != "cuda":
@@ -186,7 +186,7 @@ def load_workload(project: Project, name: str, device: torch.device) -> Workload
     return workload
 
 
-def _unpack(built: Any, name: str, config: WorkloadConfig, device: torch.device) -> Workload:
+def _unpack(built: Any, name: str, config: WorkloadConfig, device: torch.device) -> LoadedWorkload:
     where = f"workload {name}: {config.factory}"
     if (
         not isinstance(built, (tuple, list))
@@ -214,7 +214,7 @@ def _unpack(built: Any, name: str, config: WorkloadConfig, device: torch.device)
     tensors = [*model.parameters(), *named_tensors(inputs).values()]
     if tensors and all(tensor.device != device for tensor in tensors):
         raise CannotRun(f"{where} was given {device} but built its model on {tensors[0].device}")
-    return Workload(name, config, device, model, inputs, reset)
+    return LoadedWorkload(name, config, device, model, inputs, reset)
 
 
 def import_factory(factory: str, folder: Path) -> Callable[[torch.device], Any]:

@@ -15,7 +15,7 @@ from autokernel_ci.judge.problem import site_problem
 from autokernel_ci.profiling.sites import Profile, Site, profile_workload
 from autokernel_ci.project.config import WorkloadConfig
 from autokernel_ci.project.library import LIBRARY
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.store import stored_files
 
 CPU = torch.device("cpu")
@@ -64,7 +64,7 @@ def kernel_source(family):
 
 @dataclass
 class Profiled:
-    workload: Workload
+    workload: LoadedWorkload
     profile: Profile
 
     def site(self, name) -> Site:
@@ -113,7 +113,7 @@ def unstore(binding_file):
 
 def workload_of(model, *inputs, device=CPU, reset=None, **config):
     calls = [(item, {}) if isinstance(item, tuple) else ((), item) for item in inputs]
-    return Workload("w", WorkloadConfig(factory="test:model", **config), device, model, calls, reset)
+    return LoadedWorkload("w", WorkloadConfig(factory="test:model", **config), device, model, calls, reset)
 
 
 def profiled(model, *inputs, **options) -> Profiled:

@@ -11,7 +11,7 @@ from autokernel_ci.judge.problem import family_problem, site_problem
 from autokernel_ci.judge.site_judge import Judge, worker_modules
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.config import WorkloadConfig
-from autokernel_ci.project.workload import Workload
+from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.sandbox.pool import WorkerPool
 
 CPU = torch.device("cpu")
@@ -105,7 +105,7 @@ class Summed(torch.nn.Module):
 def problem_at(model, inputs, name, step="inference", run="eager", device=CPU):
     model = Summed(model) if step == "train" else model
     config = WorkloadConfig(factory="unused:unused", step=step, run=run)
-    workload = Workload("test", config, device, model.train(step == "train"), [(inputs, {})], None)
+    workload = LoadedWorkload("test", config, device, model.train(step == "train"), [(inputs, {})], None)
     profile = profile_workload(workload)
     return site_problem(next(site for site in profile.sites if site.name == name), profile, workload)
 

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import torch
 
 from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
-from autokernel_ci.project.workload import Workload, seed_everything
+from autokernel_ci.project.workload import LoadedWorkload, seed_everything
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.modes import Observer
 from autokernel_ci.runtime.tensors import sample
@@ -57,7 +57,7 @@ class Choices(TypedDict):
     is_nudged: bool
 
 
-def record(workload: Workload, seed: int) -> tuple[Script, Followed, bool]:
+def record(workload: LoadedWorkload, seed: int) -> tuple[Script, Followed, bool]:
     """Last, whether the step draws random numbers other than for its choices."""
     mode = _ChoiceRecorder(seed, workload.device)
     followed = mode.run(workload, workload.step)
@@ -65,7 +65,7 @@ def record(workload: Workload, seed: int) -> tuple[Script, Followed, bool]:
     return script, followed, mode.draws or not torch.equal(mode.generator, _generator(workload.device))
 
 
-def follow(workload: Workload, step: Callable[[], list[Any]], script: Script, seed: int) -> Followed:
+def follow(workload: LoadedWorkload, step: Callable[[], list[Any]], script: Script, seed: int) -> Followed:
     """A kind of call that the step makes more or less often than the script is left to the step.
 
     That happens when a kernel replaces some of the code that chooses.
@@ -80,7 +80,7 @@ def follow(workload: Workload, step: Callable[[], list[Any]], script: Script, se
 
 
 def follow_with_kernels(
-    workload: Workload, step: Callable[[], list[Any]], script: Script, seed: int, kernels: Sequence[Any]
+    workload: LoadedWorkload, step: Callable[[], list[Any]], script: Script, seed: int, kernels: Sequence[Any]
 ) -> Followed | str:
     """For a worker. A step that fails, or that leaves out one of these `kernels`, gives the reason."""
     before = [kernel.hits for kernel in kernels]
@@ -104,7 +104,7 @@ class _Mode(Observer):
         self._sources: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._flips: dict[str, int] = defaultdict(int)
 
-    def run(self, workload: Workload, step: Callable[[], list[Any]]) -> Followed:
+    def run(self, workload: LoadedWorkload, step: Callable[[], list[Any]]) -> Followed:
         workload.reset()
         seed_everything(0)
         with self:

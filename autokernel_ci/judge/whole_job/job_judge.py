@@ -16,14 +16,16 @@ from autokernel_ci.judge.whole_job.worker import JobWorker
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.runs import compiles
-from autokernel_ci.project.workload import Workload, load_workload
+from autokernel_ci.project.workload import LoadedWorkload, load_workload
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.sandbox.pool import WorkerPool
 from autokernel_ci.sandbox.workers import ForkServer
 
 
 class JobJudge:
-    def __init__(self, project: Project, name: str, pool: WorkerPool, loaded: Workload | None = None) -> None:
+    def __init__(
+        self, project: Project, name: str, pool: WorkerPool, loaded: LoadedWorkload | None = None
+    ) -> None:
         """A workload that is `loaded` already saves building it again. It is used up."""
         self.pool, self._project, self._loaded = pool, project, loaded
         self.name, self.device, self.run = name, device_slug(pool.device), project.config.workloads[name].run
@@ -60,7 +62,7 @@ class JobJudge:
         return bool(self._expected and self._expected.compiled)
 
 
-def open_pool(project: Project, workload: Workload, read_only: Sequence[Path] = ()) -> WorkerPool:
+def open_pool(project: Project, workload: LoadedWorkload, read_only: Sequence[Path] = ()) -> WorkerPool:
     """For a workload's sites and its whole job. The sandbox shows the code that loading it has imported."""
     will_compile = workload.device.type == "cuda" or compiles(workload.config.run)
     preload = worker_modules([JobWorker, *map(type, workload.model.modules())], will_compile)

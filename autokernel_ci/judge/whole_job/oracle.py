@@ -12,13 +12,13 @@ from autokernel_ci.judge.correctness.oracle import nudge, wider
 from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.judge.whole_job.choices import Choices, Followed, follow, record
 from autokernel_ci.project.devices import full_precision
-from autokernel_ci.project.workload import Workload, seed_everything
+from autokernel_ci.project.workload import LoadedWorkload, seed_everything
 from autokernel_ci.runtime.tensors import named_tensors
 
 Result = TypeVar("Result")
 
 
-def expected_outputs(workload: Workload, seed: int) -> Expected:
+def expected_outputs(workload: LoadedWorkload, seed: int) -> Expected:
     """This uses the workload up: its weights may be left changed."""
     weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
     original, draws = _outcome(workload, seed), _draws(workload)
@@ -29,7 +29,7 @@ def expected_outputs(workload: Workload, seed: int) -> Expected:
     script, recorded, draws_besides = _unless_it_raises(record, workload, seed) or ({}, None, False)
     chooses = recorded is not None and (bool(script) or any(map(is_discrete, original.values.values())))
 
-    def free(workload: Workload) -> dict[str, torch.Tensor] | None:
+    def free(workload: LoadedWorkload) -> dict[str, torch.Tensor] | None:
         """Its floats alone: the integers that a step chooses by itself must be the original's."""
         if all(map(is_discrete, original.values.values())):
             return {}
@@ -37,7 +37,7 @@ def expected_outputs(workload: Workload, seed: int) -> Expected:
         floats = {name: value for name, value in outcome.values.items() if not is_discrete(value)}
         return floats if outcome.shapes == original.shapes else None
 
-    def forced(workload: Workload) -> Followed:
+    def forced(workload: LoadedWorkload) -> Followed:
         return follow(workload, workload.step, script, seed)
 
     # Dropout draws other masks in another precision, and that would pass for the model's own error.
@@ -67,12 +67,14 @@ def _unless_it_raises(run: Callable[..., Result], *args: Any) -> Result | None:
         return None
 
 
-def _in_precision(workload: Workload, dtype: torch.dtype, run: Callable[[Workload], Result]) -> Result:
+def _in_precision(
+    workload: LoadedWorkload, dtype: torch.dtype, run: Callable[[LoadedWorkload], Result]
+) -> Result:
     with _widened(workload, dtype), full_precision():
         return run(replace(workload, config=workload.config.model_copy(update={"autocast": None})))
 
 
-def _outcome(workload: Workload, seed: int) -> Outcome:
+def _outcome(workload: LoadedWorkload, seed: int) -> Outcome:
     workload.reset()
     seed_everything(0)
     outcome = Outcome.of(workload.outputs(workload.step()), seed)
@@ -80,7 +82,7 @@ def _outcome(workload: Workload, seed: int) -> Outcome:
     return outcome
 
 
-def _draws(workload: Workload) -> bool:
+def _draws(workload: LoadedWorkload) -> bool:
     """Whether the step that has just run moved the generator on from its seed."""
     after = torch.rand(4, device=workload.device)
     seed_everything(0)
@@ -88,7 +90,7 @@ def _draws(workload: Workload) -> bool:
 
 
 @contextmanager
-def _widened(workload: Workload, dtype: torch.dtype) -> Iterator[None]:
+def _widened(workload: LoadedWorkload, dtype: torch.dtype) -> Iterator[None]:
     model = workload.model
     tensors = [*model.parameters(), *model.buffers(), *named_tensors(workload.inputs).values()]
     saved = [(tensor, tensor.data) for tensor in tensors if tensor.is_floating_point()]
