@@ -38,7 +38,8 @@ def earned_guard(problem: Problem, examiner: Examiner, timer: Timer, seed: int) 
                 if not _is_right(examiner, case, seed) or not (index or _is_no_slower(timer, case)):
                     break
                 most = _elements(case)
-        for case in {repr(case.form()): case for case in recorded}.values():
+        readings = [reading for case in recorded for reading in (case, *case.alternatives)]
+        for case in {repr(case.form()): case for case in readings}.values():
             for axis in range(len(case.axes)):
                 any(_is_right(examiner, longer, seed) for longer in _longer(problem, case, axis, most))
         # If this fails, it is still right in eager, and a compiled model gets the original.

@@ -133,11 +133,12 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         raise CannotRun(f"no kernel can be judged at {site.id}: {site.obstacle}")
     module = site.original if site.target.kind == "module" else None
     assert module is None or isinstance(module, nn.Module)
+    cases = [*site.cases, *(other for case in site.cases for other in case.alternatives)]
     return Problem(
         id=site.id,
         device=workload.device,
         target=site.target,
-        cases=site.cases,
+        cases=cases,
         roofline=site.roofline,
         settings=Settings.current(),
         family=site.family,
@@ -148,7 +149,7 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         launch_bound=profile.launch_bound,
         gradients_enabled=workload.trains,
         outputs=site.outputs,
-        traces=site_traces(site.builds, site.cases, site.target, workload),
+        traces=site_traces(site.builds, cases, site.target, workload),
     )
 
 

@@ -65,6 +65,7 @@ class Case:
     autocast: torch.dtype | None = None
     axes: tuple[Axis, ...] = ()
     optional: bool = False  # beyond the family's contract: a kernel may raise, but not be wrong
+    other_axes: tuple[tuple[Axis, ...], ...] = ()  # that fit the call as well, where a size is 1
 
     @property
     def tensors(self) -> list[TensorSpec]:
@@ -79,6 +80,11 @@ class Case:
     def sizes(self) -> list[int]:
         """The size of each axis."""
         return [self.tensors[axis[0][0]].shape[axis[0][1]] for axis in self.axes]
+
+    @property
+    def alternatives(self) -> list["Case"]:
+        """The same call under each of its `other_axes`, to be checked and not timed."""
+        return [replace(self, count=0, axes=axes, optional=True, other_axes=()) for axes in self.other_axes]
 
     def resized(self, sizes: Sequence[int]) -> "Case":
         shapes = [list(spec.shape) for spec in self.tensors]
@@ -172,7 +178,10 @@ def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any], autocast: torc
 def _describe(value: Any) -> Any:
     if is_plain(value):
         needs_gradient = value.requires_grad and torch.is_grad_enabled()
-        return TensorSpec(tuple(value.shape), value.dtype, value.stride(), needs_gradient)
+        is_weight = isinstance(value, torch.nn.Parameter)
+        return TensorSpec(
+            tuple(value.shape), value.dtype, value.stride(), needs_gradient, is_weight=is_weight
+        )
     if type(value) in (tuple, list, torch.Size):
         return (list if type(value) is list else tuple)(map(_describe, value))
     if value is None or type(value) in (bool, int, float, str, torch.dtype):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autokernel_ci.profiling.cases import Axis, Case, TensorSpec
+from autokernel_ci.profiling.cases import Case, TensorSpec
 from autokernel_ci.profiling.families import Family, Probe, families
 from autokernel_ci.profiling.inputs import Fill, call, make_tensors, randomise_weights
 from autokernel_ci.project.devices import full_precision
@@ -23,51 +23,6 @@ MAX_WEIGHTS = 8  # no family has more, so larger modules are never copied
 _TOLERANCE = 3e-5
 _FILLS: tuple[Fill, ...] = ("normal", "tiny", "large", "zeros")
 _BOOST = 1024.0  # of weights and inputs, to show a clamp; a power of two, so that it can be undone exactly
-
-
-def with_axes(original: Callable[..., Any], case: Case, device: torch.device) -> Case:
-    """Finds the sizes, such as batch and length, that the original lets vary."""
-    specs = case.tensors
-    indices = [s.sample for s in specs if s.dtype in (torch.int32, torch.int64) and s.sample is not None]
-    # A shorter axis could leave an index out of range, which on a GPU is fatal to the process.
-    if indices and not (isinstance(original, nn.Module) and original.state_dict()):
-        device = torch.device("cpu")
-    elif indices and any(spec.dtype.is_floating_point for spec in specs):
-        return case
-    places = [
-        (size, index, dim)
-        for index, spec in enumerate(specs)
-        for dim, size in enumerate(() if spec.is_weight else spec.shape)
-        if dim < len(spec.shape) - spec.dtype.is_floating_point  # the last of a float tensor is its width
-    ]
-    for size, _, dim in sorted((place for place in places if place[1] == 0), key=lambda p: (-p[0], -p[2])):
-        taken = {place for axis in case.axes for place in axis}
-        alike = [(index, d) for n, index, d in places if n == size and (index, d) not in taken]
-        guesses: list[Axis] = [
-            tuple((index, d) for index, d in alike if d == dim),
-            tuple((i, d) for i, d in alike if d - len(specs[i].shape) == dim - len(specs[0].shape)),
-            tuple((index, d) for index, d in alike if index or d == dim),
-        ]
-        for axis in dict.fromkeys(reversed(guesses) if size > 1 else guesses):
-            trial = replace(case, axes=(*case.axes, axis))
-            if (0, dim) in axis and _runs(original, trial, 5 if size == 3 else 3, device):
-                case = trial
-                break
-    return case
-
-
-def _runs(original: Callable[..., Any], case: Case, size: int, device: torch.device) -> bool:
-    small = case.resized([*case.small().sizes[:-1], size])
-    buffers = [(b, b.clone()) for b in original.buffers()] if isinstance(original, nn.Module) else []
-    try:
-        with torch.no_grad():
-            call(original, small, make_tensors(small, device, "real", 0))
-    except Exception:
-        return False
-    finally:
-        for buffer, saved in buffers:
-            buffer.data.copy_(saved)
-    return True
 
 
 def could_be_family(original: Callable[..., Any]) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 
 from autokernel_ci.profiling import recognise
 from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
+from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.functions import called_functions
@@ -215,7 +216,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     found, read = None, frozenset[str]()
     may_have_family = recognise.could_be_family(first.original)
     if not obstacle and may_have_family:
-        cases = [recognise.with_axes(first.original, case, device) for case in cases]
+        cases = [with_axes(first.original, case, device) for case in cases]
     is_whole = first.original is workload.model and next(workload.model.children(), None) is not None
     if not obstacle and (may_have_family or not is_whole):  # else it is no site
         with torch.set_grad_enabled(workload.trains):

@@ -61,3 +61,22 @@ def test_a_length_at_which_the_code_branches_is_no_fault_of_the_kernel(tmp_path)
     verdict = confirmed(tmp_path, 30, 10**9)
     assert verdict.correctness == "PASS" and verdict.declined
     assert 24 <= verdict.guard.forms[0].args[0].max_shape[1] <= 30
+
+
+class Shift(nn.Module):
+    def forward(self, x, table):
+        return x + table[:, None]
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_table_that_was_recorded_at_batch_1_is_judged_as_broadcast_too(tmp_path, is_right):
+    result = "x + table[:, None]" if is_right else "x + table[:, None] * (len(table) == len(x))"
+    source = f"def kernel_fn(module, x, table):\n    return {result}\n"
+    found = profiled(Shift(), (torch.randn(1, 24, 32), torch.randn(1, 32)))
+    with open_judge(site_problem(found.site("Shift"), found.profile, found.workload), tmp_path) as judge:
+        verdict = judge.confirm(Candidate({"kernel.py": source.encode()}), None)
+    assert verdict.correctness == ("PASS" if is_right else "FAIL"), verdict.reason
+    if is_right:
+        x = torch.empty(20, 24, 32)
+        taken = [verdict.guard.accepts((x, torch.empty(rows, 32)), {}) for rows in (1, 20, 2)]
+        assert taken == [True, True, False]
