@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autokernel_ci.runtime.apply import apply, hits, remove
+    from autokernel_ci.runtime.apply import apply, explain, hits, remove
     from autokernel_ci.runtime.errors import BindingWarning
     from autokernel_ci.runtime.native import load_native
 
-__all__ = ["BindingWarning", "apply", "hits", "load_native", "remove"]
+__all__ = ["BindingWarning", "apply", "explain", "hits", "load_native", "remove"]
 _HOMES = {"BindingWarning": "errors", "load_native": "native"}
 
 

@@ -18,6 +18,7 @@ from torch.nn.modules import module as all_modules
 
 from autokernel_ci.runtime.answers import Answers, Runner
 from autokernel_ci.runtime.comparison import KernelRaised, compare, heeds, with_random_values
+from autokernel_ci.runtime.declines import Reason, Refusal
 from autokernel_ci.runtime.errors import BindingWarning, DrawsNumbers, Untraceable, describe
 from autokernel_ci.runtime.fingerprint import has_fingerprint, is_in_mode
 from autokernel_ci.runtime.guard import is_plain
@@ -55,8 +56,8 @@ class _Variant:
     answers: Answers
     reads: Reads
     traced: dict[Any, list[Approval]] = field(default_factory=dict)  # by layout; not yet compared
-    compared: dict[Any, Approval | None] = field(default_factory=dict)  # by bucket and conditions
-    refused: set[Any] = field(default_factory=set)  # buckets
+    compared: dict[Any, Approval | Refusal] = field(default_factory=dict)  # by bucket and conditions
+    refused: dict[Any, Refusal] = field(default_factory=dict)  # by bucket
     traces: int = 0
 
 
@@ -66,45 +67,49 @@ class Admission:
         self._kernel_names = source_names(kernel.launcher)
         self._variants: list[_Variant] = []
         self._variants_made, self._is_quiet = 0, False
+        self._no_variant = Refusal(Reason.UNSETTLED)  # for a call that finds none
         self.mismatch = ""  # why the code is not the binding's, for as long as no call has matched
 
     def runner(self, call: Invocation) -> tuple[Runner, Answers | None]:
         """For an eager call that the guard accepts, and where later calls like it find their answer."""
         with _lock:
-            if (variant := self._variant_for(call)) is None:
-                return _decline, None
+            if isinstance(variant := self._variant_for(call), Refusal):
+                return variant, None
             if runner := variant.answers.runner(call.module, call.args, call.kwargs):
                 return runner, variant.answers
-            approval, is_final = self._attempt(call, variant)
-            runner = self._runner(approval, call.needs_gradient) if approval else _decline
+            answer, is_final = self._attempt(call, variant)
+            runner = answer if isinstance(answer, Refusal) else self._runner(answer, call.needs_gradient)
             if is_final:
                 variant.answers.add(call, runner)
             return runner, variant.answers
 
-    def approval(self, call: Invocation) -> Approval | None:
+    def approval(self, call: Invocation) -> Approval | Refusal:
         with _lock:
             variant = self._variant_for(call)
-            return self._attempt(call, variant)[0] if variant else None
+            return variant if isinstance(variant, Refusal) else self._attempt(call, variant)[0]
 
-    def _variant_for(self, call: Invocation) -> _Variant | None:
+    def _variant_for(self, call: Invocation) -> _Variant | Refusal:
         if has_function_mode():
-            return None
+            return Refusal(Reason.TRANSFORMED)
         found = next((variant for variant in self._variants if variant.answers.applies_to(call)), None)
         if found is None and self._variants_made < MAX_VARIANTS:
             self._variants_made += 1
-            heeds_mode = self._binding.traces is None or "training" in self._kernel_names  # as `_suits` does
+            heeds_mode = self._binding.traces is None or "training" in self._kernel_names  # as `_misfit` does
             reads = Reads(["training"] if heeds_mode else [])
-            with contextlib.suppress(Untraceable):
+            try:
                 self._variants.append(found := _Variant(Answers(reads, call), reads))
+                self._no_variant = Refusal(Reason.UNSETTLED)
+            except Untraceable as error:
+                self._no_variant = Refusal(Reason.UNTRACEABLE, str(error))
             if self._variants_made == MAX_VARIANTS:
                 del self._variants[1:-1]  # so that a call which finds none is quick to learn it
                 site = self._binding.site
                 self._kernel.warn(
                     f"the original code runs at {site}: the Python values that it reads keep changing"
                 )
-        return found
+        return found or self._no_variant
 
-    def _attempt(self, call: Invocation, variant: _Variant) -> tuple[Approval | None, bool]:
+    def _attempt(self, call: Invocation, variant: _Variant) -> tuple[Approval | Refusal, bool]:
         """The second is False if a call like this one may yet get another answer."""
         # A frame that Dynamo has given up on runs eagerly, and Dynamo would compile what that frame calls.
         decide = (
@@ -115,7 +120,8 @@ class Admission:
             with unobserved():
                 return decide(self, call, variant), not _is_capturing(call)
         except KernelRaised as error:
-            self._kernel.retire(describe(error.__cause__ or error, 2000))
+            self._kernel.retire(failure := describe(error.__cause__ or error, 2000))
+            return Refusal(Reason.RAISED, failure), False
         except BindingWarning:  # the user has made it an error
             raise
         except Exception as error:
@@ -125,11 +131,11 @@ class Admission:
                 failure = describe(error)
         if failure:
             self._warn(f"it could not be checked: {failure}")
-        return None, False
+        return Refusal(Reason.UNTRACEABLE, failure or "the original raises for this call"), False
 
-    def _decide(self, call: Invocation, variant: _Variant) -> Approval | None:
-        if not self._suits(call):
-            return None
+    def _decide(self, call: Invocation, variant: _Variant) -> Approval | Refusal:
+        if misfit := self._misfit(call):
+            return misfit
         state, sizes = call.state().values(), sizes_of(call.tensors)
         layout = (
             first_places(call.tensors),
@@ -141,40 +147,52 @@ class Admission:
         found = next((each for each in traced if all(evaluate(c, sizes) for c in each.conditions)), None)
         if found and (bucket, found.conditions) in variant.compared:
             return variant.compared[bucket, found.conditions]
-        if _is_capturing(call) or variant.traces >= MAX_TRACES or (not found and bucket in variant.refused):
-            return None
+        if not found and bucket in variant.refused:
+            return variant.refused[bucket]
+        if _is_capturing(call):
+            return Refusal(Reason.CAPTURE)
+        if variant.traces >= MAX_TRACES:
+            return Refusal(Reason.UNSETTLED)
         if found is None:
             variant.traces += 1
             try:
-                found = self._trace(call, variant.reads)
+                answer = self._trace(call, variant.reads)
             finally:  # the code may have read values that no earlier call did
                 try:
                     variant.answers = Answers(variant.reads, call)
-                except Untraceable:  # it names a generator, or too much
-                    found = None
-            if found is None:
-                variant.refused.add(bucket)
-                return None
-            traced.append(found)
+                except Untraceable as error:  # it names a generator, or too much
+                    answer = Refusal(Reason.UNTRACEABLE, str(error))
+            if isinstance(answer, Refusal):
+                variant.refused[bucket] = answer
+                return answer
+            traced.append(found := answer)
         return self._compare(call, found, variant, bucket)
 
-    def _suits(self, call: Invocation) -> bool:
+    def _misfit(self, call: Invocation) -> Refusal | None:
         """What can be told without running any of the user's code."""
         guard, state, module = self._binding.guard, call.state(), call.module
-        children = [*module.modules()][1:] if module is not None else []
-        if module is not None and "training" in self._kernel_names and module.training != guard.training:
-            return False
-        return (
-            all(is_plain(x) and (x.device == call.device or not x.dim()) for x in state.values())
-            and all(state[name].dtype is dtype for name, dtype in guard.parameters.items() if name in state)
-            and (guard.backward or not call.needs_gradient)
-            and not any(getattr(child, name) for child in children for name in HOOKS)
-            and not any("forward" in vars(child) for child in children)
-            and not (children and any(getattr(all_modules, f"_global{name}") for name in HOOKS))
-            and (self._binding.traces is not None or module is None or is_in_mode(module, guard.training))
-        )
+        for name, x in state.items():
+            if not is_plain(x):
+                return Refusal(Reason.LAYOUT, f"the module's {name}")
+            if x.device != call.device and x.dim():
+                return Refusal(Reason.DEVICE, f"the module's {name} is on {x.device}")
+            if x.dtype is not (judged := guard.parameters.get(name, x.dtype)):
+                return Refusal(Reason.DTYPE, f"the module's {name} is {x.dtype}, not {judged}")
+        if call.needs_gradient and not guard.backward:
+            return Refusal(Reason.GRADIENT)
+        if module is None:
+            return None
+        if ("training" in self._kernel_names and module.training != guard.training) or (
+            self._binding.traces is None and not is_in_mode(module, guard.training)
+        ):
+            return Refusal(Reason.MODE)
+        has_global_hook = any(getattr(all_modules, f"_global{name}") for name in HOOKS)
+        for path, child in [*module.named_modules()][1:]:
+            if has_global_hook or "forward" in vars(child) or any(getattr(child, name) for name in HOOKS):
+                return Refusal(Reason.HOOK, "a global hook" if has_global_hook else path)
+        return None
 
-    def _trace(self, call: Invocation, reads: Reads) -> Approval | None:
+    def _trace(self, call: Invocation, reads: Reads) -> Approval | Refusal:
         binding, sizes = self._binding, sizes_of(call.tensors)
         if binding.target.pattern:  # it has been found in the graph, operator by operator
             return Approval()
@@ -182,10 +200,10 @@ class Admission:
             try:
                 trace = record(rehearsal, reads)
             except DrawsNumbers:  # as any model with dropout does in training
-                return None
+                return Refusal(Reason.RANDOM)
             except Untraceable as error:
                 self._warn(str(error))
-                return None
+                return Refusal(Reason.UNTRACEABLE, str(error))
             if binding.traces is None:
                 stored = [trace.lines] if has_fingerprint(call.site, binding) else []
             else:
@@ -193,7 +211,7 @@ class Admission:
                 stored = [lines for lines in stored if is_trace(lines, trace.lines, sizes)]
             if not stored:
                 self._warn("it does not compute what the kernel was judged on")
-                return None
+                return Refusal(Reason.CHANGED)
             self._is_quiet, self.mismatch = True, ""
             if not trace.depends_on_sizes:
                 return Approval(trace.lines, (), trace.state)
@@ -210,7 +228,9 @@ class Admission:
             self.mismatch = reason
             self._kernel.warn(f"the original code runs at {self._binding.site}: {reason}")
 
-    def _compare(self, call: Invocation, traced: Approval, variant: _Variant, bucket: Any) -> Approval | None:
+    def _compare(
+        self, call: Invocation, traced: Approval, variant: _Variant, bucket: Any
+    ) -> Approval | Refusal:
         def kernel(call: Invocation) -> Any:
             with originals_only():
                 return self._kernel.run(call.module, call.args, call.kwargs)
@@ -218,11 +238,11 @@ class Admission:
         is_region = self._binding.target.pattern is not None  # the pass lays its outputs out
         has_no_trace = self._binding.traces is None and not is_region
         if (agreement := compare(call, kernel)) is None:  # `supports` may accept others in the bucket
-            return None
+            return Refusal(Reason.SUPPORTS)
         fault = agreement.fault
         if has_no_trace and not fault:  # a warm-up on zeros would show nothing
             fault = (compare(with_random_values(call), kernel) or agreement).fault
-        approval = None
+        approval: Approval | Refusal = Refusal(Reason.DIFFERS, fault) if fault else Refusal(Reason.STRIDES)
         if not fault and (agreement.imitable or is_region):
             buffers = {path: x for path, x in call.buffers().items() if path in traced.state}
             pinned = {k: x.detach().clone() for k, x in buffers.items() if self._ignores(k, call, kernel)}
@@ -247,17 +267,13 @@ class Admission:
         def runner(module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             call = self._kernel.invocation(module, args, kwargs)
             if approval.pinned and not _still_hold(call, approval.pinned):
-                return DECLINED
+                return Refusal(Reason.BUFFER)
             if (result := run(module, args, kwargs)) is DECLINED:
                 return result
             result = laid_out(result, approval.orders)
             return twice_differentiable(call, result) if needs_gradient else result
 
         return runner
-
-
-def _decline(*call: Any) -> Any:
-    return DECLINED
 
 
 def _is_capturing(call: Invocation) -> bool:

@@ -1,4 +1,4 @@
-"""`apply`, `remove` and `hits`: the one mechanism that swaps kernels in."""
+"""`apply`, `remove`, `hits` and `explain`: the one mechanism that swaps kernels in."""
 
 import functools
 import itertools
@@ -15,9 +15,11 @@ from torch import nn
 
 from autokernel_ci.runtime import rebind, swap
 from autokernel_ci.runtime.binding import Binding, Target, path_parts, read_binding
-from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
+from autokernel_ci.runtime.bound import BoundKernel, MissingKernel, ModuleKernel
+from autokernel_ci.runtime.declines import Reason
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import BindingWarning, describe
+from autokernel_ci.runtime.explain import explanation, unused_bindings
 from autokernel_ci.runtime.fingerprint import fingerprint, has_fingerprint
 from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.runtime.region_kernel import RegionKernel
@@ -64,6 +66,7 @@ def remove(model: Model) -> Model:
     """Undo `apply`, in place, and return the model."""
     for module in model.modules():
         swap.detach(module)
+        unused_bindings.pop(module, None)
     in_use = _kernels(swap.swapped_modules)
     rebind.uninstall_except({location for kernel in in_use for location in kernel.locations})
     return model
@@ -77,11 +80,21 @@ def hits(model: nn.Module) -> dict[str, int]:
     return {kernel.binding.site: kernel.hits for kernel in _kernels(model.modules())}
 
 
+def explain(model: nn.Module) -> str:
+    """For each binding, the calls taken and declined since `apply`, with each reason and its remedy."""
+    modules = list(model.modules())
+    return explanation(modules, _attached_kernels(modules))
+
+
 def _kernels(modules: Iterable[nn.Module]) -> list[BoundKernel]:
+    return [kernel for kernel in _attached_kernels(modules) if isinstance(kernel, BoundKernel)]
+
+
+def _attached_kernels(modules: Iterable[nn.Module]) -> list[BoundKernel | MissingKernel]:
     found = []
     for bound in map(swap.attached, modules):
         found += [*(forward.kernel for forward in bound.forwards), *bound.functions]
-    return [kernel for kernel in found if isinstance(kernel, BoundKernel)]
+    return found
 
 
 def kernels_folder(root: Path) -> Path:
@@ -112,6 +125,7 @@ class Plan:
     unused: dict[str, str] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)  # those of the unused that do match the model
     foreign: set[str] = field(default_factory=set)  # those of the unused that are for other models
+    remedies: dict[str, str] = field(default_factory=dict)  # for those of the unused that did not match
 
     def add(self, kernel: BoundKernel, modules: Iterable[nn.Module]) -> None:
         self.kernels.append(kernel)
@@ -145,6 +159,10 @@ class Plan:
             rebind.install(kernel.locations)
         for module, bound in self.modules.items():
             swap.attach(module, bound)
+        unused = {
+            name: (why, self.remedies.get(name, Reason.RAISED.remedy)) for name, why in self.unused.items()
+        }
+        unused_bindings.update(dict.fromkeys(self.model.modules() if unused else (), unused))
 
 
 def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None = None) -> Plan:
@@ -167,15 +185,24 @@ def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None
             if not (owners := modules.at(binding.target)):
                 plan.foreign.add(binding.site)
                 paths = ", ".join(binding.target.paths)
-                raise _NoMatch(f"it matches nothing: the model has no {binding.target.owner} at {paths}")
+                raise _NoMatch(
+                    f"it matches nothing: the model has no {binding.target.owner} at {paths}",
+                    "nothing, if it is for another model; else delete it",
+                )
             if is_elsewhere:
-                raise _NoMatch(f"it is for {binding.device}, and the model is on {devices[0]}")
+                raise _NoMatch(
+                    f"it is for {binding.device}, and the model is on {devices[0]}",
+                    "move the model before apply, or run a night on this device",
+                )
             owners = modules.replaceable(owners, binding)
             if binding.outputs and set(binding.outputs) != set(outputs or ()):
-                raise _NoMatch(f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})")
+                raise _NoMatch(
+                    f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})",
+                    "pass that, if you read no other output",
+                )
             plan.add(BoundKernel(path, swap.original_class(owners[0])), owners)
         except _NoMatch as error:
-            plan.unused[binding.site] = str(error)
+            plan.unused[binding.site], plan.remedies[binding.site] = str(error), error.remedy
         except Exception as error:
             plan.unused[binding.site] = plan.broken[binding.site] = f"it did not load: {describe(error)}"
     # Models may share classes. If some workloads have kernels in this one, the others' are of other models.
@@ -190,7 +217,9 @@ def _workload(site: str) -> str:
 
 
 class _NoMatch(Exception):
-    pass
+    def __init__(self, cause: str, remedy: str = Reason.CHANGED.remedy) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
 
 
 class _Modules:
@@ -218,7 +247,10 @@ class _Modules:
     def replaceable(self, owners: list[nn.Module], binding: Binding) -> list[nn.Module]:
         target = binding.target
         if not (owners := [module for module in owners if "forward" not in vars(module)]):
-            raise _NoMatch(f"another library has replaced the forward of each {target.owner}")
+            raise _NoMatch(
+                f"another library has replaced the forward of each {target.owner}",
+                "call apply before that library",
+            )
         if binding.traces is None and target.kind == "module":
             owners = [module for module in owners if self._fingerprint(module) in target.fingerprints]
         elif target.kind == "module":  # the rest shows in a trace, on the first call

@@ -1,4 +1,4 @@
-"""Offers each call to a loaded kernel, and counts the calls that the kernel took."""
+"""Offers each call to a loaded kernel, and counts the calls that the kernel took and declined."""
 
 import warnings
 import weakref
@@ -8,18 +8,22 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import _StopRecomputationError
 
 from autokernel_ci.runtime import rebind
 from autokernel_ci.runtime.admission import Admission
 from autokernel_ci.runtime.answers import Runner, no_answer
+from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.invocation import Invocation
 from autokernel_ci.runtime.layout import Order, laid_out
 from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.swap import DECLINED, replaced_forward, scope, trace_time_constant
 
+WARNS_AFTER = 100  # declined calls, if it has taken none
+_NOT_SUPPORTED, _RAISED, _DATA_DEPENDENT = map(int, (Reason.SUPPORTS, Reason.RAISED, Reason.DATA_DEPENDENT))
 live_kernels: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
 
 
@@ -27,6 +31,14 @@ live_kernels: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValu
 def _count_traced_call(key: str) -> None:
     """Runs once, while Dynamo traces. A counter in the graph would force a recompilation on every call."""
     live_kernels[key].hits += 1
+    live_kernels[key].traced_hits += 1
+
+
+@trace_time_constant
+def _count_traced_decline(reason: int) -> None:
+    from autokernel_ci.runtime import compiled  # it imports Dynamo
+
+    compiled.count_decline(REFUSALS[reason])
 
 
 @trace_time_constant
@@ -39,7 +51,7 @@ def _warn_of_traced_error(key: str) -> None:
 
 @trace_time_constant
 def _has_known_sizes() -> bool:
-    from autokernel_ci.runtime import compiled  # it imports Dynamo
+    from autokernel_ci.runtime import compiled
 
     return compiled.has_known_sizes()
 
@@ -63,10 +75,11 @@ class BoundKernel(LoadedKernel):
         """Unless it `is_checked`, it takes each call that its guard accepts, as the judge needs."""
         super().__init__(path, owner)
         self.is_checked = is_checked
-        self._accepts = self.binding.guard.check()
+        self._refusal = self.binding.guard.refusal()
         self.admission = Admission(self)
         self.known_runner: Callable[..., Any] = no_answer  # of a function's calls; each module has its own
-        self.hits = 0
+        self.hits = self.traced_hits = 0
+        self.is_enlisted = False  # a region's, once the pass has looked for it in a graph
         self.warned = False
         self.key = str(id(self))
         live_kernels[self.key] = self
@@ -79,16 +92,16 @@ class BoundKernel(LoadedKernel):
         place: "ModuleKernel | None" = None,
     ) -> Any:
         """The kernel's result, or DECLINED."""
-        if self.error is not None:
-            return DECLINED
         if is_dynamo_compiling():
-            return self._trace(module, args, kwargs)
+            return DECLINED if self.error is not None else self._trace(module, args, kwargs)
         if scope.originals_only:
             return DECLINED
+        if self.error is not None:
+            return self._decline(self.retirement, module, args, kwargs)
         run = (place or self).known_runner(module, args, kwargs)
         if not run:
-            if not self._accepts(args, kwargs, False):
-                return DECLINED
+            if reason := self._refusal(args, kwargs, False):
+                return self._decline(REFUSALS[reason], module, args, kwargs)
             run = self._admit(self.invocation(module, args, kwargs), place or self)
         try:
             result = run(module, args, kwargs)
@@ -97,13 +110,36 @@ class BoundKernel(LoadedKernel):
         except Exception as error:
             failure = describe(error, 2000)
         else:
-            self.hits += result is not DECLINED
+            if result is DECLINED:
+                return self._decline(REFUSALS[_NOT_SUPPORTED], module, args, kwargs)
+            if type(result) is Refusal:
+                return self._decline(result, module, args, kwargs)
+            self.hits += 1
             return result
         # If the original raises too, the call was at fault, and the kernel stays for the next one.
         has_original = module is not None or self.original is not None
         result = self.invocation(module, args, kwargs).run() if has_original else DECLINED
         self.retire(failure)
+        self._decline(self.retirement, module, args, kwargs)
         return result
+
+    def _decline(
+        self,
+        refusal: Refusal | None,
+        module: nn.Module | None,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """Counts the call, unless the kernel itself made it to reach the original."""
+        if refusal is not None and scope.inside is not (self if module is None else module):
+            self.declines.add(refusal, args, kwargs, False)
+            if not (self.hits or self.has_warned) and self.declines.calls >= WARNS_AFTER:
+                commonest = self.declines.commonest_first()[0].refusal
+                self.warn(
+                    f"the kernel for {self.binding.site} has declined its first {WARNS_AFTER} calls: "
+                    f"{commonest}. To mend: {commonest.reason.remedy}. See autokernel_ci.explain(model)."
+                )
+        return DECLINED
 
     def _admit(self, call: Invocation, place: "BoundKernel | ModuleKernel") -> Runner:
         if not self.is_checked:
@@ -115,7 +151,8 @@ class BoundKernel(LoadedKernel):
 
     def _trace(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Dynamo runs this, and `compiled` reads its variables by name."""
-        if not (_has_known_sizes() and self._accepts(args, kwargs, True)):
+        if reason := self._refusal(args, kwargs, True) if _has_known_sizes() else _DATA_DEPENDENT:
+            _count_traced_decline(reason)
             return DECLINED
         orders: tuple[Order, ...] | None = ()
         if self.is_checked:
@@ -132,9 +169,11 @@ class BoundKernel(LoadedKernel):
         try:
             result = self.run(module, args, kwargs)
         except Exception:
+            _count_traced_decline(_RAISED)
             _warn_of_traced_error(self.key)
             return DECLINED
         if result is DECLINED:
+            _count_traced_decline(_NOT_SUPPORTED)
             return result
         _count_traced_call(self.key)
         return laid_out(result, orders)
@@ -146,10 +185,19 @@ class BoundKernel(LoadedKernel):
         return _reload, (str(self.path), self.owner)
 
 
+# A frame that Dynamo has given up on runs eagerly, and Dynamo would compile what that frame calls, once for
+# each count. `torch.compiler.disable` would import Dynamo, and cost more than the rest of a declined call.
+_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+eval_frame.set_code_exec_strategy(BoundKernel._decline.__code__, _SKIP)
+
+
 class MissingKernel:
     """Stands in for a binding that a pickled model names and this machine cannot load."""
 
     original = None
+
+    def __init__(self, path: str, failure: str) -> None:
+        self.path, self.failure = path, failure
 
     def offer(self, *call: Any) -> Any:
         return DECLINED
@@ -162,7 +210,7 @@ def _reload(path: str, owner: type[nn.Module]) -> BoundKernel | MissingKernel:
     except Exception as error:
         message = f"{path} did not load, so the original runs: {describe(error)}"
         warnings.warn(message, BindingWarning, stacklevel=2)
-        return MissingKernel()
+        return MissingKernel(path, describe(error))
     return kernel
 
 

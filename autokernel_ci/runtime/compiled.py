@@ -4,7 +4,7 @@ First a call is made up from Dynamo's fake tensors, and checked as an eager one 
 original, which makes it guard all that the original reads. If the nodes that this adds are the computation
 that was checked, they leave the graph again, and the kernel is traced in their place.
 
-Both steps read `module`, `args`, `kwargs` and `expected` from the frame that is being traced.
+Both steps read `self`, `module`, `args`, `kwargs` and `expected` from the frame that is being traced.
 """
 
 import re
@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_s
 
 from autokernel_ci.runtime.admission import Admission, Approval
 from autokernel_ci.runtime.comparison import with_random_values
+from autokernel_ci.runtime.declines import Reason, Refusal
 from autokernel_ci.runtime.graph import value_of
 from autokernel_ci.runtime.invocation import Invocation, Tensors, allocate_like
 from autokernel_ci.runtime.layout import Order, writable
@@ -42,38 +43,56 @@ class _Pending:
 
 def has_known_sizes() -> bool:
     """No guard can hold for a size that depends on the data."""
-    output, tensors = InstructionTranslator.current_tx().output, list[Any]()
-    for name in ("args", "kwargs"):
-        tensors += map(value_of, _tensor_nodes(_local(output, name)))
-    return not free_unbacked_symbols(tensors)
+    return not free_unbacked_symbols(_tensors(InstructionTranslator.current_tx().output))
+
+
+def count_decline(refusal: Refusal) -> None:
+    """The kernel is read from the frame: Dynamo would guard an argument, and recompile for another one."""
+    output: Any = InstructionTranslator.current_tx().output
+    frame, kernel = output.current_tx, _local(output, "self").value
+    while frame := frame.parent:
+        runs_kernel = frame.f_code is LoadedKernel._run_unadapted.__code__
+        if runs_kernel and frame.symbolic_locals["self"].realize().value is kernel:
+            return  # the kernel made this call itself, to reach the original
+    kernel.declines.add(refusal, _tensors(output), {}, True)
 
 
 def begin(kernel: LoadedKernel, admission: Admission) -> bool:
     """Whether the original should be traced, for `finish` to look at."""
-    output: Any = InstructionTranslator.current_tx().output
-    if getattr(output, _PENDING, None):  # this is inside the original of another kernel
-        return False
+    if refusal := _begin(InstructionTranslator.current_tx().output, kernel, admission):
+        count_decline(refusal)
+    return refusal is None
+
+
+def _begin(output: Any, kernel: LoadedKernel, admission: Admission) -> Refusal | None:
+    if getattr(output, _PENDING, None):
+        return Refusal(Reason.NESTED)
     variable = _local(output, "module")
     if kernel.original is None and (variable.source is None or not hasattr(variable, "value")):
-        return False  # it was made in the traced code
+        return Refusal(Reason.UNTRACEABLE, "the module was made inside the compiled code")
     args, kwargs = _arguments(output)
     call = kernel.invocation(variable.value if kernel.original is None else None, args, kwargs)
     with unset_fake_temporarily():
         approval = admission.approval(with_random_values(call.with_stand_ins(_made_up)))
+    if isinstance(approval, Refusal):
+        return approval
+    if approval.pinned:
+        return Refusal(Reason.BUFFER)
     # Asking about a symbolic size makes Dynamo guard the answer.
-    if (
-        approval is None
-        or approval.pinned
-        or not all(evaluate(c, sizes_of(call.tensors)) for c in approval.conditions)
-    ):
-        return False
+    if not all(evaluate(c, sizes_of(call.tensors)) for c in approval.conditions):
+        return Refusal(Reason.CHANGED)
     setattr(output, _PENDING, _Pending(call, approval, output.current_tracer.graph._root.prev))
-    return True
+    return None
 
 
 def finish() -> tuple[Order, ...] | None:
     """None if the original's result must stand. Else the orders to give the kernel's outputs, if any."""
-    output: Any = InstructionTranslator.current_tx().output
+    if (orders := _finish(InstructionTranslator.current_tx().output)) is None:
+        count_decline(Refusal(Reason.OTHER_GRAPH))
+    return orders
+
+
+def _finish(output: Any) -> tuple[Order, ...] | None:
     if (pending := vars(output).pop(_PENDING, None)) is None:  # the graph broke in between
         return None
     nodes, node = [], pending.last.next
@@ -137,6 +156,11 @@ def _made_up(index: int, fake: torch.Tensor) -> torch.Tensor:
 
 def _local(output: Any, name: str) -> Any:
     return output.current_tx.symbolic_locals[name].realize()
+
+
+def _tensors(output: Any) -> list[torch.Tensor]:
+    """Of the call, as fakes."""
+    return [value_of(node) for name in ("args", "kwargs") for node in _tensor_nodes(_local(output, name))]
 
 
 def _tensor_nodes(variable: Any) -> list[fx.Node]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from autokernel_ci.runtime.declines import Reason
 from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
 from autokernel_ci.runtime.modes import is_transformed
 from autokernel_ci.runtime.tensors import leaves
@@ -13,6 +14,7 @@ from autokernel_ci.runtime.unrolled import Unrolled
 
 PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
 Axes = Sequence[Sequence[tuple[int, int]]]  # groups of (tensor, dimension) that change size together
+Tests = Iterator[tuple[Reason, str]]  # expressions that a call must meet, with the reason if it does not
 
 
 def dense(name: str) -> str:
@@ -43,14 +45,15 @@ class TensorSlot:
     shape: tuple[int | None, ...]  # None: the judge varied this size, so others are accepted
     max_shape: tuple[int, ...] | None = None  # the most that it tried in each dimension
 
-    def conditions(self, code: Unrolled, name: str) -> Iterator[str]:
-        yield f"{name}.dtype is {code.value(self.dtype)} and (compiling or not {name}.is_neg())"
-        yield f"len(shape := {name}.shape) == {len(self.shape)}"
+    def conditions(self, code: Unrolled, name: str) -> Tests:
+        yield Reason.DTYPE, f"{name}.dtype is {code.value(self.dtype)}"
+        yield Reason.LAYOUT, f"compiling or not {name}.is_neg()"
+        yield Reason.SIZE, f"len(shape := {name}.shape) == {len(self.shape)}"
         for dim, size in enumerate(self.shape):
             if size is not None:
-                yield f"shape[{dim}] == {code.value(size)}"
+                yield Reason.SIZE, f"shape[{dim}] == {code.value(size)}"
             elif self.max_shape is not None:
-                yield f"shape[{dim}] <= {code.value(self.max_shape[dim])}"
+                yield Reason.SIZE, f"shape[{dim}] <= {code.value(self.max_shape[dim])}"
 
 
 @dataclass(frozen=True)
@@ -64,15 +67,15 @@ class Form:
         tuple[tuple[int, int], ...], ...
     ] = ()  # groups of (tensor, dimension) that were varied together
 
-    def conditions(self, code: Unrolled, tensors: dict[str, TensorSlot]) -> Iterator[str]:
+    def conditions(self, code: Unrolled, tensors: dict[str, TensorSlot]) -> Tests:
         """What a call of this form meets, but for its tensors' slots, which go into `tensors` by name."""
-        yield f"autocast is {code.value(self.autocast)}"
-        yield f"len(args) == {len(self.args)} and len(kwargs) == {len(self.kwargs)}"
+        yield Reason.ARGUMENTS, f"len(args) == {len(self.args)} and len(kwargs) == {len(self.kwargs)}"
         for index, slot in enumerate(self.args):
             yield from _conditions(code, slot, f"args[{index}]", tensors)
         for name, slot in self.kwargs.items():
-            yield f"{code.value(name)} in kwargs"
+            yield Reason.ARGUMENTS, f"{code.value(name)} in kwargs"
             yield from _conditions(code, slot, f"kwargs[{code.value(name)}]", tensors)
+        yield Reason.AUTOCAST, f"autocast is {code.value(self.autocast)}"
 
     @property
     def axes(self) -> Axes:
@@ -97,17 +100,21 @@ class Form:
             yield from (f"{other} == {first}" for other in others)
 
 
-def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, TensorSlot]) -> Iterator[str]:
+def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, TensorSlot]) -> Tests:
     if isinstance(slot, TensorSlot):
         name = code.variable()
         tensors[name] = slot
-        yield f"({name} := {value}) is not None and {dense(name)}"
+        yield Reason.ARGUMENTS, f"isinstance({name} := {value}, {code.value(torch.Tensor)})"
+        yield Reason.LAYOUT, dense(name)
     elif isinstance(slot, tuple):
-        yield f"isinstance({value}, (tuple, list)) and len({value}) == {len(slot)}"
+        yield Reason.ARGUMENTS, f"isinstance({value}, (tuple, list)) and len({value}) == {len(slot)}"
         for index, item in enumerate(slot):
             yield from _conditions(code, item, f"{value}[{index}]", tensors)
     else:
-        yield f"isinstance({value}, {code.value(type(slot))}) and {value} == {code.value(slot)}"
+        yield (
+            Reason.ARGUMENTS,
+            f"isinstance({value}, {code.value(type(slot))}) and {value} == {code.value(slot)}",
+        )
 
 
 @dataclass(frozen=True)
@@ -122,41 +129,49 @@ class Guard:
     max_elements: int | None = None
 
     def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        return self.check()(args, kwargs, False)
+        return not self.refusal()(args, kwargs, False)
 
     def form_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
         """Of a call that it accepts."""
         return next(form for form in self.forms if replace(self, forms=(form,)).accepts(args, kwargs))
 
-    def check(self, tensor: type = torch.Tensor) -> Callable[..., bool]:
-        """A function of `(args, kwargs, compiling)` for `accepts`, which Dynamo can trace."""
+    def refusal(self, tensor: type = torch.Tensor) -> Callable[..., int]:
+        """A function of `(args, kwargs, compiling)`, which Dynamo can trace.
+
+        It gives 0 for a call that is accepted, and else the number of a Reason: that of the nearest form.
+        """
         code = Unrolled("args, kwargs, compiling", **PLAIN | {"Tensor": tensor})
-        code.require(f"{code.value(self.compiles)} if compiling else not {code.value(is_transformed)}()")
+        if not self.compiles:
+            code.add(f"if compiling: return {Reason.NOT_COMPILABLE:d}")
+        code.add(f"if not compiling and {code.value(is_transformed)}(): return {Reason.TRANSFORMED:d}")
         code.add(f"autocast = {code.value(autocast_dtype)}({code.value(self.device_type)})")
+        code.add(f"nearest = {Reason.ARGUMENTS:d}")
         for form in self.forms:
             tensors: dict[str, TensorSlot] = {}
             conditions = list(form.conditions(code, tensors))
-            equalities = list(form.equalities(tensors))
+            equalities = [(Reason.SIZE, test) for test in form.equalities(tensors)]
             if tensors:
                 tests = [*conditions, *self._fit(code, tensors), *equalities, *self._limits(code, *tensors)]
-                code.add(f"if {' and '.join(tests)}: return True")
-        code.add("return False")
+                failed = " or ".join(f"(0 if ({test}) else {reason:d})" for reason, test in tests)
+                code.add(f"if not (reason := {failed}): return 0")
+                code.add("if reason > nearest: nearest = reason")
+        code.add("return nearest")
         return code.function()
 
-    def _fit(self, code: Unrolled, tensors: Mapping[str, TensorSlot]) -> Iterator[str]:
-        """Each is as its slot says, and all are on one device."""
+    def _fit(self, code: Unrolled, tensors: Mapping[str, TensorSlot]) -> Tests:
+        """All are on one device, and each is as its slot says."""
         first, *others = tensors
+        yield Reason.DEVICE, f"{first}.is_cuda" if self.device_type == "cuda" else f"{first}.is_cpu"
+        yield from ((Reason.DEVICE, f"{other}.device == {first}.device") for other in others)
         yield from (test for name, slot in tensors.items() for test in slot.conditions(code, name))
-        yield f"{first}.is_cuda" if self.device_type == "cuda" else f"{first}.is_cpu"
-        yield from (f"{other}.device == {first}.device" for other in others)
 
-    def _limits(self, code: Unrolled, first: str, *others: str) -> Iterator[str]:
-        yield f"(elements := {first}.numel()) >= {code.value(self.min_elements)}"
+    def _limits(self, code: Unrolled, first: str, *others: str) -> Tests:
+        yield Reason.TOO_SMALL, f"(elements := {first}.numel()) >= {code.value(self.min_elements)}"
         if self.max_elements is not None:
-            yield f"elements <= {code.value(self.max_elements)}"
+            yield Reason.SIZE, f"elements <= {code.value(self.max_elements)}"
         if not self.backward:
             wanted = " or ".join(f"{name}.requires_grad" for name in (first, *others))
-            yield f"not ({code.value(torch.is_grad_enabled)}() and ({wanted}))"
+            yield Reason.GRADIENT, f"not ({code.value(torch.is_grad_enabled)}() and ({wanted}))"
 
     def describe(self) -> list[str]:
         words = [f"called as ({_describe_form(form)})" for form in self.forms]

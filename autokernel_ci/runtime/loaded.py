@@ -10,6 +10,7 @@ from torch import nn
 from autokernel_ci.runtime import rebind
 from autokernel_ci.runtime.answers import Runner
 from autokernel_ci.runtime.binding import read_binding
+from autokernel_ci.runtime.declines import Declines, Reason, Refusal
 from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.runtime.invocation import Invocation
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE, load_kernel
@@ -37,6 +38,9 @@ class LoadedKernel:
         )
         self.error: str | None = None  # once the kernel has raised or been wrong, the original runs
         self.fault: str | None = None  # the same as a sentence, even if the kernel still takes other calls
+        self.retirement: Refusal | None = None  # the same as the reason for each call since
+        self.declines = Declines()
+        self.has_warned = False
 
     def invocation(
         self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -46,15 +50,18 @@ class LoadedKernel:
 
     def retire(self, failure: str) -> None:
         self.error, self.fault = failure, f"it raises {failure}"
+        self.retirement = Refusal(Reason.RAISED, failure)
         self.warn(f"the kernel for {self.binding.site} raised, so the original runs: {failure}")
 
     def report_difference(self, difference: str, retire: bool) -> None:
         is_first, self.fault = self.fault is None, f"it differs from the original: {difference}"
-        self.error = difference if retire else self.error
+        if retire:
+            self.error, self.retirement = difference, Refusal(Reason.DIFFERS, difference)
         if is_first:
             self.warn(f"the kernel for {self.binding.site} differs, so the original runs: {difference}")
 
     def warn(self, message: str) -> None:
+        self.has_warned = True
         warnings.warn(message, BindingWarning, stacklevel=2)
 
     def _run_unadapted(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

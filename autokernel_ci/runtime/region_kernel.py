@@ -13,6 +13,7 @@ from autokernel_ci.runtime.swap import DECLINED, trace_time_constant
 def _enlist(key: str) -> None:
     from autokernel_ci.runtime import region_pass  # it imports Dynamo
 
+    live_kernels[key].is_enlisted = True
     region_pass.enlist(live_kernels[key])
 
 

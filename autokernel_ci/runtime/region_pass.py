@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.bound import BoundKernel
+from autokernel_ci.runtime.declines import REFUSALS, Reason
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.graph import (
@@ -49,7 +50,10 @@ class _Backend:
             assert kernel.binding.target.pattern is not None
             try:
                 for match in matches(module.graph, kernel.binding.target.pattern):
-                    _replace(match, kernel)
+                    given = list(map(value_of, match.inputs))
+                    if reason := _replace(match, kernel):
+                        kernel.declines.add(kernel.retirement or REFUSALS[reason], given, {}, True)
+                    kernel.traced_hits += not reason
             except Exception as error:
                 kernel.retire(describe(error, 2000))
         module.recompile()
@@ -76,26 +80,28 @@ def _as_judged(kernel: BoundKernel) -> AbstractContextManager[Any]:
     return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _replace(match: Match, kernel: BoundKernel) -> None:
+def _replace(match: Match, kernel: BoundKernel) -> int:
+    """0, or the Reason for which it leaves the match alone."""
     given = list(map(value_of, match.inputs))
     if free_unbacked_symbols(given):  # no guard can hold for a size that depends on the data
-        return
+        return Reason.DATA_DEPENDENT
     # Autograd may save for a kernel what it did not for the original.
     if match.needs_gradients and are_written_after(match.place, [*match.inputs, *match.outputs]):
-        return
+        return Reason.WRITTEN
     with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients), _as_judged(kernel):
         fakes = [fake.detach().requires_grad_(fake.requires_grad) for fake in given]
-        guard = kernel.binding.guard.check(FakeTensor)
-        if kernel.error is not None or not guard(fakes, {}, True):
-            return
+        refusal = kernel.binding.guard.refusal(FakeTensor)
+        if reason := refusal(fakes, {}, True) if kernel.error is None else Reason.RAISED:
+            return reason
         if not (_trains if match.needs_gradients else _may_support)(kernel, fakes):
-            return
+            return Reason.SUPPORTS
     orders = [dim for node in match.outputs for dim in _order(node)]
     if match.needs_gradients:
         match.replace(_traced(kernel, orders), tuple(match.inputs))
         kernel.hits += 1
     else:
         match.replace(torch.ops.autokernel_ci.region.default, (_key(kernel), list(match.inputs), orders))
+    return 0
 
 
 def _key(kernel: BoundKernel) -> str:

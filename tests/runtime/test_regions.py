@@ -269,7 +269,33 @@ def test_a_region_that_a_graph_break_puts_out_of_reach_says_so():
     model = Model()
     model.embedding.forward = torch.compiler.disable(model.embedding.forward)
     sites = profiled(model, inputs(), run="compile", outputs=["loss"]).profile.sites
-    assert "graph break" in next(site.obstacle for site in sites if site.id == f"w.{LOSS}")
+    obstacle = next(site.obstacle for site in sites if site.id == f"w.{LOSS}")
+    assert "graph break" in obstacle
+    assert f"test_regions.py:{Model.forward.__code__.co_firstlineno + 1})" in obstacle
+
+
+@torch.no_grad()
+def test_explain_says_what_became_of_each_region(root):
+    model = autokernel_ci.apply(Model(), root=root, outputs=["loss"])
+    model(*inputs())
+    assert autokernel_ci.explain(model).count("never met in a compiled graph, as none has been traced") == 3
+    for block in model.blocks:
+        block.twist = "other scale"
+    compiled = torch.compile(model, backend="eager")
+    compiled(*inputs())
+    text = autokernel_ci.explain(model)
+    assert f"{ATTENTION}: 0 calls taken, 0 declined\n  its region was never met in a compiled graph\n" in text
+    assert f"{QKV}: 2 calls taken, 0 declined\n  2 calls given to the kernel when torch.compile" in text
+
+
+@torch.no_grad()
+def test_explain_gives_the_reason_for_a_region_that_the_pass_leaves(found, tmp_path):
+    found.bind(tmp_path, QKV, source=marked("projections"), max_elements=100)
+    model = autokernel_ci.apply(Model(), root=tmp_path)
+    torch.compile(model, backend="eager")(*inputs())
+    text = autokernel_ci.explain(model)
+    assert "2 calls declined when torch.compile traced the model: a size is outside" in text
+    assert "the first: (float32[3, 9, 16], " in text
 
 
 @torch.no_grad()
