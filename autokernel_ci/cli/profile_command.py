@@ -50,6 +50,7 @@ def profile(
             "sites": [_site_json(site, found.workload) for found in profiles for site in found.sites],
             "workloads": [
                 {"name": p.workload, "step_us": p.step_us, "device_us": p.device_us, "uncovered": p.uncovered}
+                | {"graph_breaks": p.graph_breaks}
                 for p in profiles
             ],
         }
@@ -98,6 +99,7 @@ def _describe(found: "Profile", report: Report) -> None:
     hidden = len(found.sites) - len(shown)
     more = f" --json lists {count(hidden, 'smaller site')} too." if hidden else ""
     report.lines.append(f"\nNo site covers {found.uncovered:.1%} of the time.{more}")
+    report.lines += [f"The graph breaks at {place}: {cause}" for place, cause in found.graph_breaks.items()]
     if found.launch_bound:
         report.lines.append(
             f"The GPU works for only {duration(found.device_us)} of a step, and waits for the host."

@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from autokernel_ci.profiling.cases import Case
+from autokernel_ci.profiling.graph_breaks import graph_breaks
 from autokernel_ci.profiling.record import Recorder, Recording
 from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
 from autokernel_ci.profiling.watch import Place
@@ -48,7 +49,17 @@ class Region:
         return self.modules.issuperset(place.modules.values())
 
 
-def find_regions(workload: LoadedWorkload) -> list[Region]:
+def find_regions(workload: LoadedWorkload) -> tuple[list[Region], dict[str, str]]:
+    """With the step's graph breaks: the cause of each, by its `file:line`."""
+    with graph_breaks() as breaks:
+        regions = _trace_step(workload)
+    for region in regions:
+        if breaks and region.obstacle and region.recording.obstacle == region.obstacle:
+            region.recording.obstacle += f" (the graph breaks at {', '.join(breaks)})"
+    return regions, breaks
+
+
+def _trace_step(workload: LoadedWorkload) -> list[Region]:
     tracer = _Tracer(workload)
     try:
         workload.reset()

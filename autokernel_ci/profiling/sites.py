@@ -68,6 +68,7 @@ class Profile:
     sites: list[Site]  # by share
     cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
     idle: bool = False  # the eager step leaves the GPU waiting for the host, however the workload runs
+    graph_breaks: Mapping[str, str] = field(default_factory=dict)  # if it is compiled: causes, by `file:line`
 
     @property
     def uncovered(self) -> float:
@@ -85,7 +86,7 @@ class Profile:
 @suspended()
 def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Profile:
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
-    regions = _regions(workload)
+    regions, breaks = _regions(workload)
     around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
     groups = _group(recordings, around)
     sites = [_region_site(site_id, region, workload) for site_id, region in regions.items()]
@@ -117,7 +118,7 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     spent = host if waits_for_host else device
     shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
-    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound)
+    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound, breaks)
 
 
 def _rounded_down(share: float) -> float:
@@ -145,13 +146,14 @@ def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -
     return site.roofline.limit
 
 
-def _regions(workload: LoadedWorkload) -> "dict[str, Region]":
+def _regions(workload: LoadedWorkload) -> "tuple[dict[str, Region], dict[str, str]]":
     if not compiles(workload.config.run):
-        return {}
+        return {}, {}
     from autokernel_ci.profiling.regions import find_regions  # it imports Dynamo
 
-    regions = find_regions(workload)
-    return dict(zip(_unique(workload.name, [f"{r.name}_region" for r in regions]), regions, strict=True))
+    regions, breaks = find_regions(workload)
+    ids = _unique(workload.name, [f"{region.name}_region" for region in regions])
+    return dict(zip(ids, regions, strict=True)), breaks
 
 
 def _region_site(site_id: str, region: "Region", workload: LoadedWorkload) -> Site:

@@ -73,7 +73,12 @@ def test_a_mask_follows_the_length_in_both_dimensions(batch, length, dtype):
 
     def call(batch, length, keys=None):
         k = torch.randn(batch, 2, keys or length, 8)
-        return torch.randn(batch, 4, length, 8), k, k, torch.ones(batch, 1, length, keys or length, dtype=dtype)
+        return (
+            torch.randn(batch, 4, length, 8),
+            k,
+            k,
+            torch.ones(batch, 1, length, keys or length, dtype=dtype),
+        )
 
     assert accepted(attend, call(batch, length), call(3, 9), call(3, 9, keys=10)) == [True, False]
 
