@@ -23,7 +23,6 @@ from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.swap import DECLINED, replaced_forward, scope, trace_time_constant
 
 WARNS_AFTER = 100  # declined calls, if it has taken none
-_NOT_SUPPORTED, _RAISED, _DATA_DEPENDENT = map(int, (Reason.SUPPORTS, Reason.RAISED, Reason.DATA_DEPENDENT))
 live_kernels: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
 
 
@@ -111,7 +110,7 @@ class BoundKernel(LoadedKernel):
             failure = describe(error, 2000)
         else:
             if result is DECLINED:
-                return self._decline(REFUSALS[_NOT_SUPPORTED], module, args, kwargs)
+                return self._decline(REFUSALS[Reason.SUPPORTS], module, args, kwargs)
             if type(result) is Refusal:
                 return self._decline(result, module, args, kwargs)
             self.hits += 1
@@ -151,9 +150,10 @@ class BoundKernel(LoadedKernel):
 
     def _trace(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Dynamo runs this, and `compiled` reads its variables by name."""
-        if reason := self._refusal(args, kwargs, True) if _has_known_sizes() else _DATA_DEPENDENT:
-            _count_traced_decline(reason)
-            return DECLINED
+        if not _has_known_sizes():
+            return self._decline_traced(Reason.DATA_DEPENDENT, module, args, kwargs)
+        if reason := self._refusal(args, kwargs, True):
+            return self._decline_traced(reason, module, args, kwargs)
         orders: tuple[Order, ...] | None = ()
         if self.is_checked:
             if not _begin_traced_call(self.key):
@@ -164,19 +164,26 @@ class BoundKernel(LoadedKernel):
                 if module is None
                 else replaced_forward(module)(module, *args, **kwargs)
             )
-            if (orders := _finish_traced_call()) is None:
+            if (orders := _finish_traced_call() if is_dynamo_compiling() else None) is None:
+                self._decline_traced(Reason.OTHER_GRAPH, module, args, kwargs)
                 return expected
         try:
             result = self.run(module, args, kwargs)
         except Exception:
-            _count_traced_decline(_RAISED)
             _warn_of_traced_error(self.key)
-            return DECLINED
+            return self._decline_traced(Reason.RAISED, module, args, kwargs)
         if result is DECLINED:
-            _count_traced_decline(_NOT_SUPPORTED)
-            return result
+            return self._decline_traced(Reason.SUPPORTS, module, args, kwargs)
         _count_traced_call(self.key)
         return laid_out(result, orders)
+
+    def _decline_traced(
+        self, reason: int, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if not is_dynamo_compiling():  # what follows a graph break may run eagerly
+            return self._decline(REFUSALS[reason], module, args, kwargs)
+        _count_traced_decline(reason)
+        return DECLINED
 
     def __deepcopy__(self, memo: Any) -> "BoundKernel":
         return self

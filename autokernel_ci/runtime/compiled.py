@@ -87,12 +87,7 @@ def _begin(output: Any, kernel: LoadedKernel, admission: Admission) -> Refusal |
 
 def finish() -> tuple[Order, ...] | None:
     """None if the original's result must stand. Else the orders to give the kernel's outputs, if any."""
-    if (orders := _finish(InstructionTranslator.current_tx().output)) is None:
-        count_decline(Refusal(Reason.OTHER_GRAPH))
-    return orders
-
-
-def _finish(output: Any) -> tuple[Order, ...] | None:
+    output: Any = InstructionTranslator.current_tx().output
     if (pending := vars(output).pop(_PENDING, None)) is None:  # the graph broke in between
         return None
     nodes, node = [], pending.last.next

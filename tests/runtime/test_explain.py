@@ -172,6 +172,27 @@ def test_a_compile_gives_what_was_decided_as_it_traced(applied):
     assert "3 calls declined: a size is outside" in text
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_decline_after_a_graph_break_in_supports_is_counted(applied, dynamic):
+    model = applied(NORM + "def supports(x, *args): return bool(x.sum() != 0)")
+    compiled = torch.compile(model, backend="eager", dynamic=dynamic)
+    for x in (X, 0 * X):
+        torch.testing.assert_close(compiled(x), Norm.forward(model[0], x).tanh())
+    assert "`supports` said no" in explain(model)
+
+
+def test_a_graph_break_in_the_sites_own_code_leaves_the_original(applied, monkeypatch):
+    model, forward = applied(), Norm.forward
+
+    def broken(self, x):
+        torch._dynamo.graph_break()
+        return forward(self, x)
+
+    monkeypatch.setattr(Norm, "forward", broken)
+    torch.testing.assert_close(torch.compile(model, backend="eager")(X), forward(model[0], X).tanh())
+    assert "or its graph breaks there" in explain(model)
+
+
 def test_counting_a_decline_adds_no_guard_on_the_kernel(applied):
     counter = CompileCounter()
     for model in (applied(compiles=False), applied(compiles=False)):
