@@ -77,7 +77,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 def replaced_forward(module: nn.Module) -> Callable[..., Any]:
     """The function that the module's kernels stand in for."""
-    return getattr(type(module), "_autokernel_base", type(module)).forward
+    return getattr(type(module), "_autokernel_heir", type(module)).forward
 
 
 def attached(module: nn.Module) -> Attached:
@@ -135,8 +135,19 @@ def _only(result: Any, names: tuple[str, ...]) -> Any:
     return kind(kept.values()) if isinstance(result, (tuple, list)) and not fields else kind(**kept)
 
 
+@per_class
+def _heir(base: type[nn.Module]) -> type[nn.Module]:
+    """An empty subclass, through which Dynamo can read the class's `forward`.
+
+    It cannot read that of a class that was given to `allow_in_graph`, as most blocks of diffusers are.
+    """
+    metaclass: Any = type(base)
+    return metaclass(base.__name__, (base,), {"__module__": base.__module__})
+
+
 def _forward_for(base: type[nn.Module]) -> Callable[..., Any]:
     """It reads no global, since it gets those of the original, which is where TorchScript looks for names."""
+    heir = _heir(base)
     nothing, declined, this_scope, change_traced, only = Attached(), DECLINED, scope, set_scope, _only
     change_eagerly = functools.partial(setattr, scope)
     attribute, is_compiled, exports = getattr, is_dynamo_compiling, _exports
@@ -153,11 +164,11 @@ def _forward_for(base: type[nn.Module]) -> Callable[..., Any]:
             outer, change = this_scope.functions, change_traced if is_compiled() else change_eagerly
             change("functions", kernels.functions)
             try:
-                result = base.forward(self, *args, **kwargs)
+                result = heir.forward(self, *args, **kwargs)
             finally:
                 change("functions", outer)
         else:
-            result = base.forward(self, *args, **kwargs)
+            result = heir.forward(self, *args, **kwargs)
         if kernels.outputs and is_compiled() and not exports():
             return only(result, kernels.outputs)
         return result
@@ -188,6 +199,7 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
         "__prepare_scriptable__": prepare_scriptable,
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
+        "_autokernel_heir": _heir(base),
     }
     metaclass: Any = type(base)
     subclass = _metaclass(metaclass)(base.__name__, (base,), namespace)
@@ -206,7 +218,7 @@ def _metaclass(own: Any) -> Any:
             return
         if name == "forward":  # the new one may call the one that it was read as, which must not lead back
             old = vars(kind)["forward"]
-            old.__closure__[old.__code__.co_freevars.index("base")].cell_contents = SimpleNamespace(
+            old.__closure__[old.__code__.co_freevars.index("heir")].cell_contents = SimpleNamespace(
                 forward=base.forward
             )
             vars(old)["_autokernel_replaced"] = base.forward

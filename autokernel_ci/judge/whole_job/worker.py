@@ -40,18 +40,19 @@ class JobWorker:
         self._resident = resident_bytes(self._workload)
         self._memory: dict[str, tuple[int, Callable[[], list[Any]]]] = {}  # what a side keeps, and its step
         self._followed: set[str] = set()
-        self._compiled = False
+        self._compiled: str | None = None  # the first side that was
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         torch._dynamo.config.recompile_limit = 256
         warnings.simplefilter("ignore", BindingWarning)
         self._check_seal = Seal(self._workload.model).check  # bound before a kernel can replace it
 
     def check_process(self) -> None:
-        self._check_seal(self._compiled)
+        self._check_seal(self._compiled is not None)
 
     def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
         """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
-        self._compiled |= compiles(run)
+        earlier = self._compiled if compiles(run) else None
+        self._compiled = self._compiled or (side if compiles(run) else None)
         before = self._between_steps()
         plan = match(self._workload.model, files, self._workload.config.outputs)
         plan.engage()
@@ -61,12 +62,21 @@ class JobWorker:
         step()
         self._memory[side] = max(self._between_steps() - before, 0), step
         self._sides[side] = plan, self._workload.recorded(step, self._pool) if replays(run) else step
+        if earlier and files and self._recompiles(earlier):
+            raise RuntimeError("it breaks the graph of torch.compile, which then gives up on code around it")
         self.prepare(side)
         self.step()
         self._followed.discard(side)
         unused = plan.unused_so_far()
         hits = {kernel.binding.site: kernel.hits for kernel in plan.kernels}
         return {"hits": {site: count for site, count in hits.items() if site not in unused}, "unused": unused}
+
+    def _recompiles(self, side: str) -> bool:
+        """Dynamo gives up on a function for the whole process. That slows the base, and flatters the rest."""
+        counts = torch._dynamo.utils.counters["stats"]
+        graphs = counts["unique_graphs"]
+        self.step_without_graph(side)
+        return bool(counts["unique_graphs"] > graphs)
 
     def broken(self, side: str) -> dict[str, str]:
         """Why each kernel did not load, or has been retired. The original has run in its place."""
