@@ -63,7 +63,25 @@ def _call_from_graph(
 ) -> None:
     queues = iter(tensors), iter(numbers)
     torch.get_num_threads()
-    _function(path, name)(out, *(next(queues[number]) for number in is_number))
+    _function(path, name)(out, *[next(queues[number]) for number in is_number])
+
+
+def implement(library: Any, name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Of an operator. Inductor's code calls `function` itself, since dispatch takes as long as a launch."""
+    path = f"torch.ops.{library.ns}.{name}"
+
+    def write_call(node: Any, write_line: Callable[[str], None]) -> None:
+        write_line(f"{node.get_name()} = {path}.function({', '.join(node.codegen_args())})")
+
+    def traced(*args: Any) -> Any:
+        from torch._inductor.codegen import custom_extern_kernel_codegen as writers  # it takes seconds
+
+        writers.CUSTOM_EXTERN_KERNEL_CODEGEN[f"{path}.default"] = writers.CustomCodegen(write_call)
+        return fake(*args)
+
+    library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::{name}", traced, lib=library)
+    getattr(getattr(torch.ops, library.ns), name).function = function
 
 
 # The operator keeps a call opaque to torch.compile. Eager calls skip it, since dispatch costs more
@@ -74,6 +92,5 @@ _operators.define(
     "native(str path, str name, Tensor(a!) out, Tensor?[] tensors, Scalar[] numbers, bool[] is_number) -> ()",
     tags=[torch.Tag.needs_exact_strides],
 )
-_operators.impl("native", _call_from_graph, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{_NAMESPACE}::native", lambda *args: None, lib=_operators)
+implement(_operators, "native", _call_from_graph, lambda *args: None)
 _operator = getattr(torch.ops, _NAMESPACE).native

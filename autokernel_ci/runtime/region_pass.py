@@ -29,6 +29,7 @@ from autokernel_ci.runtime.graph import (
 )
 from autokernel_ci.runtime.layout import in_order
 from autokernel_ci.runtime.matching import Match, matches
+from autokernel_ci.runtime.native_library import implement
 from autokernel_ci.runtime.pattern import ATTENTION
 from autokernel_ci.runtime.swap import DECLINED
 
@@ -102,7 +103,7 @@ def _key(kernel: BoundKernel) -> str:
     """The same in each run of a program, for Inductor's cache on disk, which depends on the pattern alone."""
     known = next((key for key, other in _called.items() if other is kernel), None)
     pattern = hashlib.sha256(repr(kernel.binding.target.pattern).encode()).hexdigest()[:16]
-    _called[key := known or f"{pattern}-{len(_called)}"] = kernel
+    _called[key := known or f"{pattern}-{sum(name.startswith(pattern) for name in _called)}"] = kernel
     return key
 
 
@@ -192,5 +193,4 @@ _operators = torch.library.Library("autokernel_ci", "FRAGMENT")
 _operators.define(
     "region(str key, Tensor[] tensors, int[] orders) -> Tensor[]", tags=[torch.Tag.needs_exact_strides]
 )
-_operators.impl("region", _call, "CompositeExplicitAutograd")
-torch.library.register_fake("autokernel_ci::region", _call_original, lib=_operators)
+implement(_operators, "region", _call, _call_original)

@@ -49,6 +49,23 @@ def test_calls_eagerly_and_compiled_on_torchs_threads(tmp_path):
     assert compiled(None)[0] == 110
 
 
+def test_inductor_calls_a_library_without_the_dispatcher(tmp_path):
+    (tmp_path / "kernel.cpp").write_text(SOURCE)
+    library = load_native(str(tmp_path / "kernel.py"), VALUE=100)
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def probe(x):
+        out = torch.empty(2)
+        library.probe(out, len(x), x, 0.5)
+        return out
+
+    assert probe(torch.full([3], 4.0))[0] == 105
+    with torch.autograd.profiler.profile() as profile:
+        assert probe(torch.full([7], 2.0))[0] == 108
+    names = {event.name for event in profile.function_events}
+    assert "aten::full" in names and "autokernel_ci::native" not in names
+
+
 def test_caches_by_content_and_defines(tmp_path):
     first, second = tmp_path / "first.cpp", tmp_path / "second.cpp"
     for source in (first, second):
