@@ -119,7 +119,7 @@ def examine(project: Project, workload: LoadedWorkload, folders: Mapping[str, st
     from autokernel_ci.judge.candidate import Candidate
     from autokernel_ci.judge.problem import site_problem
     from autokernel_ci.judge.site_judge import open_judge
-    from autokernel_ci.profiling.sites import profile_workload
+    from autokernel_ci.profiling.sites import obstacle_at, profile_workload
     from autokernel_ci.sandbox.errors import Rejected
 
     profile = profile_workload(workload)
@@ -129,7 +129,7 @@ def examine(project: Project, workload: LoadedWorkload, folders: Mapping[str, st
         owner, _, rest = bound.partition(".")
         # A binding keeps the name that its workload had when it was made.
         site = sites.get(bound if owner in project.config.workloads else f"{workload.name}.{rest}")
-        if site and not site.obstacle:
+        if site and not obstacle_at(site, workload):
             binding = read_binding(folder / BINDING_FILE)
             candidate = Candidate.read(folder / KERNEL_FILE).with_values(binding.values)
             problem = site_problem(site, profile, workload).as_bound_by(binding)

@@ -13,7 +13,7 @@ from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.families import family_named
 from autokernel_ci.profiling.inputs import call
-from autokernel_ci.profiling.sites import Profile, Site
+from autokernel_ci.profiling.sites import Profile, Site, obstacle_at
 from autokernel_ci.profiling.traces import computes, site_traces
 from autokernel_ci.project.devices import Settings
 from autokernel_ci.project.records import Roofline
@@ -129,8 +129,8 @@ class Problem:
 
 
 def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Problem:
-    if site.obstacle:
-        raise CannotRun(f"no kernel can be judged at {site.id}: {site.obstacle}")
+    if obstacle := obstacle_at(site, workload):
+        raise CannotRun(f"no kernel can be judged at {site.id}: {obstacle}")
     module = site.original if site.target.kind == "module" else None
     assert module is None or isinstance(module, nn.Module)
     return Problem(

@@ -12,7 +12,7 @@ import torch
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import Problem, site_problem
 from autokernel_ci.judge.whole_job.job_judge import open_pool
-from autokernel_ci.profiling.sites import Site, profile_workload
+from autokernel_ci.profiling.sites import Site, obstacle_at, profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.formatting import duration
 from autokernel_ci.project.plans import SiteFacts, WorkloadPlan
@@ -80,7 +80,7 @@ class Survey:
         merged = {
             id: merged_kernel(project, self.problem(site))
             for id, site in self._sites.items()
-            if not site.obstacle and merged_folder(project, device, id).is_dir()
+            if merged_folder(project, device, id).is_dir() and not obstacle_at(site, self._workload)
         }
         self._merged = {
             site: kernel.candidate for site, kernel in merged.items() if kernel and kernel.engages
@@ -155,8 +155,8 @@ class Survey:
     def _why_obsolete(self, site: str) -> str:
         if site not in self._sites:
             return "the model no longer has this site"
-        if self._sites[site].obstacle:
-            return f"no kernel can be judged there any more: {self._sites[site].obstacle}"
+        if obstacle := obstacle_at(self._sites[site], self._workload):
+            return f"no kernel can be judged there any more: {obstacle}"
         if (kernel := self._review.open[site]) is None:
             return ""
         if not engages(kernel[1], self.problem(self._sites[site])):

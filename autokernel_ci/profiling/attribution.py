@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from torch._C._profiler import _RecordFunctionFast
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from autokernel_ci.measure.step_timer import time_step
+from autokernel_ci.profiling.operators import Operator, operators_of
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import synchronize
 from autokernel_ci.project.workload import LoadedWorkload
@@ -65,9 +65,9 @@ def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: 
     """
     step_us = step_microseconds(workload)
     on_gpu = workload.device.type == "cuda"
-    steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1  # reading a long step's events takes many seconds
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-    with profile(activities=activities, acc_events=True) as profiler, watching(list(names), _Ranges(names)):
+    steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1
+    profiler = profile(use_device="cuda" if on_gpu else None, use_kineto=True)
+    with profiler, watching(list(names), _Ranges(names)):
         for _ in range(steps):
             with _RecordFunctionFast(_PREFIX + "(reset)"):
                 workload.reset()
@@ -76,14 +76,14 @@ def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: 
             synchronize(workload.device)
     if trace is not None:
         profiler.export_chrome_trace(str(trace))
-    events = [event for event in profiler.events() or [] if event.device_type == DeviceType.CPU]
+    operators = operators_of(profiler)
     on_device: dict[Stack, list[float]] = defaultdict(lambda: [0.0] * steps)
     on_host: dict[Stack, list[float]] = defaultdict(lambda: [0.0] * steps)
-    starts = sorted(event.time_range.start for event in events if event.name == _PREFIX)
-    for event, stack in _stacks(events):
-        step = bisect.bisect_right(starts, event.time_range.start) - 1
-        on_host[stack][step] += max(event.self_cpu_time_total, 0)
-        on_device[stack][step] += sum(k.duration for k in event.kernels if not k.name.startswith(_PREFIX))
+    starts = [operator.start for operator in operators if operator.name == _PREFIX]
+    for operator, stack in _stacks(operators):
+        step = bisect.bisect_right(starts, operator.start) - 1
+        on_host[stack][step] += max(operator.host_ns, 0) / 1e3
+        on_device[stack][step] += operator.device_ns / 1e3
     # A stall in one step is no part of a site's time.
     device, host = ({s: statistics.median(us) for s, us in times.items()} for times in (on_device, on_host))
     if on_gpu and not sum(device.values()):
@@ -91,26 +91,26 @@ def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: 
     return Times(step_us, device if on_gpu else host, host)
 
 
-def _stacks(events: list[Any]) -> list[tuple[Any, Stack]]:
-    """The events of the steps. A backward op, or a checkpoint's replay, belongs where the forward ran."""
-    stacks: dict[int, Stack | None] = {}
+def _stacks(operators: list[Operator]) -> list[tuple[Operator, Stack]]:
+    """Those of the steps. A backward op, or a checkpoint's replay, belongs where the forward ran."""
+    stacks: dict[Operator | None, Stack | None] = {}
     forward: dict[tuple[int, int], Stack] = {}  # by thread and sequence number
     callers: dict[str, Stack] = {}  # of each range, when it first ran
-    backward: set[int] = set()  # the events with no range between them and a backward op
-    for event in sorted(events, key=lambda event: (event.time_range.start, -event.time_range.end)):
-        stack, in_backward = stacks.get(id(event.cpu_parent)), id(event.cpu_parent) in backward
-        if event.name == _PREFIX:
+    backward: set[Operator] = set()  # those with no range between them and a backward op
+    for operator in operators:
+        stack, in_backward = stacks.get(operator.parent), operator.parent in backward
+        if operator.name == _PREFIX:
             stack = ()
-        elif event.name.startswith(_BACKWARD):
-            stack, in_backward = forward.get((event.fwd_thread, event.sequence_nr), ()), True
-        elif stack is not None and event.name.startswith(_PREFIX):
-            first = callers.setdefault(event.name, stack)
+        elif operator.name.startswith(_BACKWARD):
+            stack, in_backward = forward.get((operator.forward_thread, operator.sequence), ()), True
+        elif stack is not None and operator.name.startswith(_PREFIX):
+            first = callers.setdefault(operator.name, stack)
             stack, in_backward = first if in_backward else stack, False
-            *regions, own = event.name.removeprefix(_PREFIX).split(INSIDE)
+            *regions, own = operator.name.removeprefix(_PREFIX).split(INSIDE)
             stack = (*stack, *(region for region in regions if region not in stack), own)
-        elif stack is not None and event.sequence_nr >= 0 and not event.fwd_thread:
-            forward[event.thread, event.sequence_nr] = stack
-        stacks[id(event)] = stack
+        elif stack is not None and operator.sequence >= 0 and not operator.forward_thread:
+            forward[operator.thread, operator.sequence] = stack
+        stacks[operator] = stack
         if in_backward:
-            backward.add(id(event))
-    return [(event, stack) for event in events if (stack := stacks[id(event)]) is not None]
+            backward.add(operator)
+    return [(operator, stack) for operator in operators if (stack := stacks[operator]) is not None]

@@ -119,6 +119,22 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound)
 
 
+def holds_layers(original: Callable[..., Any]) -> bool:
+    """Such a site takes seconds to trace and gets no turn in a night, so the profile does not trace it."""
+    for module in original.modules() if isinstance(original, nn.Module) else ():
+        blocks = [type(child) for child in module.children() if next(child.children(), None) is not None]
+        if isinstance(module, (nn.ModuleList, nn.Sequential)) and len(blocks) > len(set(blocks)):
+            return True
+    return False
+
+
+def obstacle_at(site: Site, workload: LoadedWorkload) -> str:
+    """With what the profile has left unchecked."""
+    if site.obstacle or not holds_layers(site.original):
+        return site.obstacle
+    return why_untraceable(site.original, site.target.kind == "module", site.cases[0], workload)[0]
+
+
 def _rounded_down(share: float) -> float:
     return int(share * 1e6) / 1e6  # so that rounding cannot take the sum past 1
 
@@ -217,9 +233,8 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     if not obstacle and may_have_family:
         cases = [recognise.with_axes(first.original, case, device) for case in cases]
     is_whole = first.original is workload.model and next(workload.model.children(), None) is not None
-    if not obstacle and (may_have_family or not is_whole):  # else it is no site
-        with torch.set_grad_enabled(workload.trains):
-            obstacle, read = why_untraceable(first.original, is_module, cases[0].small(), device)
+    if not obstacle and (may_have_family or not (is_whole or holds_layers(first.original))):
+        obstacle, read = why_untraceable(first.original, is_module, cases[0], workload)
     if not obstacle and may_have_family:
         found = recognise.recognise(first.original, cases[0], device, _may_cast(first.original, workload))
     if found and not found[1].attributes >= read:  # a mask of all ones changes no result, until it is changed

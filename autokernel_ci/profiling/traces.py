@@ -23,11 +23,12 @@ Original = Callable[..., Any]
 
 
 def why_untraceable(
-    original: Original, is_module: bool, case: Case, device: torch.device
+    original: Original, is_module: bool, case: Case, workload: LoadedWorkload
 ) -> tuple[str, frozenset[str]]:
     """The reason, or else the paths of the module's tensors that it reads."""
     try:
-        return "", _on_case(_trace, original, is_module, case, device).state
+        with torch.set_grad_enabled(workload.trains):
+            return "", _on_case(_trace, original, is_module, case.small(), workload.device).state
     except Untraceable as error:
         return str(error), frozenset()
     except Exception as error:

@@ -4,9 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from torch import nn
-
-from autokernel_ci.profiling.sites import Profile, Site
+from autokernel_ci.profiling.sites import Profile, Site, holds_layers
 from autokernel_ci.project.formatting import percent
 from autokernel_ci.project.plans import NO_TIME
 
@@ -90,8 +88,4 @@ class Scheduler:
 
 
 def _too_large(site: Site) -> str:
-    for module in site.original.modules() if isinstance(site.original, nn.Module) else ():
-        blocks = [type(child) for child in module.children() if next(child.children(), None) is not None]
-        if isinstance(module, (nn.ModuleList, nn.Sequential)) and len(blocks) > len(set(blocks)):
-            return "it holds a stack of layers, which are sites of their own"
-    return ""
+    return "it holds a stack of layers, which are sites of their own" * holds_layers(site.original)
