@@ -196,6 +196,7 @@ class Judge:
         with self.slots.reused_worker((self._folder, graphs), self._nbytes, start) as worker:
             worker.deadline = deadline
             yield worker
+            worker.call("rest")
 
 
 @contextmanager

@@ -84,7 +84,6 @@ class Stages:
         speedup = Timer(examiner, random.Random(), request.graphs).glance(self.problem.timed_cases)
         reason = f"{SCREENED}: right in one trial, and timed briefly"
         verdict = Verdict("PASS", reason, request.seed, speedup=speedup, resources=_resources(worker))
-        worker.call("rest")
         request.lap("screening")
         return replace(verdict, seconds=request.seconds)
 

@@ -13,7 +13,7 @@ from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Figures, RunAdvice, Speedup
 from autokernel_ci.project.runs import Run, compiles, replays, without_graph
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.sandbox.errors import OutOfTime, Rejected, is_out_of_memory
 
 MOST_SECONDS = 5.0  # of timing, for one way: advice needs no narrow interval
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class OtherRuns:
     speedups: dict[Run, Speedup] = field(default_factory=dict)  # over the model as it is merged
     compile_differs: bool = False  # from eager: it is timed for comparison, but not to be recommended
 
-    def _time_beside(self, verifier: Verifier, base: Side) -> None:
+    def _time_beside(self, verifier: Verifier, base: Side, is_ahead: bool) -> None:
         """Stops at a way that takes the worker down, as a failed capture may."""
         while self.waiting:
             way = self.waiting.pop(0)
@@ -56,19 +56,25 @@ class OtherRuns:
                 seconds = min(timing_seconds(self.deadline, len(self.waiting)), MOST_SECONDS)
                 self.speedups[way] = verifier.speedup(base, side, seconds)
             except Rejected as error:
+                if is_ahead and is_out_of_memory(error):
+                    self.waiting.insert(0, way)
+                    raise
                 self._give_up(way, str(error))
                 return
             log.info('  run = "%s": %s', way, interval(self.speedups[way]))
 
-    def measure(self, merged: Sequence[Path]) -> None:
-        """Those that are waiting, beside the model with its merged kernels."""
+    def measure(self, merged: Sequence[Path], is_ahead: bool = False) -> None:
+        """Those that are waiting, beside the model with its merged kernels.
+
+        If it `is_ahead`, it shares the device's memory with the search, and a way that lacks room waits on.
+        """
         with contextlib.suppress(OutOfTime, Rejected, CannotRun):
             while self.waiting:
                 with self.judge.verifier(self.deadline) as verifier:
                     base = verifier.add("base", merged)
                     if base.comparison.fault:
                         return
-                    self._time_beside(verifier, base)
+                    self._time_beside(verifier, base, is_ahead)
 
     def advice(self, now: Figures | None, together: Speedup | None, margin: float) -> RunAdvice | None:
         alike = {

@@ -13,6 +13,7 @@ import torch
 
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.policy import check_may_run, is_shipped
+from autokernel_ci.judge.site_judge import VERDICT
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly.audit import GLANCE_SECONDS
@@ -40,13 +41,14 @@ class WholeJob:
         self.others = OtherRuns(judge, deadline)
         self._bindings: dict[str, Path] = {}
         self._has_chosen_ways = not compares
-        self._may_build_ahead = False
+        self._may_build_ahead, self._nbytes = False, 0.0  # of a worker that holds the model
         self._ahead: list[Future[None]] = []  # each waits for those before it
         self._timing_others: Future[None] | None = None
 
     def work_ahead(self, is_idle: bool) -> None:
         """Call it after profiling. It takes slots from the search, if the pool has some to spare."""
-        pool, nbytes = self.judge.pool, HEADROOM * _peak_bytes(self.judge.pool.device)
+        pool = self.judge.pool
+        nbytes = self._nbytes = HEADROOM * _peak_bytes(pool.device)
         self._choose_ways(is_idle)
         self._may_build_ahead = compiles(self.judge.run) and pool.slots.set_aside(nbytes)
         may_time_others = any(map(compiles, self.others.waiting)) and pool.slots.set_aside(nbytes)
@@ -57,7 +59,9 @@ class WholeJob:
                 self._may_build_ahead = may_time_others = False
         self._build_ahead({})
         if may_time_others:
-            self._timing_others = pool.queue.start(functools.partial(self.others.measure, self._sides.merged))
+            self._timing_others = pool.queue.start(
+                functools.partial(self.others.measure, self._sides.merged, is_ahead=True)
+            )
 
     def expect(self, winner: Winner) -> None:
         """Its side may be compiled while other sites are still searched."""
@@ -103,9 +107,14 @@ class WholeJob:
         self._has_chosen_ways = True
 
     def _build_ahead(self, bindings: Mapping[str, Path]) -> None:
-        queue, earlier = self.judge.pool.queue, list(self._ahead)
+        """One worker builds the sides in turn. While it is busy, others compile the next ones for it."""
+        queue, slots, earlier = self.judge.pool.queue, self.judge.pool.slots, list(self._ahead)
 
         def build() -> None:
+            if not all(task.done() for task in earlier) and slots.could_hold(self._nbytes):
+                with slots.take(self._nbytes, VERDICT), contextlib.suppress(OutOfTime, Rejected, CannotRun):
+                    slots.make_room()
+                    self._sides.fill_caches(bindings)
             queue.results(earlier)
             try:
                 self._sides.having(bindings)
@@ -142,5 +151,5 @@ def _code_of(winner: Winner) -> Candidate:
 
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
+        return torch.cuda.max_memory_allocated(device)
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

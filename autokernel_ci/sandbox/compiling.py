@@ -76,6 +76,7 @@ def _hold(has_device: bool) -> None:
         if torch.cuda.is_current_stream_capturing():
             return
         torch.cuda.synchronize()  # or its queued work would run beside the next timing
+        torch.cuda.empty_cache()
     wire.send_reply(_Link.channel, {"wants_device": has_device})
     if has_device:
         wire.receive_request(_Link.channel)

@@ -11,6 +11,7 @@ from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.workers import Worker
 
 MOST_USES = 24  # of one worker, since each leaves compiled code behind
+MOST_OF_MEMORY = 0.75  # that work which could wait may take
 ROOMY = 6  # slots; with fewer, none is given to work that could wait
 
 
@@ -62,9 +63,13 @@ class Slots:
         finally:
             self._taken[threading.get_ident()] = own
 
+    def could_hold(self, nbytes: float) -> bool:
+        """Whether so much would leave room for a screening beside it."""
+        return nbytes <= MOST_OF_MEMORY * self._limit
+
     def set_aside(self, nbytes: float) -> bool:
         """Gives up one slot for good, for work that runs ahead. False if there is none to spare."""
-        if self.count < ROOMY or nbytes > self._limit / 2:
+        if self.count < ROOMY or not self.could_hold(nbytes):
             return False
         self.count, self._limit = self.count - 1, self._limit - nbytes
         return True

@@ -15,7 +15,7 @@ from autokernel_ci.cli.running import Report
 from autokernel_ci.judge.correctness.compare import Comparison
 from autokernel_ci.judge.whole_job.verifier import Side
 from autokernel_ci.nightly import conclusion, whole_job
-from autokernel_ci.nightly.other_runs import advise, worth_timing
+from autokernel_ci.nightly.other_runs import OtherRuns, advise, worth_timing
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.plans import SiteFacts, Turn, WorkloadPlan
 from autokernel_ci.project.records import Figures, Improvement, Night, RunAdvice, Winner
@@ -278,3 +278,11 @@ def test_a_launch_bound_step_is_told_to_use_a_graph_unless_it_cannot_be_captured
     assert decode["run_advice"]["run"] == "cuda-graph" and decode["run_advice"]["interval"][0] > 1.5
     assert waiting["run_advice"] is None and waiting["figures"]
     assert logged.count('timing run = "cuda-graph"') == 2
+
+
+@pytest.mark.parametrize("is_ahead", [True, False])
+def test_a_way_that_lacks_memory_beside_the_search_waits_for_the_end(is_ahead):
+    judge = StandIn("eager", {"compile": Rejected("CRASH", "OutOfMemoryError: CUDA out of memory")})
+    others = OtherRuns(judge, math.inf, ["compile"])
+    others.measure([], is_ahead)
+    assert others.waiting == ["compile"] * is_ahead and judge.events == ["worker", "compile"]

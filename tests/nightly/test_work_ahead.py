@@ -14,6 +14,7 @@ from made_up_nights import improvement
 from scratch_repository import CONFIG, MODEL, ScratchRepository, clean_environment
 
 from autokernel_ci.judge.whole_job import job_judge
+from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly import whole_job
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.plans import WorkloadPlan
@@ -82,6 +83,42 @@ def test_a_compiled_job_is_built_with_its_winner_during_the_search_and_not_again
     assert events == [
         *("expected outputs", "worker", "base", "chat.Norm", "verification"),
         *("worker", "base", "run = eager"),
+    ]
+
+
+def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(tmp_path, monkeypatch):
+    def build(what):
+        def built(_, bindings):
+            events.append((what, *bindings))
+            pool.queue.wait_until(lambda: bindings or len(events) == 3)  # the base takes long
+
+        return built
+
+    events = []
+    monkeypatch.setattr(Sides, "having", build("race"))
+    monkeypatch.setattr(Sides, "fill_caches", build("caches"))
+    monkeypatch.setattr(Sides, "verifier", SimpleNamespace(rest=lambda: None))
+    monkeypatch.setattr(whole_job, "is_shipped", lambda _: True)
+    monkeypatch.setattr(WorkerPool, "_new_server", lambda _: None)
+    project = Project(tmp_path, Config.model_validate({"require-isolation": False}))
+    files = {"kernel.py": b"", "binding.json": b"{}"}
+    with WorkerPool(tmp_path, torch.device("cpu")) as pool:
+        pool.slots = Slots(pool.queue, ROOMY)
+        judge = SimpleNamespace(pool=pool, run="compile", device="cpu", compute_expected=lambda: None)
+        job = whole_job.WholeJob(project, judge, math.inf, compares=False)
+        job.work_ahead(is_idle=False)
+        for site in "ab":
+            job.expect(improvement(files=files).model_copy(update={"site": site}))
+        pool.queue.wait_for_tasks()
+        job.expect(improvement(files=files).model_copy(update={"site": "c"}))
+        pool.queue.wait_for_tasks()
+    assert events == [
+        ("race",),
+        ("caches", "a"),
+        ("caches", "b"),
+        ("race", "a"),
+        ("race", "b"),
+        ("race", "c"),
     ]
 
 

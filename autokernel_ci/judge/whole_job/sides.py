@@ -39,10 +39,18 @@ class Sides:
         self.build_base()
         key = tuple(bindings.values())
         if key not in self._built:
-            places = {path.parts[-3:]: path for path in (*self.merged, *key)}
-            files = [path for _, path in sorted(places.items())]  # in `apply`'s order
-            self._built[key] = self.verifier.add(JOINER.join(bindings), files)
+            self._built[key] = self.verifier.add(JOINER.join(bindings), self._files(bindings))
         return self._built[key]
+
+    def fill_caches(self, bindings: Mapping[str, Path]) -> None:
+        """Compiles a side in a worker of its own. To build it for the race then takes a fraction as long."""
+        with self._judge.verifier(self._deadline, checks=False) as verifier:
+            verifier.add(JOINER.join(bindings), self._files(bindings))
+
+    def _files(self, bindings: Mapping[str, Path]) -> list[Path]:
+        """In `apply`'s order."""
+        places = {path.parts[-3:]: path for path in (*self.merged, *bindings.values())}
+        return [path for _, path in sorted(places.items())]
 
     def close(self) -> None:
         """The next side gets a new worker."""
