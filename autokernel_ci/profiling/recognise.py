@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,14 +35,23 @@ def recognise(
 ) -> tuple[Family, Adapter] | None:
     """The family whose reference gives the site's outputs, on fresh inputs with randomised weights."""
     outputs = _SiteOutputs.of(original, case, device)
-    for family in families().values() if outputs else ():
-        assert outputs is not None
+    found = _confirmed(outputs, case, may_cast) if outputs else iter(())
+    first = next(found, None)
+    if first is None or 1 not in case.sizes:
+        return first
+    # At a size of 1, a wrong broadcast or a causal mask changes nothing. Longer axes tell such guesses apart.
+    longer = _SiteOutputs.of(original, case.resized([max(size, 3) for size in case.sizes]), device)
+    guesses = itertools.chain([first], found)
+    return next((guess for guess in guesses if longer and longer.confirms(*guess)), first)
+
+
+def _confirmed(outputs: "_SiteOutputs", case: Case, may_cast: bool) -> Iterator[tuple[Family, Adapter]]:
+    for family in families().values():
         # Autocast may leave a site's last op in fp32, so a cast is only a guess.
         for dtype in dict.fromkeys([case.autocast if family.autocasts and may_cast else None, None]):
             for adapter in family.adapters(outputs.probe()):
                 if outputs.confirms(family, adapter := adapter.cast_to(dtype)):
-                    return family, adapter
-    return None
+                    yield family, adapter
 
 
 def fits(

@@ -9,6 +9,7 @@ from binding_helpers import CPU, profiled, run, unsettle
 import autokernel_ci
 from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import describe_call
+from autokernel_ci.profiling.recognise import recognise, through
 from autokernel_ci.runtime.guard import Guard
 
 NORMS = [f"Qwen3RMSNorm.{name}" for name in ("input_layernorm", "q_norm", "k_norm")]
@@ -40,7 +41,7 @@ def tokens(batch, length, has_positions):
     [
         pytest.param(2, 24, False, id="batch is the key heads"),
         pytest.param(4, 4, True, id="both are the query heads"),
-        pytest.param(1, 16, False, id="batch is 1, length is the width"),
+        pytest.param(1, 16, True, id="batch is 1, length is the width"),
         pytest.param(1, 1, False, id="both are 1"),
     ],
 )
@@ -56,6 +57,16 @@ def test_kernels_run_at_other_sizes(tmp_path, batch, length, has_positions):
     torch.testing.assert_close([run(model, call) for call in calls], expected)
     each_step = {f"w.{name}": found.site(name).calls for name in sites}
     assert autokernel_ci.hits(model) == {site: count * len(calls) for site, count in each_step.items()}
+
+
+def test_one_token_does_not_make_attention_causal():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    case = with_axes(attend, describe_call(torch.randn(3, 2, 4, 1, 8).unbind(), {}, None), CPU)
+    family, adapter = recognise(attend, case, CPU)
+    longer = torch.randn(3, 2, 4, 6, 8).unbind()
+    torch.testing.assert_close(through(adapter, family.reference, None)(*longer), attend(*longer))
 
 
 def accepted(function, recorded, *others):
