@@ -19,7 +19,7 @@ class PullStatus:
     blocked: dict[str, str]  # why nothing found at the site could be published
     open: dict[str, Improvement]  # what its open pull request claims
     commits: dict[str, str]  # that pull request's head, which has been fetched
-    room: int  # how many more pull requests may be opened
+    room: int  # how many more pull requests may be opened; negative if too many are open already
 
 
 def read_pull_status(
@@ -55,4 +55,4 @@ def read_pull_status(
         claims |= {member.site: member for member in proposal.members}
         commits |= dict.fromkeys(proposal.sites, origin.tips[branch])
     taken = sum(device_of(branch) == device for branch in origin.open)
-    return PullStatus(blocked, claims, commits, room=max(0, project.config.pull_requests.max_open - taken))
+    return PullStatus(blocked, claims, commits, room=project.config.pull_requests.max_open - taken)

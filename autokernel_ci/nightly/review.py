@@ -43,13 +43,9 @@ class Reviews:
         for site, claim in status.open.items():
             if claim.workload not in self.project.config.workloads and site not in status.blocked:
                 self.orphans[site] = "its workload is no longer in the config"
-        kernels = {
-            site: self._kernel(site, commit)
-            for site, commit in status.commits.items()
-            if site not in self.orphans
-        }
-        closing = {claim.sites[0] for site, claim in status.open.items() if site in self.orphans}
-        return Review(status.blocked, kernels, status.room + len(closing))
+        kernels = {site: self._kernel(site, commit) for site, commit in status.commits.items()}
+        bundles = {site: claim.sites for site, claim in status.open.items()}
+        return Review(status.blocked, kernels, status.room, bundles).without(self.orphans.keys() & kernels)
 
     def _kernel(self, site: str, commit: str) -> tuple[Candidate, Binding] | None:
         folder = folder_of(self.repository, self.project.root, "kernels", branch_name(self.device, site))

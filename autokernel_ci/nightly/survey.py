@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -33,6 +33,14 @@ class Review:
     blocked: Mapping[str, str] = field(default_factory=dict)  # by a person, with the reason
     open: Mapping[str, tuple[Candidate, Binding] | None] = field(default_factory=dict)  # None: unreadable
     room: int = 1  # for new ones
+    bundles: Mapping[str, Sequence[str]] = field(default_factory=dict)  # all the sites of a site's open one
+
+    def without(self, obsolete: Iterable[str]) -> Self:
+        """Once these sites' pull requests are closed. A bundle closes whole, and frees one place."""
+        closing = {tuple(self.bundles.get(site, [site])) for site in obsolete if site not in self.blocked}
+        gone = {site for sites in closing for site in sites}
+        still_open = {site: kernel for site, kernel in self.open.items() if site not in gone}
+        return replace(self, open=still_open, room=self.room + len(closing))
 
 
 class Survey:
@@ -142,12 +150,12 @@ class Survey:
         )
 
     def _awaits_review(self, site: str) -> str:
-        standing = self._review.open.keys() - self.obsolete.keys()
-        if site in standing:
+        review = self._review.without(self.obsolete)
+        if site in review.open:
             return ""
-        if rivals := standing.intersection(self._overlaps(site)):
+        if rivals := review.open.keys() & self._overlaps(site):
             return f"it overlaps {min(rivals)}, whose pull request is open"
-        if self._review.room + len(self.obsolete) <= 0:
+        if review.room <= 0:
             most = self.project.config.pull_requests.max_open
             return f"there is no room for another pull request (max-open = {most})"
         return ""

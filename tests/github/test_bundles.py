@@ -116,6 +116,13 @@ def test_a_bundle_whose_workload_is_gone_frees_one_place(repository, server):
     assert reviews.read([]).room == 3 and sorted(reviews.orphans) == list("abc")
 
 
+def test_with_more_open_than_the_limit_closing_one_makes_no_room(repository, server):
+    bundle(repository, "ab")
+    night(repository, "c")
+    run(repository)
+    assert pull_status(repository, max_open=1).room == -1
+
+
 def test_finding_the_same_bundle_again_changes_nothing(repository, server):
     bundle(repository, "ab")
     run(repository)

@@ -124,3 +124,21 @@ def test_a_pull_request_that_no_longer_fits_the_model_is_obsolete_and_frees_its_
     made = survey(open={"w.Inner": stale, "w.Gone": None, "other.Site": None}, room=0)
     assert set(made.obsolete) == {"w.Inner", "w.Gone"} and len(made.turns) == 3
     assert "no longer engages" in json.dumps(made.obsolete)
+
+
+def test_an_obsolete_bundle_frees_one_place_however_many_sites_it_has(survey):
+    sites = ["w.Gone", "w.AlsoGone"]
+    bundle = {"open": dict.fromkeys(sites), "bundles": dict.fromkeys(sites, sites)}
+    assert len(survey(**bundle, room=0).turns) == 3
+    over_the_limit = survey(**bundle, room=-1)
+    assert set(over_the_limit.obsolete) == set(sites) and not over_the_limit.turns
+
+
+def test_the_other_members_of_an_obsolete_bundle_stand_in_no_site_s_way(survey):
+    kernels = {"w.Inner": proposed(survey(), "w.Inner"), "w.Gone": None}
+    made = survey(open=kernels, bundles=dict.fromkeys(kernels, tuple(kernels)), room=0)
+    assert set(made.obsolete) == {"w.Gone"} and made.turns == {"w.Outer", "w.Inner", "w.Other"}
+
+
+def test_an_obsolete_pull_request_with_a_person_s_commit_keeps_its_place(survey):
+    assert not survey(open={"w.Gone": None}, blocked={"w.Gone": "a person's commit"}, room=0).turns
