@@ -189,7 +189,7 @@ def _workload(project: "Project", name: str, device_name: str | None) -> str:
 
 def _git() -> str:
     repository = Repository.open(Path.cwd())
-    if repository.git("rev-parse", "--is-shallow-repository") == "true":
+    if repository.is_shallow():
         raise Advice("the clone is shallow, and a night needs its history. Run `git fetch --unshallow`")
     return str(repository.top)
 

@@ -28,8 +28,6 @@ class Revisions:
         repository = Repository.open(folder)
         project, head = repository.relative(folder), repository.head()
         base = _merge_base(repository, ref, head)
-        every_path = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
-        names = repository.git("diff-tree", *every_path, base, head)
         config, problem, adds_config = Config.model_validate({}), "", False
         try:
             config = _config_at(repository, base, project)
@@ -38,7 +36,7 @@ class Revisions:
             adds_config = not _has_config(repository, tip, project)
         except CannotRun as error:
             problem = str(error)
-        changed = list(filter(None, names.split("\0")))
+        changed = sorted(repository.changed_paths(base, head))
         return cls(repository, project, base, head, changed, config, problem, adds_config)
 
     def trusted(self) -> tuple[str, Config]:
@@ -98,7 +96,7 @@ def _merge_base(repository: Repository, ref: str, head: str) -> str:
     tip = repository.resolve(ref)
     if tip and (base := repository.merge_base(tip, head)):
         return base
-    if repository.git("rev-parse", "--is-shallow-repository") == "true":
+    if repository.is_shallow():
         header = repository.git("cat-file", "commit", head).partition("\n\n")[0]
         if tip and f"parent {tip}" in header.splitlines():  # a shallow clone hides this from merge-base
             return tip

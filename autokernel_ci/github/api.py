@@ -24,22 +24,26 @@ PAGE = 100
 TO_PUBLISH = "`contents: write` and `pull-requests: write`"
 
 
+def open_client(address: Address, token: str, timeout: int) -> Github:
+    """With no retries: PyGithub's own repeat a POST blindly, and sleep until a rate limit resets."""
+    return Github(
+        auth=Auth.Token(token),
+        base_url=address.api,
+        timeout=timeout,
+        per_page=PAGE,
+        retry=None,
+        seconds_between_requests=None,
+        seconds_between_writes=None,
+    )
+
+
 class GitHub:
     def __init__(self, address: Address, token: str, permissions: str = TO_PUBLISH) -> None:
         self._address = address
         self._token = token
         self._permissions = permissions  # to name when GitHub refuses
         self._wait_left = WAIT_BUDGET
-        # PyGithub's own retries repeat a POST blindly and sleep until a rate limit resets.
-        self._client = Github(
-            auth=Auth.Token(token),
-            base_url=address.api,
-            timeout=TIMEOUT_SECONDS,
-            per_page=PAGE,
-            retry=None,
-            seconds_between_requests=None,
-            seconds_between_writes=None,
-        )
+        self._client = open_client(address, token, TIMEOUT_SECONDS)
         self._repository = self._request(lambda: self._client.get_repo(address.name))
         self.default_branch = self._repository.default_branch
         self.url = self._repository.html_url
@@ -87,8 +91,7 @@ class GitHub:
         self._request(lambda: pull.edit(state="closed", body=body))
 
     def add_labels(self, pull: PullRequest, labels: Sequence[str]) -> None:
-        url, sent = f"{pull.issue_url}/labels", {"labels": list(labels)}
-        self._request(lambda: self._client.requester.requestJsonAndCheck("POST", url, input=sent))
+        self._post(f"{pull.issue_url}/labels", {"labels": list(labels)})
 
     def request_review(self, pull: PullRequest, reviewer: str) -> None:
         """`reviewer` is a login, or a team as `organisation/team`."""
@@ -98,19 +101,7 @@ class GitHub:
 
     def events(self, pull: PullRequest) -> list[dict[str, Any]]:
         """What has happened to it, as JSON: PyGithub's class leaves out the team of a review request."""
-
-        def read() -> list[dict[str, Any]]:
-            events: list[dict[str, Any]] = []
-            for page in itertools.count(1):
-                headers, found = self._client.requester.requestJsonAndCheck(
-                    "GET", f"{pull.issue_url}/events", {"per_page": PAGE, "page": page}
-                )
-                events += found
-                if 'rel="next"' not in headers.get("link", ""):
-                    break
-            return events
-
-        return self._request(read)
+        return self._request(lambda: self._all_pages(f"{pull.issue_url}/events"))
 
     def upsert_comment(self, pull: PullRequest, marker: str, body: str, create: bool) -> str | None:
         """Make our comment that holds `marker` say `body`, which holds it too. Returns its address."""
@@ -133,15 +124,14 @@ class GitHub:
 
     def requires_signatures(self, branch: str) -> bool:
         """Whether a ruleset does, on this branch. It need not exist yet."""
-        for page in itertools.count(1):
-            rules = self._setting(f"rules/branches/{quote(branch, safe='')}", per_page=PAGE, page=page) or []
-            if (found := any(rule["type"] == "required_signatures" for rule in rules)) or len(rules) < PAGE:
-                break
-        return found
+        url = f"{self._repository.url}/rules/branches/{quote(branch, safe='')}"
+        rules = self._setting(lambda: self._all_pages(url)) or []
+        return any(rule["type"] == "required_signatures" for rule in rules)
 
     def has_classic_protection(self, branch: str) -> bool:
         """Only an administrator can read whether that protection requires signatures."""
-        found = self._setting(f"branches/{quote(branch, safe='')}") or {}
+        url = f"{self._repository.url}/branches/{quote(branch, safe='')}"
+        found = self._setting(lambda: self._client.requester.requestJsonAndCheck("GET", url)[1]) or {}
         return bool(found.get("protection", {}).get("enabled"))
 
     def create_blob(self, encoded: str) -> str:
@@ -157,16 +147,27 @@ class GitHub:
 
     def _create(self, kind: str, sent: dict[str, Any]) -> Any:
         """A git object that no ref reaches yet, so that a second attempt does no harm."""
-        url = f"{self._repository.url}/git/{kind}"
+        return self._post(f"{self._repository.url}/git/{kind}", sent)
+
+    def _post(self, url: str, sent: dict[str, Any]) -> Any:
         return self._request(lambda: self._client.requester.requestJsonAndCheck("POST", url, input=sent))[1]
 
-    def _setting(self, path: str, **query: int) -> Any:
+    def _all_pages(self, url: str) -> list[dict[str, Any]]:
+        items: list[dict[str, Any]] = []
+        for page in itertools.count(1):
+            query = {"per_page": PAGE, "page": page}
+            headers, found = self._client.requester.requestJsonAndCheck("GET", url, query)
+            items += found
+            if 'rel="next"' not in headers.get("link", ""):
+                break
+        return items
+
+    def _setting(self, get: Callable[[], T]) -> T | None:
         """None where the plan or the server has no such setting."""
 
-        def read() -> Any:
+        def read() -> T | None:
             try:
-                url = f"{self._repository.url}/{path}"
-                return self._client.requester.requestJsonAndCheck("GET", url, query)[1]
+                return get()
             except GithubException as error:
                 if error.status in (403, 404) and _rate_limit_wait(error) is None:
                     return None

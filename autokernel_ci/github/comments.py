@@ -1,13 +1,9 @@
 """One comment of ours on a pull request, edited in place, and the pull request's labels."""
 
-from typing import TYPE_CHECKING
-
+from autokernel_ci.github.api import GitHub
 from autokernel_ci.github.remote import find_address, require_token
 from autokernel_ci.project.git import Repository
 from autokernel_ci.runtime.errors import CannotRun
-
-if TYPE_CHECKING:
-    from autokernel_ci.github.api import GitHub
 
 MAX_COMMENT = 65_536  # GitHub's limit, in characters
 
@@ -33,8 +29,6 @@ def pull_labels(repository: Repository, number: int) -> list[str]:
     return [label.name for label in github.pull(number).labels]
 
 
-def _connect(repository: Repository, purpose: str, permissions: str) -> "GitHub":
+def _connect(repository: Repository, purpose: str, permissions: str) -> GitHub:
     token = require_token(purpose)
-    from autokernel_ci.github.api import GitHub  # a run with no token needs no PyGithub
-
     return GitHub(find_address(repository), token, permissions)

@@ -8,14 +8,12 @@ import base64
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from autokernel_ci.github.api import GitHub
 from autokernel_ci.github.remote import Remote
 from autokernel_ci.project.git import PLAIN_FILE, GitError, Repository
 from autokernel_ci.runtime.errors import CannotRun
-
-if TYPE_CHECKING:
-    from autokernel_ci.github.api import GitHub
 
 TRAILER = "Autokernel-Copy"
 _TRAILER = re.compile(rf"\s+{TRAILER}: (?P<original>[0-9a-f]+) (?P<digest>[0-9a-f]+)\s*\Z")
@@ -47,8 +45,7 @@ def original_of(repository: Repository, commit: str) -> str:
 
 def rebased(repository: Repository, commit: str, base: str) -> str:
     """The same change, on `base`."""
-    before, after = repository.entries(f"{commit}^"), repository.entries(commit)
-    changed = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
+    changed, after = repository.changed_paths(f"{commit}^", commit), repository.entries(commit)
     entries = {path: entry for path, entry in repository.entries(base).items() if path not in changed}
     entries |= {path: after[path] for path in changed & after.keys()}
     moved = repository.commit_entries(entries, [base], "")  # only for its tree, which the trailer covers
@@ -57,7 +54,7 @@ def rebased(repository: Repository, commit: str, base: str) -> str:
     )
 
 
-def signed(github: "GitHub", remote: Remote, commit: str, parent: str | None) -> str:
+def signed(github: GitHub, remote: Remote, commit: str, parent: str | None) -> str:
     """A signed commit with the same files, on a `parent` that origin has. No ref moves."""
     repository, parents = remote.repository, [parent] if parent else []
     tree = repository.git("rev-parse", f"{commit}^{{tree}}")
@@ -88,9 +85,7 @@ def _signed_with_own_key(repository: Repository, tree: str, parents: Sequence[st
         raise CannotRun(f"{needed}. With your own key, {error}") from error
 
 
-def _changes(
-    github: "GitHub", repository: Repository, commit: str, parent: str | None
-) -> list[dict[str, Any]]:
+def _changes(github: GitHub, repository: Repository, commit: str, parent: str | None) -> list[dict[str, Any]]:
     """As GitHub's API for trees takes them. Text goes inline, since each blob would cost a request."""
     before, after = repository.entries(parent) if parent else {}, repository.entries(commit)
     new = {path: entry for path, entry in after.items() if before.get(path) != entry}

@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
+from autokernel_ci.github.api import GitHub
 from autokernel_ci.github.copies import signed
 from autokernel_ci.github.history import FOLDER, NIGHT_PATH, History, night_path, read_nights
 from autokernel_ci.github.journals import (
@@ -65,18 +65,16 @@ class DataBranch:
         restored: list[str] = []
         try:
             tip, room = self._tip(), MAX_RESTORED_BYTES
-            for site, entries in by_site(self._entries(tip)).items():
-                if not site.startswith(self._prefix) or site.removeprefix(self._prefix).count("/") != 1:
-                    continue
-                if only is not None and site != self._prefix + only:
+            for site, entries in self._own_sites(self._entries(tip)).items():
+                if only not in (None, site):
                     continue
                 room -= min(sum(entry.size for entry in entries.values()), MAX_SITE_BYTES)
                 stored, local = self._stored(entries) if room >= 0 else None, self._local(site)
                 if stored is None:
-                    log.info("ignored %s on %s: it is damaged or too large", site, BRANCH)
+                    log.info("ignored %s on %s: it is damaged or too large", self._prefix + site, BRANCH)
                 elif local is None or self._is_behind(local, stored, site, tip):
                     self._write(site, stored)
-                    restored.append(site.removeprefix(self._prefix))
+                    restored.append(site)
         except (CannotRun, OSError) as error:
             log.info("could not restore from %s: %s", BRANCH, error)
         if restored:
@@ -87,9 +85,9 @@ class DataBranch:
         """All that origin's branch and the local one hold. It moves no ref."""
         self.fetch()
         entries, experiments = self._entries(self._tip()), {}
-        for site, files in by_site(entries).items():
-            device, _, name = site.removeprefix(self._prefix).partition("/")
-            if site.startswith(self._prefix) and "/" not in name and (journal := self._stored(files)):
+        for site, files in self._own_sites(entries).items():
+            if journal := self._stored(files):
+                device, name = site.split("/")
                 experiments[device, name] = journal.rows
         return History(read_nights(self._repository, entries, self._top), experiments)
 
@@ -147,8 +145,6 @@ class DataBranch:
         try:
             remote.push(BRANCH, commit, expected=theirs)
         except NeedsSignature:
-            from autokernel_ci.github.api import GitHub  # a night with no token needs no PyGithub
-
             copy = signed(GitHub(find_address(self._repository), remote.token), remote, commit, theirs)
             remote.push(BRANCH, copy, expected=theirs)
             self._repository.move_branch(BRANCH, copy, commit)
@@ -209,11 +205,10 @@ class DataBranch:
         self, tip: str | None, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]]
     ) -> str | None:
         entries, saved = self._entries(tip), []
-        sites = by_site(entries)
+        sites = self._own_sites(entries)
         here = {folder.relative_to(self._scratch).as_posix() for folder in self._scratch.glob("*/*")}
-        for name in sorted(here | journals.keys()):
-            site = self._prefix + name
-            local = StoredJournal.parse(journals[name]) if name in journals else self._local(site)
+        for site in sorted(here | journals.keys()):
+            local = StoredJournal.parse(journals[site]) if site in journals else self._local(site)
             stored = self._stored(sites.get(site, {}))
             if local and stored and local.state.key == stored.state.key:
                 # A machine with no sandbox does not restore every kept kernel, and must not drop them.
@@ -221,8 +216,8 @@ class DataBranch:
                 local = StoredJournal.parse(kept | local.files) or local
             if local and not (stored and (local == stored or self._is_behind(local, stored, site, tip))):
                 files = {file: self._repository.store(content) for file, content in local.files.items()}
-                entries = with_site(entries, site, files)
-                saved.append(name)
+                entries = with_site(entries, self._prefix + site, files)
+                saved.append(site)
         for night in nights:
             if (path := self._top + night_path(night)) not in entries:
                 entries[path] = self._repository.store(f"{night.model_dump_json(indent=1)}\n".encode())
@@ -239,7 +234,7 @@ class DataBranch:
             return stored.progress > local.progress
         if tip is None or local.results.startswith(stored.results):
             return False
-        return self._repository.ever_held(tip, f"{site}/results.tsv", local.results)
+        return self._repository.ever_held(tip, f"{self._prefix}{site}/results.tsv", local.results)
 
     def _entries(self, commit: str | None) -> Entries:
         return self._repository.entries(commit) if commit else {}
@@ -249,11 +244,16 @@ class DataBranch:
             return None
         return StoredJournal.parse(self._repository.contents(entries))
 
-    def _folder(self, site: str) -> Path:
-        return self._scratch / site.removeprefix(self._prefix)
+    def _own_sites(self, entries: Entries) -> dict[str, Entries]:
+        """This project's journals, by <device>/<site>. The branch may hold other projects' too."""
+        return {
+            site: files
+            for path, files in by_site(entries).items()
+            if (site := path.removeprefix(self._prefix)).count("/") == 1
+        }
 
     def _local(self, site: str) -> StoredJournal | None:
-        folder = self._folder(site)
+        folder = self._scratch / site
         found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
         paths = {
             name: path
@@ -266,7 +266,7 @@ class DataBranch:
         return None
 
     def _write(self, site: str, journal: StoredJournal) -> None:
-        folder = self._folder(site)
+        folder = self._scratch / site
         draft = self._project.scratch("sites", folder.parent.name) / f".{folder.name}"
         shutil.rmtree(draft, ignore_errors=True)
         for name, content in journal.files.items():

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from autokernel_ci.github.branches import PREFIX, folder_of
+from autokernel_ci.github.branches import KINDS, PREFIX, branch_name, folder_of
 from autokernel_ci.project.baselines import Baseline, baseline_path, comparable_baseline, drifts
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.formatting import duration, number
@@ -25,8 +25,8 @@ def baseline_name(device: str) -> str:
 
 
 def unbind_branch(repository: Repository, project: Project, night: Night, unbinding: Unbinding) -> str:
-    own = f"{PREFIX}{night.device}/{unbinding.site}"
-    folders = [folder_of(repository, project.root, kind, own) for kind in ("kernels", "reports")]
+    own = branch_name(night.device, unbinding.site)
+    folders = [folder_of(repository, project.root, kind, own) for kind in KINDS]
     tree = repository.git("ls-tree", night.commit, "--", folders[0])
     if not tree:
         raise CannotRun(f"there is no {folders[0]} to unbind")

@@ -6,14 +6,14 @@ A proposal is read back from git, so the publisher treats tonight's commit and a
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
 from autokernel_ci.github.branches import KINDS, NAME, PREFIX, branch_name, folder_of, read_report
 from autokernel_ci.github.copies import message_of
 from autokernel_ci.project.bundles import check_bundle
-from autokernel_ci.project.git import GitError, Repository
+from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Improvement, Speedup
 from autokernel_ci.reporting.documents import MAX_BODY, MAX_TITLE, pull_request_text
 from autokernel_ci.runtime.errors import CannotRun
@@ -47,10 +47,8 @@ class KernelProposal:
 
     def repeats(self, other: "Proposal | None") -> bool:
         """Whether both come from one measurement, as when a night is published twice."""
-        return isinstance(other, KernelProposal) and (self.trees, self.members) == (
-            other.trees,
-            other.members,
-        )
+        is_same = isinstance(other, KernelProposal) and self.members == other.members
+        return is_same and self.is_same_change(other)
 
     def supersedes(self, other: "Proposal") -> bool:
         assert isinstance(other, KernelProposal)
@@ -69,12 +67,11 @@ class KernelProposal:
 
         One merged report is enough: the other members of its bundle may have been unbound since.
         """
-        records = (f"{folder}/improvement.json" for folder in self.report_folders)
-        if any(
-            _object(repository, default, path) == _object(repository, self.commit, path) for path in records
-        ):
+        differing = repository.changed_paths(default, self.commit)
+        if any(f"{folder}/improvement.json" not in differing for folder in self.report_folders):
             return True
-        return all(tree and tree == _object(repository, default, path) for path, tree in self.trees.items())
+        merged = {path: repository.object_id(f"{default}:{path}") for path in self.trees}
+        return all(merged.values()) and merged == self.trees
 
     def text(self, url: str) -> tuple[str, str]:
         """The title and the body, whose links name the commit."""
@@ -93,17 +90,14 @@ class MaintenanceProposal:
         return isinstance(other, MaintenanceProposal) and self.cause == other.cause
 
     def repeats(self, other: "Proposal | None") -> bool:
-        return isinstance(other, MaintenanceProposal) and (self.cause, self.message) == (
-            other.cause,
-            other.message,
-        )
+        return isinstance(other, MaintenanceProposal) and replace(other, commit=self.commit) == self
 
     def supersedes(self, other: "Proposal") -> bool:
         return not self.is_same_change(other)
 
     def is_in(self, repository: Repository, default: str) -> bool:
-        ours = _changed(repository, f"{self.commit}^", self.commit)
-        return not ours & _changed(repository, default, self.commit)
+        ours = repository.changed_paths(f"{self.commit}^", self.commit)
+        return not ours & repository.changed_paths(default, self.commit)
 
     def text(self, url: str) -> tuple[str, str]:
         title, _, body = self.message.partition("\n")
@@ -142,9 +136,8 @@ def read_proposal(repository: Repository, root: Path, branch: str, commit: str) 
     kernels, reports = ([folder_of(repository, root, kind, name) for name in names] for kind in KINDS)
     members = [first, *(read_report(repository, commit, folder) for folder in reports[1:])]
     check_bundle(members)
-    return KernelProposal(
-        commit, members, names, {path: _object(repository, commit, path) for path in kernels}, reports
-    )
+    trees = {path: repository.object_id(f"{commit}:{path}") for path in kernels}
+    return KernelProposal(commit, members, names, trees, reports)
 
 
 def clearly_better(ours: Speedup, theirs: Sequence[Speedup]) -> bool:
@@ -162,17 +155,5 @@ def clearly_better(ours: Speedup, theirs: Sequence[Speedup]) -> bool:
 def conflicts(repository: Repository, commit: str, default: str) -> bool:
     """Whether the default branch has changed, in another way, a file that `commit` changes."""
     base = f"{commit}^"
-    both = _changed(repository, base, commit) & _changed(repository, base, default)
-    return bool(both and both & _changed(repository, commit, default))
-
-
-def _changed(repository: Repository, one: str, other: str) -> set[str]:
-    paths = repository.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", one, other)
-    return set(filter(None, paths.split("\0")))
-
-
-def _object(repository: Repository, commit: str, path: str) -> str | None:
-    try:
-        return repository.git("rev-parse", "--verify", "--quiet", f"{commit}:{path}")
-    except GitError:
-        return None
+    both = repository.changed_paths(base, commit) & repository.changed_paths(base, default)
+    return bool(both and both & repository.changed_paths(commit, default))

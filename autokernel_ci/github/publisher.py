@@ -4,11 +4,14 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from urllib.parse import quote
+
+from github.PullRequest import PullRequest
 
 from autokernel_ci.github.branches import PREFIX
 from autokernel_ci.github.copies import is_ours
+from autokernel_ci.github.origin import Origin
 from autokernel_ci.github.proposal import (
     KernelProposal,
     Proposal,
@@ -22,11 +25,6 @@ from autokernel_ci.github.proposal import (
 from autokernel_ci.project.config import PullRequests
 from autokernel_ci.project.formatting import times
 from autokernel_ci.runtime.errors import CannotRun
-
-if TYPE_CHECKING:
-    from github.PullRequest import PullRequest
-
-    from autokernel_ci.github.origin import Origin
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +41,7 @@ Action = Literal[
 
 
 class Publisher:
-    def __init__(self, origin: "Origin", settings: PullRequests, obsolete: Mapping[str, str]) -> None:
+    def __init__(self, origin: Origin, settings: PullRequests, obsolete: Mapping[str, str]) -> None:
         self._origin, self._settings, self._repository = origin, settings, origin.repository
         self._obsolete = _with_bundles(obsolete, origin.open_kernels() if obsolete else {})
         # Pull requests that we set out to open. One that fails keeps its place, for the next attempt.
@@ -73,7 +71,7 @@ class Publisher:
         except CannotRun as error:
             self.failures.append(f"could not publish {branch}: {error}")
 
-    def _note(self, branch: str, action: Action, pull: "PullRequest | None" = None) -> None:
+    def _note(self, branch: str, action: Action, pull: PullRequest | None = None) -> None:
         pull = pull or self._origin.open.get(branch)
         page = "pulls" if action == "held back" else f"tree/{quote(branch)}"
         if branch not in self.done or action in ("opened", "closed"):
@@ -116,7 +114,7 @@ class Publisher:
         elif not isinstance(ours, KernelProposal) or self._admit(branch, ours):
             self._open(branch, ours, pulls)
 
-    def _closed_for(self, ours: Proposal, pulls: Sequence["PullRequest"]) -> "PullRequest | None":
+    def _closed_for(self, ours: Proposal, pulls: Sequence[PullRequest]) -> PullRequest | None:
         """The closed pull request that rules out a new one for `ours`."""
         origin = self._origin
         if isinstance(ours, KernelProposal):
@@ -132,7 +130,7 @@ class Publisher:
                 return pull
         return None
 
-    def _declined(self, names: Sequence[str]) -> "PullRequest | None":
+    def _declined(self, names: Sequence[str]) -> PullRequest | None:
         """A pull request that a person closed, and that held the site of one of these branches."""
         declined = self._origin.declined(device_of(names[0]), names) if names else {}
         return next((declined[name] for name in names if name in declined), None)
@@ -160,7 +158,7 @@ class Publisher:
             self._note(branch, "updated")
         self._close_overlapping(branch, head)
 
-    def _open(self, branch: str, ours: Proposal, pulls: Sequence["PullRequest"]) -> None:
+    def _open(self, branch: str, ours: Proposal, pulls: Sequence[PullRequest]) -> None:
         origin, head = self._origin, None
         if (tip := origin.tips.get(branch)) and not origin.is_merged(tip, pulls):
             with suppress(CannotRun):  # an earlier attempt may have got as far as the push

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 
 from autokernel_ci.github.branches import PREFIX
+from autokernel_ci.github.labels import add_labels_and_reviewers
+from autokernel_ci.github.origin import Origin
 from autokernel_ci.github.proposal import is_our_name
 from autokernel_ci.github.publisher import Action, Publisher
 from autokernel_ci.github.remote import find_token, require_token
@@ -36,7 +37,7 @@ def publish(
     branches: Sequence[str] | None = None,
     *,
     settings: PullRequests = PullRequests(),  # noqa: B008  (it is frozen)
-    obsolete: Mapping[str, str] = MappingProxyType({}),
+    obsolete: Mapping[str, str] = {},
     found_at: Sequence[str] = (),
 ) -> list[Published]:
     """Push each branch and open or update its pull request; by default, all that HEAD has not merged.
@@ -52,11 +53,7 @@ def publish(
         branches = [name for name in found if is_our_name(name) and name not in obsolete]
     if not (branches or obsolete or (find_token() and (settings.labels or settings.reviewers))):
         return []
-    token = require_token("publishing")
-    from autokernel_ci.github.labels import add_labels_and_reviewers
-    from autokernel_ci.github.origin import Origin  # a night with no token needs no PyGithub
-
-    origin = Origin(repository, root, token)
+    origin = Origin(repository, root, require_token("publishing"))
     if not all(repository.contains(origin.default, commit) for commit in found_at):
         obsolete = {}
     publisher = Publisher(origin, settings, obsolete)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autokernel_ci.github.branches import branch_name
+from autokernel_ci.github.origin import Origin
 from autokernel_ci.github.proposal import KernelProposal, device_of, site_of
 from autokernel_ci.github.remote import require_token
 from autokernel_ci.project.config import Project
@@ -27,8 +28,6 @@ def read_pull_status(
 ) -> PullStatus:
     """Needs only a token that may read. It covers `sites`, and the sites of all open pull requests."""
     token = require_token("reading the pull requests")
-    from autokernel_ci.github.origin import Origin  # a night with no token needs no PyGithub
-
     origin = Origin(repository, project.root, token, "`contents: read` and `pull-requests: read`")
     opened = [branch for branch in origin.open if device_of(branch) == device]
     wanted = list(dict.fromkeys([*(branch_name(device, site) for site in sites), *opened]))

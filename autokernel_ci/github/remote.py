@@ -50,10 +50,8 @@ def require_token(purpose: str) -> str:
 
 def find_address(repository: Repository) -> Address:
     server, api = _server_urls()
-    try:
-        origin = repository.git("remote", "get-url", "origin")
-    except GitError as error:
-        raise CannotRun("there is no remote called origin; add it with `git remote add origin`") from error
+    if (origin := repository.ask("remote", "get-url", "origin")) is None:
+        raise CannotRun("there is no remote called origin; add it with `git remote add origin`")
     if name := os.environ.get("GITHUB_REPOSITORY", "").strip():
         if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
             raise CannotRun("GITHUB_REPOSITORY must have the form owner/name")

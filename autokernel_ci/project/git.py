@@ -69,6 +69,13 @@ class Repository:
         """What a git command prints, less its last newline. Raises GitError if it fails."""
         return os.fsdecode(self._run(arguments, stdin, env)).removesuffix("\n")
 
+    def ask(self, *arguments: str) -> str | None:
+        """The same for a question that git answers with "no" by failing. That gives None."""
+        try:
+            return self.git(*arguments)
+        except GitError:
+            return None
+
     def head(self) -> str:
         commit = self.resolve("HEAD")
         if commit is None:
@@ -77,10 +84,18 @@ class Repository:
 
     def resolve(self, revision: str) -> str | None:
         """The commit that `revision` names, if there is one here."""
-        try:
-            return self.git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
-        except GitError:
-            return None
+        return self.object_id(f"{revision}^{{commit}}")
+
+    def object_id(self, name: str) -> str | None:
+        return self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", name)
+
+    def is_shallow(self) -> bool:
+        return self.git("rev-parse", "--is-shallow-repository") == "true"
+
+    def changed_paths(self, one: str, other: str) -> set[str]:
+        """Those that differ between two commits, submodules included."""
+        every_path = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
+        return set(self.git("diff-tree", *every_path, one, other).split("\0")) - {""}
 
     def relative(self, path: Path) -> PurePosixPath:
         """`path` as git names it: from the top of the work tree."""
@@ -102,10 +117,7 @@ class Repository:
         return not self.git("rev-list", "--max-count=1", commit, f"^{history}", "--")
 
     def merge_base(self, one: str, other: str) -> str | None:
-        try:
-            return self.git("merge-base", one, other)
-        except GitError:
-            return None
+        return self.ask("merge-base", one, other)
 
     def is_ours(self, commit: str) -> bool:
         """Whether `commit_files` made this commit. Amending or rebasing it changes the committer."""
@@ -186,10 +198,8 @@ class Repository:
     def check_movable(self, branch: str, base: str) -> str | None:
         """Raise CannotRun unless `commit_files` may move `branch`. Returns its commit, if it exists."""
         ref = f"refs/heads/{branch}"
-        try:
-            self.git("check-ref-format", ref)
-        except GitError as error:
-            raise CannotRun(f"{branch!r} is not a valid branch name") from error
+        if self.ask("check-ref-format", ref) is None:
+            raise CannotRun(f"{branch!r} is not a valid branch name")
         self._check_not_checked_out(branch)
         tip = self.resolve(ref)
         # We commit only on a base that we are given, so anyone else's work on the branch is at its tip.

@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from github import Auth, Github, GithubException
+from github import GithubException
 
+from autokernel_ci.github.api import open_client
 from autokernel_ci.github.remote import Address
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.setup.installed import Advice, parse_labels
@@ -29,13 +30,7 @@ class RepositorySettings:
         if not re.fullmatch(r"[!-~]+", token):
             raise Advice("it holds spaces or odd characters. Set GITHUB_TOKEN again")
         self._address, self._token = address, token
-        self._client = Github(
-            auth=Auth.Token(token),
-            base_url=address.api,
-            timeout=TIMEOUT_SECONDS,
-            retry=None,
-            seconds_between_requests=None,
-        )
+        self._client = open_client(address, token, TIMEOUT_SECONDS)
         try:
             self._repository = self._get("")
         except _Hidden:
