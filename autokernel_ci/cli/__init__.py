@@ -1,4 +1,8 @@
-"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+"""The command line.
+
+A command imports torch, the sandbox and other slow modules only when it runs. So `--help` is quick, and the
+commands that publish and report work on a machine with no torch.
+"""
 
 import typer
 

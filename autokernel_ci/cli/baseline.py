@@ -2,16 +2,16 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from autokernel_ci.cli.night_report import fail_with, tell_delivery
 from autokernel_ci.cli.running import DeviceOption, JsonOption, Report, command
-
-if TYPE_CHECKING:
-    from autokernel_ci.project.baselines import Baseline
-    from autokernel_ci.project.config import Project
+from autokernel_ci.project.baselines import FOLDER, Baseline, read_baseline
+from autokernel_ci.project.config import Project, load_project
+from autokernel_ci.project.formatting import duration, number
+from autokernel_ci.project.plans import WorkloadPlan
 
 
 def baseline(
@@ -23,9 +23,6 @@ def baseline(
 ) -> None:
     """Show the accepted figures that each night is held against, or propose new ones."""
     with command(as_json) as report:
-        from autokernel_ci.project.baselines import FOLDER, read_baseline
-        from autokernel_ci.project.config import load_project
-
         project = load_project(Path.cwd())
         if accept:
             _accept(project, device, report)
@@ -38,7 +35,7 @@ def baseline(
             ]
 
 
-def _accept(project: "Project", device: str | None, report: Report) -> None:
+def _accept(project: Project, device: str | None, report: Report) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
     from autokernel_ci.github.delivery import Delivery
     from autokernel_ci.github.maintenance import baseline_branch
@@ -46,8 +43,6 @@ def _accept(project: "Project", device: str | None, report: Report) -> None:
     from autokernel_ci.measure.card import CardWatch
     from autokernel_ci.nightly.conclusion import begin_night, conclude
     from autokernel_ci.nightly.whole_job import WholeJob
-    from autokernel_ci.project.baselines import Baseline
-    from autokernel_ci.project.plans import WorkloadPlan
 
     repository = open_repository(project)
     if repository.has_uncommitted_changes():
@@ -69,9 +64,7 @@ def _accept(project: "Project", device: str | None, report: Report) -> None:
     fail_with(*delivery.failures)
 
 
-def _show(baselines: list["Baseline"], report: Report) -> None:
-    from autokernel_ci.project.formatting import duration, number
-
+def _show(baselines: list[Baseline], report: Report) -> None:
     report.data["baselines"] = [accepted.model_dump(mode="json") for accepted in baselines]
     for accepted in baselines:
         versions = ", ".join(f"{name} {version}" for name, version in accepted.versions.items())

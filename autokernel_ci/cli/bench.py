@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autokernel_ci.cli.running import DeviceOption, JsonOption, Report, command
+from autokernel_ci.project.config import load_project, project_if_configured
+from autokernel_ci.project.formatting import duration, interval
+from autokernel_ci.project.library import STARTER_FOLDERS, backends_for, starter_path
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
@@ -25,8 +28,6 @@ def extract(
     """Write a site's starter kernel, reference and cases to a folder."""
     with command(as_json) as report:
         from autokernel_ci.cli.context import find_problem, held_device
-        from autokernel_ci.project.config import load_project
-        from autokernel_ci.project.library import STARTER_FOLDERS, backends_for, starter_path
         from autokernel_ci.search.extract import problem_files, write_problem
 
         if backend is not None and backend not in STARTER_FOLDERS:
@@ -77,7 +78,6 @@ def bench(
         from autokernel_ci.judge.problem import family_problem
         from autokernel_ci.judge.site_judge import open_judge
         from autokernel_ci.measure.card import CardWatch
-        from autokernel_ci.project.config import load_project, project_if_configured
 
         if (site is None) == (family is None):
             raise CannotRun("give either --site or --family")
@@ -103,8 +103,6 @@ def bench(
 
 
 def _describe(verdict: "Verdict", backend: str, floor_us: float, notes: list[str], report: Report) -> None:
-    from autokernel_ci.project.formatting import duration, interval
-
     speedup = verdict.speedup
     report.status = int(verdict.correctness != "PASS")
     report.data = {

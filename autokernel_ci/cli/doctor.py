@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autokernel_ci.cli.running import DeviceOption, JsonOption, command
+from autokernel_ci.github.remote import find_address, find_token
+from autokernel_ci.project.config import Project, load_project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.runs import replays
 from autokernel_ci.runtime.compilers import BuildError, find_cxx, find_nvcc
 from autokernel_ci.runtime.errors import CannotRun, describe
 from autokernel_ci.setup.driver import check_own_torch
+from autokernel_ci.setup.environment import check_environment
 from autokernel_ci.setup.installed import Advice, check_workflows, find_workflows, job_settings, runner_labels
 
 if TYPE_CHECKING:
-    from autokernel_ci.project.config import Project
     from autokernel_ci.setup.github_settings import RepositorySettings
 
 Check = Callable[[], str]
@@ -53,15 +55,13 @@ def _checks(device: str | None, rows: list[list[str]]) -> Iterator[tuple[str, Ch
     yield "git", _git
     yield "GitHub token", _token
     if passed("config"):
-        from autokernel_ci.project.config import load_project
-
         project = load_project(Path.cwd())
         yield "agent", partial(_agent, project)
         for name in project.workload_names() if passed("device") else ():
             yield f"workload {name}", partial(_workload, project, name, device)
     if passed("git"):
-        yield "workflows", lambda: check_workflows(Repository.open(Path.cwd()), Path.cwd())
         repository = Repository.open(Path.cwd())
+        yield "workflows", partial(check_workflows, repository, Path.cwd())
         reached: list[RepositorySettings] = []
         yield from _on_github(repository, reached)
         if passed("config") and (nightly := find_workflows(repository.top).get("nightly")):
@@ -69,19 +69,14 @@ def _checks(device: str | None, rows: list[list[str]]) -> Iterator[tuple[str, Ch
 
 
 def _environment(top: Path, nightly: Path, reached: list["RepositorySettings"]) -> str:
-    from autokernel_ci.setup.environment import check_environment
-
     python = os.environ.get("AUTOKERNEL_PYTHON") or "".join(s.variable("AUTOKERNEL_PYTHON") for s in reached)
     return check_environment(Path.cwd(), job_settings(top, nightly, python))
 
 
 def _on_github(repository: Repository, reached: list["RepositorySettings"]) -> Iterator[tuple[str, Check]]:
     """Adds the repository's settings to `reached`, if the token can see it."""
-    from autokernel_ci.github.pull_requests import find_token
-
     if (token := find_token()) is None:
         return
-    from autokernel_ci.github.remote import find_address
     from autokernel_ci.setup.github_settings import RepositorySettings
 
     def connect() -> str:
@@ -145,7 +140,6 @@ def _isolation() -> str:
 
 
 def _config() -> str:
-    from autokernel_ci.project.config import load_project
     from autokernel_ci.project.workload import import_factory
 
     project = load_project(Path.cwd())
@@ -155,7 +149,7 @@ def _config() -> str:
     return f"workloads: {', '.join(names)}"
 
 
-def _agent(project: "Project") -> str:
+def _agent(project: Project) -> str:
     from autokernel_ci.search.agents.credentials import has_credentials
 
     agent, words = project.config.agent, project.config.agent_command
@@ -172,7 +166,7 @@ def _agent(project: "Project") -> str:
     return agent or "claude"
 
 
-def _workload(project: "Project", name: str, device_name: str | None) -> str:
+def _workload(project: Project, name: str, device_name: str | None) -> str:
     from autokernel_ci.project.devices import choose_device
     from autokernel_ci.project.workload import load_workload
 
@@ -195,8 +189,6 @@ def _git() -> str:
 
 
 def _token() -> str:
-    from autokernel_ci.github.pull_requests import find_token
-
     if find_token() is None:
         raise Advice("none, so nights end at local branches. Set GITHUB_TOKEN to open pull requests")
     return "set"

@@ -4,19 +4,19 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from autokernel_ci.cli.night_report import fail_night, fail_with, failure_in_summary, tell_workload
 from autokernel_ci.cli.running import AgentOption, DeviceOption, JsonOption, Report, command, deadline_after
 from autokernel_ci.project.actions_files import append_to
+from autokernel_ci.project.config import load_project
+from autokernel_ci.project.handoff import Handoff
+from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
+from autokernel_ci.project.plans import Assignment, NightPlan
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.driver import check_own_torch
-
-if TYPE_CHECKING:
-    from autokernel_ci.project.handoff import Handoff
-    from autokernel_ci.project.plans import Assignment, NightPlan
 
 OVERHEAD_MINUTES = 45  # of a job: installing, waiting for a card, and confirming a winner
 app = typer.Typer(help="A night's steps as separate jobs. `publish --from` ends it.", no_args_is_help=True)
@@ -45,8 +45,6 @@ def plan(
         from autokernel_ci.nightly.fleet import cards_for
         from autokernel_ci.nightly.planning import make_plan
         from autokernel_ci.nightly.review import Reviews
-        from autokernel_ci.project.config import load_project
-        from autokernel_ci.project.handoff import Handoff
         from autokernel_ci.search.agents import agent_name
 
         deadline_after(minutes)
@@ -70,8 +68,6 @@ def plan(
 def matrix(folder: FolderArgument, as_json: JsonOption = False) -> None:
     """List the plans' jobs, in $GITHUB_OUTPUT too."""
     with command(as_json) as report:
-        from autokernel_ci.project.handoff import Handoff
-
         handoffs, jobs = Handoff.all_in(folder), []
         for handoff in handoffs:
             made = handoff.plan()
@@ -98,7 +94,6 @@ def optimize(
     """Search a job's sites, each on a card of its own."""
     with command(as_json) as report, failure_in_summary(report):
         from autokernel_ci.nightly.fleet import cards_for, run_on_cards
-        from autokernel_ci.project.handoff import Handoff
 
         source, target = Handoff(folder, runner), Handoff(out, runner)
         made = source.plan()
@@ -120,13 +115,12 @@ def optimize(
         _tell_turns(report, made, target, [a.site for a in own])
 
 
-def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", device: str) -> None:
+def _search(source: Handoff, target: Handoff, assignment: Assignment, device: str) -> None:
     from autokernel_ci.cli.context import held_device, open_repository
     from autokernel_ci.github.data_branch import DataBranch
     from autokernel_ci.nightly.fleet import with_share_of_budget
     from autokernel_ci.nightly.fleet_steps import search_assigned
     from autokernel_ci.nightly.turns import broken_off
-    from autokernel_ci.project.config import load_project
     from autokernel_ci.search.agents import make_agent
 
     made, site = source.plan(), assignment.site
@@ -145,9 +139,7 @@ def _search(source: "Handoff", target: "Handoff", assignment: "Assignment", devi
     target.write_turn(turn)
 
 
-def _tell_turns(report: Report, made: "NightPlan", target: "Handoff", sites: list[str]) -> None:
-    from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
-
+def _tell_turns(report: Report, made: NightPlan, target: Handoff, sites: list[str]) -> None:
     turns = {site: turn for site in sites if (turn := target.turn(site))}
     report.data = {"turns": [turn.model_dump() for turn in turns.values()]}
     report.lines = [f"{site}: {turn.outcome}" for site, turn in turns.items()]
@@ -176,8 +168,6 @@ def verify(
         from autokernel_ci.cli.context import held_device, open_repository
         from autokernel_ci.nightly.fleet import cards_for
         from autokernel_ci.nightly.fleet_steps import verify_arrived
-        from autokernel_ci.project.config import load_project
-        from autokernel_ci.project.handoff import Handoff
 
         deadline = deadline_after(minutes)
         project, source, target = load_project(Path.cwd()), Handoff(folder, runner), Handoff(out, runner)

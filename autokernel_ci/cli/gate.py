@@ -4,16 +4,19 @@ import logging
 import math
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from autokernel_ci.cli.running import DeviceOption, JsonOption, Report, command, deadline_after, started
+from autokernel_ci.gate.actions import Event, annotate, read_reports, write_report
+from autokernel_ci.gate.revisions import Revisions
+from autokernel_ci.github.remote import find_token
+from autokernel_ci.project.actions_files import append_to
+from autokernel_ci.project.git import Repository
+from autokernel_ci.reporting import gate as words
+from autokernel_ci.reporting.gate_report import LABEL, GateReport
 from autokernel_ci.runtime.errors import CannotRun, describe
-
-if TYPE_CHECKING:
-    from autokernel_ci.gate.revisions import Revisions
-    from autokernel_ci.reporting.gate_report import GateReport
 
 MARKER = "<!-- autokernel-ci gate -->"
 log = logging.getLogger(__name__)
@@ -49,17 +52,13 @@ def gate(
             _gate(report, base, minutes, out, accept_slowdown, device)
 
 
-def _revisions(base: str | None) -> "Revisions":
-    from autokernel_ci.gate.revisions import Revisions
-
+def _revisions(base: str | None) -> Revisions:
     if not base:
         raise CannotRun("give --base REF, such as --base origin/main")
     return Revisions.find(Path.cwd(), base)
 
 
 def _needed(report: Report, base: str | None) -> None:
-    from autokernel_ci.project.actions_files import append_to
-
     needed = _revisions(base).needs_measuring
     append_to("GITHUB_OUTPUT", f"needed={str(needed).lower()}\n")
     report.data = {"needed": needed}
@@ -74,10 +73,6 @@ def _gate(
     accept: bool,
     device: str | None,
 ) -> None:
-    from autokernel_ci.gate.actions import write_report
-    from autokernel_ci.reporting import gate as words
-    from autokernel_ci.reporting.gate_report import GateReport
-
     report.data["verdict"] = "error"
     if out is not None:
         try:
@@ -109,7 +104,7 @@ def _gate(
         raise CannotRun(f"{crashed[0].name} fails at HEAD: {crashed[0].reason}")
 
 
-def _measure(result: "GateReport", revisions: "Revisions", device: str | None, deadline: float) -> None:
+def _measure(result: GateReport, revisions: Revisions, device: str | None, deadline: float) -> None:
     result.base, result.head = revisions.base, revisions.head
     result.fail_on_inconclusive = revisions.base_config.gate.fail_on_inconclusive
     if revisions.repository.has_uncommitted_changes():
@@ -128,11 +123,6 @@ def _measure(result: "GateReport", revisions: "Revisions", device: str | None, d
 
 def _has_label() -> bool:
     """A re-run replays the first run's event, so the API is asked where it can be."""
-    from autokernel_ci.gate.actions import Event
-    from autokernel_ci.github.remote import find_token
-    from autokernel_ci.project.git import Repository
-    from autokernel_ci.reporting.gate_report import LABEL
-
     event = Event.current()
     labels = list(event.labels)
     if event.number and find_token():
@@ -146,10 +136,7 @@ def _has_label() -> bool:
 
 
 def _comment(report: Report, folder: Path) -> None:
-    from autokernel_ci.gate.actions import Event, annotate, read_reports
     from autokernel_ci.github.comments import upsert_comment
-    from autokernel_ci.project.git import Repository
-    from autokernel_ci.reporting.gate import markdown
 
     results, number = read_reports(folder), Event.current().number
     news = any(result.has_news for result in results)
@@ -158,7 +145,7 @@ def _comment(report: Report, folder: Path) -> None:
         report.lines.append("This event has no pull request, so there is nowhere to comment.")
         return
     try:
-        upsert_comment(Repository.open(Path.cwd()), number, MARKER, markdown(results), news)
+        upsert_comment(Repository.open(Path.cwd()), number, MARKER, words.markdown(results), news)
     except CannotRun as error:  # a fork's token is read-only, and the verdict does not rest on the comment
         warning = report.data["warning"] = f"No comment was posted; see the step summary. {error}"
         annotate("warning", warning)

@@ -3,15 +3,17 @@
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from autokernel_ci.cli.running import AgentOption, DeviceOption, JsonOption, command, deadline_after
+from autokernel_ci.interop.kernelbench.results import ProtocolResult, read_results
+from autokernel_ci.interop.kernelbench.scores import THRESHOLDS, scores
+from autokernel_ci.interop.kernelbench.tasks import find_tasks, gather_tasks, read_source, shard_of
+from autokernel_ci.project.config import Config, Project, project_if_configured
+from autokernel_ci.project.formatting import times
 from autokernel_ci.runtime.errors import CannotRun
-
-if TYPE_CHECKING:
-    from autokernel_ci.interop.kernelbench.results import ProtocolResult
 
 app = typer.Typer(help="Judge, optimise and score KernelBench problems.", no_args_is_help=True)
 RESULTS = Path(".autokernel", "kernelbench", "results")
@@ -33,8 +35,6 @@ def evaluate_solution(
 ) -> None:
     """Judge one solution, by KernelBench's protocol and by our judge."""
     with command(as_json) as report:
-        from autokernel_ci.interop.kernelbench.tasks import find_tasks, read_source
-
         code, (task, *others) = read_source(solution, "solution"), find_tasks(problem, source)
         if others:
             raise CannotRun(f"eval takes one problem, such as {task.level}/{task.number}, not a level")
@@ -43,7 +43,6 @@ def evaluate_solution(
         from autokernel_ci.interop.kernelbench.evaluate import evaluate, load_task
         from autokernel_ci.judge.policy import check_may_run_new_code, isolation_notes
         from autokernel_ci.measure.card import CardWatch
-        from autokernel_ci.project.config import Config, project_if_configured
 
         project = project_if_configured(Path.cwd())
         check_may_run_new_code(project.config if project else Config.model_validate({}))
@@ -89,8 +88,6 @@ def run(
 ) -> None:
     """Optimise problems, and store a result for each. Those that are done are not run again."""
     with command(as_json) as report:
-        from autokernel_ci.interop.kernelbench.tasks import gather_tasks, shard_of
-
         tasks = shard_of(gather_tasks(problems, source), shard)
         try:  # now, and not after the first turn has been paid for
             out.mkdir(parents=True, exist_ok=True)
@@ -104,7 +101,6 @@ def run(
         from autokernel_ci.interop.kernelbench.runner import TaskRunner
         from autokernel_ci.interop.kernelbench.solve import briefed_agent
         from autokernel_ci.judge.policy import isolation_notes
-        from autokernel_ci.project.config import Config, Project, project_if_configured
 
         configured = project_if_configured(Path.cwd())
         project = configured or Project(Path.cwd().resolve(), Config.model_validate({}))
@@ -136,9 +132,6 @@ def score(
 ) -> None:
     """Give fast_p for each level, over all of its problems."""
     with command(as_json) as report:
-        from autokernel_ci.interop.kernelbench.results import read_results
-        from autokernel_ci.interop.kernelbench.scores import THRESHOLDS, scores
-
         found = scores(read_results(folders or [RESULTS]))
         report.data = {"scores": list(map(asdict, found))}
         header = ["kernel", "protocol", "against", *(f"fast_{p:g}" for p in THRESHOLDS)]
@@ -159,9 +152,7 @@ def score(
             report.lines += one.notes
 
 
-def _short(finding: "ProtocolResult | None") -> str:
-    from autokernel_ci.project.formatting import times
-
+def _short(finding: ProtocolResult | None) -> str:
     if finding is None:
         return ""
     return f"{finding.correctness}, {times(finding.speedup)}" if finding.speedup else finding.correctness

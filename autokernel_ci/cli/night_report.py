@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING
 
 from autokernel_ci.cli.running import Report, cause_of
 from autokernel_ci.project.actions_files import append_to
+from autokernel_ci.project.formatting import dollars, interval, percent
+from autokernel_ci.project.nothing_tried import tried_nothing
+from autokernel_ci.project.records import Night, RunAdvice, WorkloadOutcome
+from autokernel_ci.reporting.advice import advice_words
+from autokernel_ci.reporting.night import failure_summary
 from autokernel_ci.runtime.errors import CannotRun
 
 if TYPE_CHECKING:
     from autokernel_ci.github.delivery import Delivery
-    from autokernel_ci.project.records import Night, RunAdvice, WorkloadOutcome
 
 SHOWN_SHARE = 0.005
 
 
-def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool = False) -> None:
-    from autokernel_ci.project.formatting import dollars, interval, percent
-    from autokernel_ci.reporting.advice import advice_words
-
+def tell_workload(report: Report, workload: WorkloadOutcome, cut_short: bool = False) -> None:
     together, advice = workload.together, workload.run_advice
     report.data.setdefault("sites", []).extend(
         {"id": site.id, "outcome": site.outcome, "cost": site.cost and site.cost.model_dump()}
@@ -50,14 +51,12 @@ def tell_workload(report: Report, workload: "WorkloadOutcome", cut_short: bool =
     report.lines.append("")
 
 
-def _advice_data(advice: "RunAdvice") -> dict[str, object]:
+def _advice_data(advice: RunAdvice) -> dict[str, object]:
     speedup = advice.speedup
     return {"run": advice.run, "speedup": speedup.ratio, "interval": [speedup.low, speedup.high]}
 
 
-def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence["Night"]) -> None:
-    from autokernel_ci.project.formatting import interval
-
+def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence[Night]) -> None:
     improvements = report.data.setdefault("improvements", [])
     for branch in delivery.kernels:
         gain = branch.members[0]
@@ -97,8 +96,6 @@ def failure_in_summary(report: Report) -> Iterator[None]:
         yield
     except Exception as error:
         if os.environ.get("GITHUB_STEP_SUMMARY") and not report.summarised:
-            from autokernel_ci.reporting.night import failure_summary
-
             with suppress(OSError):  # the error itself matters more
                 append_to("GITHUB_STEP_SUMMARY", failure_summary(cause_of(error)))
         raise
@@ -106,8 +103,6 @@ def failure_in_summary(report: Report) -> Iterator[None]:
 
 def fail_night(report: Report, *failures: str) -> None:
     """If nothing could be tried, both the report and the error start with the cause."""
-    from autokernel_ci.project.nothing_tried import tried_nothing
-
     causes = list(filter(tried_nothing, failures))
     report.lines[:0] = [line for cause in causes for line in (cause, "")]
     fail_with(*causes, *failures)

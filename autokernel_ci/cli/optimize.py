@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from autokernel_ci.cli.running import AgentOption, DeviceOption, JsonOption, command, deadline_after
+from autokernel_ci.project.config import load_project
+from autokernel_ci.project.git import Repository
 from autokernel_ci.runtime.errors import CannotRun
 
 
@@ -27,8 +29,6 @@ def optimize(
         from autokernel_ci.judge.policy import isolation_notes
         from autokernel_ci.judge.site_judge import problem_pool
         from autokernel_ci.measure.card import CardWatch
-        from autokernel_ci.project.config import load_project
-        from autokernel_ci.project.git import Repository
         from autokernel_ci.search.agents import make_agent
         from autokernel_ci.search.site import CONFIRM_SECONDS, SiteSearch, end_run
 

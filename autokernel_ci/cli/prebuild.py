@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from autokernel_ci.cli.running import JsonOption, command
+from autokernel_ci.runtime.architectures import parse_arch
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,6 @@ def prebuild(
 ) -> None:
     """Build the merged C++ and CUDA kernels into AUTOKERNEL_CACHE, for an image with no compiler."""
     with command(as_json) as report:
-        from autokernel_ci.runtime.architectures import parse_arch
         from autokernel_ci.runtime.prebuild import merged_kernels, prebuild_kernels
 
         archs = list(dict.fromkeys(map(parse_arch, arch or ())))

@@ -17,6 +17,7 @@ from typing import Annotated, Any
 
 import typer
 
+from autokernel_ci.project.config import SCRATCH
 from autokernel_ci.project.disk import full_disk
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -108,15 +109,11 @@ def command(as_json: bool) -> Iterator[Report]:
         _fail(report, cause_of(error))
     with stdout:
         if as_json or report.lines:
-            print(
-                json.dumps(_finite(report.data)) if as_json else inert("\n".join(report.lines)), file=stdout
-            )
+            print(_json(report.data) if as_json else inert("\n".join(report.lines)), file=stdout)
     raise typer.Exit(report.status)
 
 
 def cause_of(error: Exception) -> str:
-    from autokernel_ci.project.config import SCRATCH
-
     if isinstance(error, CannotRun):
         return str(error)
     words = f"{type(error).__name__}: {error}"
@@ -128,15 +125,10 @@ def _fail(report: Report, message: str) -> None:
     report.data["error"], report.status = message, 2
 
 
-def _finite(value: Any) -> Any:
+def _json(data: dict[str, Any]) -> str:
     """JSON has no infinity, and Actions reads `##[` as a command anywhere in a line."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_finite, value))
-    if isinstance(value, str):
-        return value.replace("##[", "## [")
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    return json.dumps(finite).replace("##[", "## [")
 
 
 def _stop_on_signals() -> None:

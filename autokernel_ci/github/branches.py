@@ -11,7 +11,7 @@ from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Improvement
 from autokernel_ci.project.results import parse_results
 from autokernel_ci.project.stored import parse_record
-from autokernel_ci.reporting import pull_request_text, report_files
+from autokernel_ci.reporting.documents import pull_request_text, report_files
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.store import stored_files
 

@@ -16,7 +16,7 @@ from autokernel_ci.project.bundles import group_by_branch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Improvement, Night
-from autokernel_ci.reporting import night_summary
+from autokernel_ci.reporting.night import night_summary
 from autokernel_ci.runtime.errors import CannotRun
 
 

@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import dataclass
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.requirements import TORCH_INDEX
 
@@ -62,8 +64,6 @@ class WorkflowSettings:
 
 def render(template: str, settings: WorkflowSettings) -> str:
     """`template` is nightly, gate or action."""
-    from jinja2 import Environment, PackageLoader, StrictUndefined  # every command loads this module
-
     environment = Environment(
         loader=PackageLoader(__package__),
         undefined=StrictUndefined,

@@ -8,8 +8,8 @@ from git_commands import git
 from github_server import TOKEN, github_server
 from publishing import BRANCH, fresh_clone, night, person_pushes, run, writes
 
-from autokernel_ci.github.pull_requests import PublishFailed, find_token, publish
-from autokernel_ci.github.remote import Address, Remote, find_address
+from autokernel_ci.github.pull_requests import PublishFailed, publish
+from autokernel_ci.github.remote import Address, Remote, find_address, find_token
 from autokernel_ci.project.git import Repository
 from autokernel_ci.runtime.errors import CannotRun
 

@@ -19,7 +19,8 @@ from autokernel_ci.nightly.other_runs import advise, worth_timing
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.plans import SiteFacts, Turn, WorkloadPlan
 from autokernel_ci.project.records import Figures, Improvement, Night, RunAdvice, Winner
-from autokernel_ci.reporting import night_summary, pull_request_text
+from autokernel_ci.reporting.documents import pull_request_text
+from autokernel_ci.reporting.night import night_summary
 from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 

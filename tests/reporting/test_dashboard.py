@@ -15,7 +15,7 @@ from autokernel_ci.github.data_branch import BRANCH, DataBranch
 from autokernel_ci.project.config import load_project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import Roofline, SiteOutcome, Unbinding, WorkloadOutcome
-from autokernel_ci.reporting.dashboard import dashboard_page
+from autokernel_ci.reporting.dashboard.page import dashboard_page
 from autokernel_ci.reporting.dashboard.timeline import draw_steps, measurements
 from autokernel_ci.reporting.plotting import KERNEL
 from autokernel_ci.reporting.roofline import draw_roofline

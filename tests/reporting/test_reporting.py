@@ -10,7 +10,8 @@ from markdown_it import MarkdownIt
 from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.records import Cost, Improvement, Night, Roofline
 from autokernel_ci.project.results import parse_results
-from autokernel_ci.reporting import night_summary, pull_request_text, report_files
+from autokernel_ci.reporting.documents import pull_request_text, report_files
+from autokernel_ci.reporting.night import night_summary
 
 LINK = "https://github.example/acme/models/blob/abc/reports/h100/rmsnorm"
 HOSTILE = (

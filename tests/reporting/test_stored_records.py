@@ -6,8 +6,9 @@ from made_up_nights import improvement
 
 from autokernel_ci.project.records import Improvement, Night
 from autokernel_ci.project.stored import parse_record
-from autokernel_ci.reporting import night_summary, pull_request_text
-from autokernel_ci.reporting.dashboard import dashboard_page
+from autokernel_ci.reporting.dashboard.page import dashboard_page
+from autokernel_ci.reporting.documents import pull_request_text
+from autokernel_ci.reporting.night import night_summary
 
 
 def stored(kind, name):
