@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from autokernel_ci.project.actions_files import append_to
+from autokernel_ci.project.stored import read_limited
 from autokernel_ci.reporting.gate import findings, markdown
 from autokernel_ci.reporting.gate_report import GateReport
 from autokernel_ci.runtime.errors import CannotRun
@@ -89,10 +90,8 @@ def read_reports(folder: Path) -> list[GateReport]:
     for path in paths:
         if not path.is_file() or path.resolve() != folder.resolve() / path.relative_to(folder):
             raise CannotRun(f"{path} is not a plain file")
-        if path.stat().st_size > MAX_REPORT_BYTES:
-            raise CannotRun(f"{path} is larger than {MAX_REPORT_BYTES >> 20} MiB")
         try:
-            reports.append(GateReport.model_validate(json.loads(path.read_bytes())))
+            reports.append(GateReport.model_validate(json.loads(read_limited(path, MAX_REPORT_BYTES))))
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))[:100]

@@ -44,10 +44,8 @@ def slower_sites(
         if sum(paths.values()) >= LEAST_SHARE * added_us
     ]
     causes.sort(key=lambda cause: -cause.added_us)
-    return [
-        cause.model_copy(
-            update={"added_us": min(cause.added_us, added_us)}
-        )  # a profile is the rougher figure
+    return [  # none is given more than the step lost, since a profile is the rougher figure
+        cause.model_copy(update={"added_us": min(cause.added_us, added_us)})
         for cause in causes[:MAX_CAUSES]
         if cause.added_us >= causes[0].added_us / 3
     ]

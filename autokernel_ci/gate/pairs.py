@@ -98,7 +98,7 @@ class Pairs:
         if not self.alone:
             try:
                 with self.runners(1 if self._waiting else min(most, self._at_once)) as runners:
-                    return [self._alternate(runners[i : i + 2]) for i in range(0, len(runners), 2)]
+                    return [_figures(*self._measure(runners[i : i + 2])) for i in range(0, len(runners), 2)]
             except Failed as error:
                 if not error.lacked_memory:
                     raise
@@ -157,9 +157,6 @@ class Pairs:
         self.built.setdefault(side, built)
         self._seconds.setdefault(side, time.monotonic() - began)
         return BuiltProcess(process, built)
-
-    def _alternate(self, runners: list[BuiltProcess]) -> Pair:
-        return _figures(*self._measure(runners))
 
     def _measure(self, runners: list[BuiltProcess]) -> list[BuiltProcess]:
         """Turns in the order ABBA, so that drift cancels."""

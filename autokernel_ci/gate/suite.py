@@ -6,10 +6,11 @@ import random
 from pydantic import BaseModel, TypeAdapter
 
 from autokernel_ci.gate.pairs import Positive
-from autokernel_ci.gate.processes import Failed, GateSide, cores
+from autokernel_ci.gate.processes import Failed, GateSide
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Limit, Pair, SequentialTest
 from autokernel_ci.gate.sampling import SamplingBudget, comparisons, failures_noted, sample
+from autokernel_ci.measure.cores import cores
 from autokernel_ci.reporting.gate_report import SubjectReport
 
 NAME = "pytest-benchmark suite"

@@ -52,26 +52,26 @@ class Delivery:
         """
         self._commits.append(night.commit)
         previous = None
-        with self._noting("could not read the night before: {}"):
+        with self._noting("could not read the night before"):
             previous = self.data_branch.night_before(night)
         for unbinding in night.unbindings:
-            with self._noting(f"could not propose unbinding {unbinding.site}: {{}}"):
+            with self._noting(f"could not propose unbinding {unbinding.site}"):
                 self.maintenance.append(
                     maintenance.unbind_branch(self.repository, self.project, night, unbinding)
                 )
         if maintenance.wants_baseline(night, previous):
-            with self._noting("could not propose a baseline: {}"):
+            with self._noting("could not propose a baseline"):
                 self.maintenance.append(maintenance.baseline_branch(self.repository, self.project, night))
         self._obsolete |= {branch_name(night.device, site): why for site, why in night.obsolete.items()}
         self._obsolete |= maintenance.obsolete_branches(night, previous)
 
     def save_data(self, nights: Sequence[Night], journals: Mapping[str, dict[str, bytes]] = {}) -> None:
-        with self._noting(f"could not commit to {BRANCH}, which holds the nights' experiments: {{}}", True):
+        with self._noting(f"could not commit to {BRANCH}, which holds the nights' experiments", True):
             self.data_branch.save(nights, journals)
             self.push_data()
 
     def push_data(self) -> None:
-        with self._noting(f"could not push {BRANCH}, which holds the nights' experiments: {{}}", True):
+        with self._noting(f"could not push {BRANCH}, which holds the nights' experiments", True):
             self.data_status["pushed"] = self.data_branch.push()
 
     def publish_own(self) -> None:
@@ -105,10 +105,10 @@ class Delivery:
 
     @contextmanager
     def _noting(self, words: str, of_data_branch: bool = False) -> Iterator[None]:
-        """Turns an error into an entry of `failures`. Its message takes the place of `{}` in `words`."""
+        """Turns an error into an entry of `failures`. Its message follows `words`."""
         try:
             yield
         except CannotRun as error:
-            self.failures.append(words.replace("{}", str(error), 1))
+            self.failures.append(f"{words}: {error}")
             if of_data_branch:
                 self.data_status["error"] = self.failures[-1]

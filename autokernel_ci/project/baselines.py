@@ -8,8 +8,7 @@ from pydantic import AwareDatetime
 
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.records import Figures, Night, Record, Slug
-from autokernel_ci.project.stored import parse_record
-from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.project.stored import parse_record, read_limited
 
 FOLDER = "baselines"
 MAX_BYTES = 1 << 20
@@ -60,11 +59,7 @@ def baseline_path(project: Project, device: str) -> Path:
 
 
 def read_baseline(path: Path) -> Baseline | None:
-    if not path.is_file():
-        return None
-    if path.stat().st_size > MAX_BYTES:
-        raise CannotRun(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-    return parse_record(Baseline, path.read_bytes(), str(path))
+    return parse_record(Baseline, read_limited(path, MAX_BYTES), str(path)) if path.is_file() else None
 
 
 def comparable_baseline(project: Project, night: Night) -> tuple[Baseline | None, list[str]]:

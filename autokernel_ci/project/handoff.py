@@ -12,12 +12,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from autokernel_ci.project.plans import LOST, NightPlan, Turn
-from autokernel_ci.project.records import Improvement, Night, Record
+from autokernel_ci.project.records import Improvement, Night
 from autokernel_ci.project.results import format_results, parse_results
-from autokernel_ci.project.stored import dump_record, parse_record, write_whole
+from autokernel_ci.project.stored import Model, dump_record, parse_record, read_limited, write_whole
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
@@ -33,7 +33,6 @@ _EXPECTED = re.compile(
     rf"|turns/{_SITE}/(?:turn\.json|kernel/(?:{KERNEL.pattern})|journal/(?:{JOURNAL.pattern}))",
     re.ASCII,
 )
-AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class Handoff:
                 raise CannotRun(f"{self.folder / folder} is larger than {MAX_FOLDER_BYTES >> 20} MiB")
         return files
 
-    def _record(self, kind: type[AnyRecord], name: str) -> AnyRecord | None:
+    def _record(self, kind: type[Model], name: str) -> Model | None:
         if not os.path.lexists(self.folder / name):
             return None
         return parse_record(kind, self._read(name), str(self.folder / name))
@@ -148,9 +147,7 @@ class Handoff:
         path = self.folder / name
         if not path.is_file() or path.resolve() != self.top.resolve() / self.label / name:
             raise CannotRun(f"{path} is missing, or is not a plain file")
-        if path.stat().st_size > limit:
-            raise CannotRun(f"{path} is larger than {limit >> 20} MiB")
-        return path.read_bytes()
+        return read_limited(path, limit)
 
     def _write(self, folder: str, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():

@@ -17,6 +17,13 @@ def dump_record(record: BaseModel) -> bytes:
     return f"{record.model_dump_json(indent=2)}\n".encode()
 
 
+def read_limited(path: Path, limit: int) -> bytes:
+    """`limit` is a whole number of MiB, in bytes."""
+    if path.stat().st_size > limit:
+        raise CannotRun(f"{path} is larger than {limit >> 20} MiB")
+    return path.read_bytes()
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Replace the file in one step, so that a crash leaves either the old one or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from autokernel_ci.project import formatting
 from autokernel_ci.project.records import Improvement
 from autokernel_ci.project.results import format_results
+from autokernel_ci.project.stored import dump_record
 from autokernel_ci.reporting.markdown import Markdown, plain
 from autokernel_ci.reporting.progress import Progress, progress_image, top_experiments
 from autokernel_ci.reporting.roofline import roofline_image
@@ -29,7 +30,7 @@ def report_files(improvement: Improvement) -> dict[str, bytes]:
         "roofline.svg": roofline_image(improvement),
         **({"progress.svg": progress_image(progress)} if progress.last else {}),
         "results.tsv": format_results(improvement.experiments).encode(),
-        "improvement.json": f"{improvement.model_dump_json(indent=2)}\n".encode(),
+        "improvement.json": dump_record(improvement),
     }
 
 
@@ -72,27 +73,25 @@ def _render(template: str, members: Sequence[Improvement], link_base: str | None
         return Markdown(f"{folder}/{name}{query}")
 
     candidates = [row for row in first.experiments if row.experiment > 0]
-    return (
-        markdown_templates()
-        .get_template(template)
-        .render(
-            dict(first),
-            members=members,
-            sites=first.sites,
-            notes=list(dict.fromkeys(note for member in members for note in member.notes)),
-            headline=headline(first),
-            # The line starts with our own words, so nothing in it can close the code fence.
-            command=Markdown(f"autokernel-ci verify {shlex.quote(plain(first.workload))}"),
-            outputs=(outputs := next((member.outputs for member in members if member.outputs), None)),
-            apply_call=_apply_call(outputs),
-            link=link,
-            rows=rows,
-            tried=len(candidates),
-            kept=sum(row.kept for row in candidates),
-            verdicts=Counter(row.correctness for row in candidates),
-            shown=top_experiments(first.experiments, min(rows, MAX_EXPERIMENTS)),
-            total=len(first.experiments),
-        )
+    outputs = next((member.outputs for member in members if member.outputs), None)
+    page = markdown_templates().get_template(template)
+    return page.render(
+        dict(first),
+        members=members,
+        sites=first.sites,
+        notes=list(dict.fromkeys(note for member in members for note in member.notes)),
+        headline=headline(first),
+        # The line starts with our own words, so nothing in it can close the code fence.
+        command=Markdown(f"autokernel-ci verify {shlex.quote(plain(first.workload))}"),
+        outputs=outputs,
+        apply_call=_apply_call(outputs),
+        link=link,
+        rows=rows,
+        tried=len(candidates),
+        kept=sum(row.kept for row in candidates),
+        verdicts=Counter(row.correctness for row in candidates),
+        shown=top_experiments(first.experiments, min(rows, MAX_EXPERIMENTS)),
+        total=len(first.experiments),
     )
 
 

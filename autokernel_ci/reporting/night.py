@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from urllib.parse import quote
 
 from autokernel_ci.project.bundles import group_by_branch
@@ -19,7 +18,7 @@ SHOWN_SHARE = 0.01
 
 
 def night_summary(
-    nights: Sequence[Night], pulls: Mapping[str, str] = MappingProxyType({}), failures: Sequence[str] = ()
+    nights: Sequence[Night], pulls: Mapping[str, str] = {}, failures: Sequence[str] = ()
 ) -> str:
     """Markdown for one night on each of some devices.
 

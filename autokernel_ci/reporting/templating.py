@@ -16,7 +16,6 @@ _FIGURES = {
     "count": formatting.count,
     "dollars": formatting.dollars,
     "duration": formatting.duration,
-    "interval": formatting.interval,
     "megabytes": formatting.megabytes,
     "number": formatting.number,
     "percent": formatting.percent,

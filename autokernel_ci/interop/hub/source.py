@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.records import Improvement
-from autokernel_ci.project.results import parse_results
+from autokernel_ci.project.results import read_results
 from autokernel_ci.project.stored import parse_record
 from autokernel_ci.runtime.binding import Binding, read_binding
 from autokernel_ci.runtime.errors import CannotRun
@@ -56,6 +56,6 @@ def _digests_compare(candidate: Candidate, figures: Improvement) -> bool:
 
 
 def _is_edited(candidate: Candidate, results: Path) -> bool:
-    rows = parse_results(results.read_bytes(), str(results)) if results.is_file() else []
+    rows = read_results(results) if results.is_file() else []
     judged = {row.candidate for row in rows if row.candidate}
     return bool(judged) and candidate.digest not in judged

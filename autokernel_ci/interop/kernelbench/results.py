@@ -53,10 +53,6 @@ class Result(Record):
         return number if self.level and number.isdecimal() else self.name
 
 
-def result_path(out: Path, device: str, agent: str, level: int, name: str) -> Path:
-    return out / device / agent / f"level{level}" / f"{name}{SUFFIX}"
-
-
 def solution_path(result: Path) -> Path:
     return result.with_name(result.name.removesuffix(SUFFIX) + ".py")
 

@@ -11,13 +11,7 @@ import torch
 
 from autokernel_ci.interop.kernelbench.evaluate import evaluate, load_task
 from autokernel_ci.interop.kernelbench.matching import match_family
-from autokernel_ci.interop.kernelbench.results import (
-    Result,
-    read_result,
-    result_path,
-    solution_path,
-    write_result,
-)
+from autokernel_ci.interop.kernelbench.results import SUFFIX, Result, read_result, solution_path, write_result
 from autokernel_ci.interop.kernelbench.solve import AgentCannotGoOn, obstacle, solve
 from autokernel_ci.interop.kernelbench.tasks import Task, read_source
 from autokernel_ci.measure.card import CardWatch
@@ -50,7 +44,8 @@ class TaskRunner:
     out: Path
 
     def path(self, task: Task) -> Path:
-        return result_path(self.out, device_slug(self.device), self.agent.name, task.level, task.slug)
+        level = self.out / device_slug(self.device) / self.agent.name / f"level{task.level}"
+        return level / f"{task.slug}{SUFFIX}"
 
     def run(self, task: Task) -> Result:
         """A turn that was finished at the same source is not taken again."""

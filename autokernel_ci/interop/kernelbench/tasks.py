@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
 
+from autokernel_ci.project.stored import read_limited
 from autokernel_ci.runtime.errors import CannotRun, describe
 
 DATA_SET = "ScalingIntelligence/KernelBench"
@@ -41,10 +42,8 @@ def read_source(path: Path, what: str) -> str:
     """With no byte-order mark, and with plain line ends."""
     if not path.is_file():
         raise CannotRun(f"there is no {what} file {path}")
-    if path.stat().st_size > MAX_BYTES:
-        raise CannotRun(f"{path} is larger than {MAX_BYTES >> 20} MiB")
     try:
-        return decode_source(path.read_bytes())
+        return decode_source(read_limited(path, MAX_BYTES))
     except (SyntaxError, UnicodeDecodeError) as error:
         raise CannotRun(f"{path} is not UTF-8; save it as UTF-8") from error
     except OSError as error:

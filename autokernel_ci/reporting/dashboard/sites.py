@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+from matplotlib.axes import Axes
 
 from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.records import SiteOutcome
 from autokernel_ci.reporting.plotting import INK, add_tooltips, inline_chart, positive
 from autokernel_ci.reporting.progress import Progress, draw_progress
 from autokernel_ci.reporting.roofline import Point, draw_roofline, label
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 LABEL_ROOM = 0.05  # of the chart's width and height
 
@@ -33,7 +31,7 @@ def roofline_chart(sites: Sequence[SiteOutcome]) -> str | None:
         if positive(*dict(roof).values(), site.original_us, site.best_us or 1)
     }
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         places = dict(zip(calls, draw_roofline(axes, list(calls.values())), strict=True))
         tips, labelled = {}, list[Point]()
         # Where numbers would collide, those of sites with a kernel are drawn, and the others left out.
@@ -54,7 +52,7 @@ def roofline_chart(sites: Sequence[SiteOutcome]) -> str | None:
 
 
 def progress_chart(progress: Progress) -> str:
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         draw_progress(axes, progress)
         tips = {(number, 0.0): f"Experiment {number} failed" for number in progress.failed}
         tips |= {at: f"Experiment {at[0]}: {times(at[1])}" for at in (*progress.reverted, *progress.kept)}

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from datetime import UTC
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import MaxNLocator
 
 from autokernel_ci.project.formatting import duration, megabytes, percent
 from autokernel_ci.project.records import Figures, Night
@@ -20,9 +22,6 @@ from autokernel_ci.reporting.plotting import (
     positive,
 )
 from autokernel_ci.reporting.spend import Spend
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 DAY = 86_400  # seconds. Matplotlib counts dates in days since 1970, and so does the column `day`.
 MAX_DOTS = 45  # with more nights, the lines alone show them
@@ -62,7 +61,7 @@ def step_chart(table: pd.DataFrame, width: int) -> str:
     return inline_chart(lambda axes: draw_steps(axes, table), "Time of one step, by night", width, 230)
 
 
-def draw_steps(axes: "Axes", table: pd.DataFrame) -> None:
+def draw_steps(axes: Axes, table: pd.DataFrame) -> None:
     low, high = (table.step_us * (1 + sign * table.noise) for sign in (-1, 1))
     least, most = max(min(low.min(), table.original_us.min()), 0), max(high.max(), table.original_us.max())
     units = (("s", 1e6), ("ms", 1e3), ("µs", 1))
@@ -84,7 +83,7 @@ def draw_steps(axes: "Axes", table: pd.DataFrame) -> None:
 def memory_chart(table: pd.DataFrame) -> str | None:
     peaks = table.dropna(subset="peak_mb")
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         least, most = peaks.peak_mb.min(), peaks.peak_mb.max()
         _value_axis(axes, least, most, *(("GiB", 1024) if most >= 1024 else ("MiB", 1)))
         _draw_series(axes, peaks, "peak_mb", KERNEL)
@@ -114,7 +113,7 @@ def spend_chart(nights: Sequence[Night]) -> tuple[str, str] | None:
     sums = amounts.resample(f"{days}D").sum().clip(lower=0)
     starts = pd.Series([start.timestamp() / DAY for start in sums.index])
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         axes.bar(starts, sums, width=0.75 * days, color=KERNEL)
         axes.yaxis.set_major_formatter(lambda value, _: form.format(f"{value:,g}"))
         axes.grid(axis="y")
@@ -135,13 +134,13 @@ def _change(before: Night, old: Figures, after: Night, new: Figures) -> str:
     return ", ".join(changes)
 
 
-def _draw_series(axes: "Axes", table: pd.DataFrame, column: str, color: str) -> None:
+def _draw_series(axes: Axes, table: pd.DataFrame, column: str, color: str) -> None:
     for _, rows in table.groupby("stretch"):
         dots = 1 if len(table) <= MAX_DOTS else [len(rows) - 1]
         axes.plot(rows.day, rows[column], "-o", color=color, markevery=dots, markeredgecolor=PAPER)
 
 
-def _add_nights_tooltips(axes: "Axes", table: pd.DataFrame, column: str, figures: Sequence[str]) -> None:
+def _add_nights_tooltips(axes: Axes, table: pd.DataFrame, column: str, figures: Sequence[str]) -> None:
     tips = [
         " · ".join(filter(None, [f"{row['started']:%Y-%m-%d}", row["commit"], words, row["change"]]))
         for row, words in zip(table.to_dict("records"), figures, strict=True)
@@ -149,7 +148,7 @@ def _add_nights_tooltips(axes: "Axes", table: pd.DataFrame, column: str, figures
     add_tooltips(axes, list(zip(table.day, table[column], strict=True)), tips)
 
 
-def _mark_changes(axes: "Axes", table: pd.DataFrame, labelled: bool) -> None:
+def _mark_changes(axes: Axes, table: pd.DataFrame, labelled: bool) -> None:
     """A dashed line at each change of setup. Of two close changes, only the later is labelled."""
     changed, (left, right) = table[table.change != ""], axes.get_xlim()
     place, opacity = axes.get_xaxis_transform(), 1 if len(changed) <= MAX_DOTS else 0.2
@@ -161,10 +160,8 @@ def _mark_changes(axes: "Axes", table: pd.DataFrame, labelled: bool) -> None:
             free_until = day - LABEL_ROOM * (right - left)
 
 
-def _value_axis(axes: "Axes", least: float, most: float, name: str, unit: float) -> None:
+def _value_axis(axes: Axes, least: float, most: float, name: str, unit: float) -> None:
     """It spans at least a tenth of the value, so that noise does not look like a change."""
-    from matplotlib.ticker import MaxNLocator
-
     room = max(0.1 * most - (most - least), 0) / 2
     ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(max(least - room, 0) / unit, (most + room) / unit)
     axes.set_yticks([tick * unit for tick in ticks], [f"{tick:,g} {name}" for tick in ticks])
@@ -172,9 +169,7 @@ def _value_axis(axes: "Axes", least: float, most: float, name: str, unit: float)
     axes.grid(axis="y")
 
 
-def _date_axis(axes: "Axes", days: "pd.Series[float]", margin: float = 0) -> None:
-    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-
+def _date_axis(axes: Axes, days: "pd.Series[float]", margin: float = 0) -> None:
     margin = margin or max(0.03 * (days.max() - days.min()), 1 / 24)
     axes.set_xlim(days.min() - margin, days.max() + margin)
     locator = AutoDateLocator(UTC, minticks=2, maxticks=7)

@@ -38,23 +38,18 @@ class Program:
         self._name, self._log, self._agent = os.path.basename(argv[0]), log, agent
         self._output, self._saved, self._save_at = b"", b"", 0.0
         try:
-            supervisor = Supervisor(
+            self._supervisor = Supervisor(
                 argv, folder, agent.access(folder), agent.environment(folder), isolation().method
             )
         except OSError as error:
             raise CannotRun(f"The sandbox of {self._name} could not start: {error}") from error
-        self._supervisor, self._lifeline, self._pipe = (
-            supervisor.process,
-            supervisor.lifeline,
-            supervisor.output,
-        )
-        self._started, self._hidden = supervisor.started, HiddenFiles(supervisor.files, agent.project.folder)
-        os.set_blocking(self._started, False)
-        self._processes = boot.ProcessTree(self._supervisor.pid)
+        self._hidden = HiddenFiles(self._supervisor.files, agent.project.folder)
+        os.set_blocking(self._supervisor.started, False)
+        self._processes = boot.ProcessTree(self._supervisor.process.pid)
 
     @property
     def running(self) -> bool:
-        return self._supervisor.poll() is None
+        return self._supervisor.process.poll() is None
 
     def listen(self, seconds: float) -> None:
         """Wait this long, and take in what it prints."""
@@ -80,16 +75,16 @@ class Program:
 
     def end(self) -> str:
         """Ends every process. Returns how the program failed, if it had ended by itself and not well."""
-        status = self._supervisor.poll()
-        self._lifeline.close()
-        self._supervisor.send_signal(signal.SIGCONT)
+        status = self._supervisor.process.poll()
+        self._supervisor.lifeline.close()
+        self._supervisor.process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._supervisor.wait(3)
+            self._supervisor.process.wait(3)
         _signal(sorted(self._processes.poll()), signal.SIGKILL)  # in case the supervisor itself was killed
         for _ in range(16):
             self._take(0)
-        self._pipe.close()
-        with open(self._started, "rb", buffering=0) as confirmation:
+        self._supervisor.output.close()
+        with open(self._supervisor.started, "rb", buffering=0) as confirmation:
             started = confirmation.read(1)
         if not status:
             return ""
@@ -111,7 +106,8 @@ class Program:
         return self._agent.redact(self._output.decode(errors="replace"))
 
     def _take(self, seconds: float) -> bool:
-        chunk = self._pipe.read(1 << 16) if select.select([self._pipe], [], [], seconds)[0] else b""
+        pipe = self._supervisor.output
+        chunk = pipe.read(1 << 16) if select.select([pipe], [], [], seconds)[0] else b""
         self._output = (self._output + chunk)[-MAX_LOG_BYTES:]
         return bool(chunk)
 

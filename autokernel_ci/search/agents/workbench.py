@@ -60,7 +60,7 @@ class Workbench:
             return self._signed("It needs more shared memory or registers than the device has.")
         return self._signed("\n".join([briefing.describe_row(row), *filter(None, row.resources.split("; "))]))
 
-    def tune(self, files: Files, description: str = "the agent's kernel") -> str:
+    def tune(self, files: Files, description: str) -> str:
         """Hands the file's TUNABLES to the search agent."""
         if fault := _fault(files):
             return fault
