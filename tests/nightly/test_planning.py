@@ -13,6 +13,7 @@ from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.nightly.fleet import MAX_JOBS, assign, run_on_cards, with_share_of_budget
 from autokernel_ci.nightly.survey import Review, Survey
 from autokernel_ci.nightly.verification import best_disjoint
+from autokernel_ci.profiling.ceilings import forget_ceilings
 from autokernel_ci.project.config import Config, Project, load_project
 
 MODEL = """
@@ -98,7 +99,13 @@ def survey(tmp_path_factory):
         made.turns = {site.id for site in made.scheduler.worth_a_turn(made.profile.sites)}
         return made
 
-    return survey
+    # Beside other work, two threads stall for many times this model's step, which decides its sites' shares.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    forget_ceilings()
+    yield survey
+    torch.set_num_threads(threads)
+    forget_ceilings()
 
 
 def proposed(survey, name):
