@@ -29,7 +29,7 @@ from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.modes import has_function_mode, unobserved
 from autokernel_ci.runtime.python_state import HOOKS
 from autokernel_ci.runtime.reads import Reads
-from autokernel_ci.runtime.second_derivative import twice_differentiable
+from autokernel_ci.runtime.second_derivative import detour_for
 from autokernel_ci.runtime.sizes import evaluate, is_trace, sizes_of, trace_symbolically
 from autokernel_ci.runtime.swap import DECLINED, originals_only
 from autokernel_ci.runtime.trace import Lines, record, with_aliases
@@ -78,7 +78,7 @@ class Admission:
             if runner := variant.answers.runner(call.module, call.args, call.kwargs):
                 return runner, variant.answers
             answer, is_final = self._attempt(call, variant)
-            runner = answer if isinstance(answer, Refusal) else self._runner(answer, call.needs_gradient)
+            runner = answer if isinstance(answer, Refusal) else self._runner(answer, call)
             if is_final:
                 variant.answers.add(call, runner)
             return runner, variant.answers
@@ -259,9 +259,9 @@ class Admission:
         names = {path.rpartition(".")[2], "forward"}
         return heeds(call, Invocation.run, path) or names.isdisjoint(self._kernel_names)
 
-    def _runner(self, approval: Approval, needs_gradient: bool) -> Runner:
-        run = self._kernel.run
-        if not (approval.orders or approval.pinned or needs_gradient):
+    def _runner(self, approval: Approval, first: Invocation) -> Runner:
+        run, detour = self._kernel.run, detour_for(first, approval.state) if first.needs_gradient else None
+        if not (approval.orders or approval.pinned or detour):
             return run
 
         def runner(module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -271,7 +271,7 @@ class Admission:
             if (result := run(module, args, kwargs)) is DECLINED:
                 return result
             result = laid_out(result, approval.orders)
-            return twice_differentiable(call, result) if needs_gradient else result
+            return detour(call, result) if detour else result
 
         return runner
 

@@ -3,7 +3,8 @@
 A kernel's backward is no graph of operators, so autograd cannot go through it a second time.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,27 +12,47 @@ from torch import nn
 
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.invocation import Invocation
-from autokernel_ci.runtime.tensors import named_tensors, with_tensors_replaced
+from autokernel_ci.runtime.tensors import map_leaves, named_tensors, with_tensors_replaced
 
 
-def twice_differentiable(call: Invocation, result: Any) -> Any:
-    """The kernel's result for the call, with a way round the kernel's backward."""
-    outputs = {name: tensor for name, tensor in named_tensors(result).items() if tensor.requires_grad}
-    if not outputs:
-        return result
-    arguments, state, device = call.tensors, call.state(), call.device.type
-    names, paths, dtype = list(outputs), list(state), autocast_dtype(device)
-    hollow = call.with_tensors([_PLACE] * len(arguments))  # a checkpoint must be able to free the tensors
+def detour_for(first: Invocation, read: Collection[str]) -> Callable[[Invocation, Any], Any]:
+    """For calls like the first: a function that gives a kernel's result a way round the kernel's backward.
 
-    def run_original(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        again = hollow.with_tensors(tensors[: len(tensors) - len(paths)])
-        weights = {f"site.{path}": x for path, x in zip(reversed(paths), reversed(tensors), strict=False)}
-        with again.buffers_kept(), torch.autocast(device, dtype, dtype is not None, cache_enabled=False):
-            found = named_tensors(torch.func.functional_call(_Original(again), weights, tie_weights=False))
-        return [found[name] for name in names]
+    `read` has the paths of the module's tensors that the original reads. A training step often waits for the
+    host, so as little as possible is left for each call.
+    """
+    device, state = first.device.type, first.state()
+    paths = [path for path, tensor in state.items() if any(tensor is state.get(other) for other in read)]
+    getters, dtype = list(map(operator.attrgetter, paths)), autocast_dtype(device)
 
-    joined = _Detour.apply(run_original, len(outputs), *outputs.values(), *arguments, *state.values())
-    return with_tensors_replaced(result, dict(zip(map(id, outputs.values()), joined, strict=True)))
+    def detour(call: Invocation, result: Any) -> Any:
+        outputs = {name: tensor for name, tensor in named_tensors(result).items() if tensor.requires_grad}
+        if not outputs:
+            return result
+        arguments: list[torch.Tensor] = []
+
+        def take(tensor: torch.Tensor) -> torch.Tensor:
+            arguments.append(tensor)
+            return _PLACE
+
+        # It keeps none of the tensors, since a checkpoint must be able to free them.
+        hollow = map_leaves(torch.Tensor, take, (call.args, call.kwargs))
+        site, is_module, names = call.site, call.is_module, list(outputs)
+
+        def run_original(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            remaining = iter(tensors)
+            args, kwargs = map_leaves(torch.Tensor, lambda _: next(remaining), hollow)
+            again = Invocation(site, args, kwargs, is_module)
+            weights = {f"site.{path}": x for path, x in zip(paths, remaining, strict=True)}
+            with again.buffers_kept(), torch.autocast(device, dtype, dtype is not None, cache_enabled=False):
+                found = torch.func.functional_call(_Original(again), weights, tie_weights=False)
+            return [named_tensors(found)[name] for name in names]
+
+        held = [get(site) for get in getters]
+        joined = _Detour.apply(run_original, len(outputs), *outputs.values(), *arguments, *held)
+        return with_tensors_replaced(result, dict(zip(map(id, outputs.values()), joined, strict=True)))
+
+    return detour
 
 
 _PLACE = torch.empty(0)
@@ -50,7 +71,7 @@ class _Detour(torch.autograd.Function):
     def forward(ctx: Any, run_original: Callable[..., Any], count: int, *tensors: torch.Tensor) -> Any:
         ctx.run_original, ctx.count = run_original, count
         ctx.save_for_backward(*tensors[count:])
-        return tuple(output.detach() for output in tensors[:count])
+        return tuple(map(torch.Tensor.detach, tensors[:count]))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
