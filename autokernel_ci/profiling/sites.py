@@ -12,6 +12,7 @@ from torch import nn
 
 from autokernel_ci.profiling import recognise
 from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
+from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.functions import called_functions
@@ -67,6 +68,7 @@ class Profile:
     sites: list[Site]  # by share
     cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
     idle: bool = False  # the eager step leaves the GPU waiting for the host, however the workload runs
+    graph_breaks: Mapping[str, str] = field(default_factory=dict)  # if it is compiled: causes, by `file:line`
 
     @property
     def uncovered(self) -> float:
@@ -84,7 +86,7 @@ class Profile:
 @suspended()
 def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Profile:
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
-    regions = _regions(workload)
+    regions, breaks = _regions(workload)
     around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
     groups = _group(recordings, around)
     sites = [_region_site(site_id, region, workload) for site_id, region in regions.items()]
@@ -116,7 +118,23 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     spent = host if waits_for_host else device
     shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
-    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound)
+    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound, breaks)
+
+
+def holds_layers(original: Callable[..., Any]) -> bool:
+    """Such a site takes seconds to trace and gets no turn in a night, so the profile does not trace it."""
+    for module in original.modules() if isinstance(original, nn.Module) else ():
+        blocks = [type(child) for child in module.children() if next(child.children(), None) is not None]
+        if isinstance(module, (nn.ModuleList, nn.Sequential)) and len(blocks) > len(set(blocks)):
+            return True
+    return False
+
+
+def obstacle_at(site: Site, workload: LoadedWorkload) -> str:
+    """With what the profile has left unchecked."""
+    if site.obstacle or not holds_layers(site.original):
+        return site.obstacle
+    return why_untraceable(site.original, site.target.kind == "module", site.cases[0], workload)[0]
 
 
 def _rounded_down(share: float) -> float:
@@ -144,13 +162,14 @@ def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -
     return site.roofline.limit
 
 
-def _regions(workload: LoadedWorkload) -> "dict[str, Region]":
+def _regions(workload: LoadedWorkload) -> "tuple[dict[str, Region], dict[str, str]]":
     if not compiles(workload.config.run):
-        return {}
+        return {}, {}
     from autokernel_ci.profiling.regions import find_regions  # it imports Dynamo
 
-    regions = find_regions(workload)
-    return dict(zip(_unique(workload.name, [f"{r.name}_region" for r in regions]), regions, strict=True))
+    regions, breaks = find_regions(workload)
+    ids = _unique(workload.name, [f"{region.name}_region" for region in regions])
+    return dict(zip(ids, regions, strict=True)), breaks
 
 
 def _region_site(site_id: str, region: "Region", workload: LoadedWorkload) -> Site:
@@ -215,11 +234,10 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     found, read = None, frozenset[str]()
     may_have_family = recognise.could_be_family(first.original)
     if not obstacle and may_have_family:
-        cases = [recognise.with_axes(first.original, case, device) for case in cases]
+        cases = [with_axes(first.original, case, device) for case in cases]
     is_whole = first.original is workload.model and next(workload.model.children(), None) is not None
-    if not obstacle and (may_have_family or not is_whole):  # else it is no site
-        with torch.set_grad_enabled(workload.trains):
-            obstacle, read = why_untraceable(first.original, is_module, cases[0].small(), device)
+    if not obstacle and (may_have_family or not (is_whole or holds_layers(first.original))):
+        obstacle, read = why_untraceable(first.original, is_module, cases[0], workload)
     if not obstacle and may_have_family:
         found = recognise.recognise(first.original, cases[0], device, _may_cast(first.original, workload))
     if found and not found[1].attributes >= read:  # a mask of all ones changes no result, until it is changed
