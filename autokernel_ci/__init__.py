@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from autokernel_ci.runtime.apply import apply, hits, remove
     from autokernel_ci.runtime.errors import BindingWarning
     from autokernel_ci.runtime.native import load_native
+    from autokernel_ci.runtime.workload import Workload
 
-__all__ = ["BindingWarning", "apply", "hits", "load_native", "remove"]
-_HOMES = {"BindingWarning": "errors", "load_native": "native"}
+__all__ = ["BindingWarning", "Workload", "apply", "hits", "load_native", "remove"]
+_HOMES = {"BindingWarning": "errors", "Workload": "workload", "load_native": "native"}
 
 
 def __getattr__(name: str) -> Any:

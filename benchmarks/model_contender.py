@@ -23,8 +23,9 @@ from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.memory import peak_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device, synchronize
+from autokernel_ci.project.factories import import_factory
 from autokernel_ci.project.runs import compiles
-from autokernel_ci.project.workload import import_factory, load_workload, seed_everything
+from autokernel_ci.project.workload import load_workload, seed_everything
 from benchmarks.model_peers import COMPILED, PEERS
 
 OURS = "ours"

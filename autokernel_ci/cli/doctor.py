@@ -146,7 +146,7 @@ def _isolation() -> str:
 
 def _config() -> str:
     from autokernel_ci.project.config import load_project
-    from autokernel_ci.project.workload import import_factory
+    from autokernel_ci.project.factories import import_factory
 
     project = load_project(Path.cwd())
     names = project.workload_names()

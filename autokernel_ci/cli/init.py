@@ -55,7 +55,8 @@ def init(
 
         files = {os.path.relpath(change.path): change.action for change in changes}
         steps = [
-            f"Put your model and its inputs in {name}."
+            f"Put your model and its inputs in {name}. It has examples for generate, Trainer, "
+            "sentence-transformers and diffusers."
             for name, action in files.items()
             if name.endswith(".py") and action == "created"
         ]

@@ -27,10 +27,8 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.runs import replays
 from autokernel_ci.project.workload import load_workload, seed_everything
-from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.store import binding_files
-from autokernel_ci.runtime.tensors import named_tensors
 
 
 class GateWorker:
@@ -66,9 +64,8 @@ class GateWorker:
         self._run = workload.recorded(step) if replays(workload.config.run) else step
         self.turn(0, 2)
         peak = peak_bytes(workload, step) - self._spacer_bytes
-        tensors = named_tensors(workload.inputs)
         return {
-            "inputs": [f"{dtype_name(tensor.dtype)}{_shape(tensor)}" for tensor in tensors.values()],
+            "inputs": workload.input_sizes(),
             "peak_bytes": max(peak, 1),
             "device_bytes": torch.cuda.max_memory_reserved() if self._device.type == "cuda" else 0,
             "host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
@@ -157,7 +154,3 @@ class GateWorker:
             "times": {test["fullname"]: 1e6 * test["stats"][kind] for test in tests},
             "files": listener.files,
         }
-
-
-def _shape(tensor: torch.Tensor) -> list[int]:
-    return [tensor.numel()] if tensor.is_nested else list(tensor.shape)

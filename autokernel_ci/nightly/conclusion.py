@@ -8,7 +8,6 @@ import torch
 
 from autokernel_ci.judge.policy import isolation_notes
 from autokernel_ci.measure.card import CardWatch, machine_versions
-from autokernel_ci.nightly.other_runs import with_compile
 from autokernel_ci.nightly.verification import Findings, Gain
 from autokernel_ci.nightly.whole_job import WholeJob
 from autokernel_ci.project.baselines import comparable_baseline, drifts
@@ -25,7 +24,7 @@ from autokernel_ci.project.records import (
     Winner,
     WorkloadOutcome,
 )
-from autokernel_ci.project.runs import compiles
+from autokernel_ci.project.runs import compiles, with_compile
 from autokernel_ci.runtime.device import device_name, device_slug
 from autokernel_ci.runtime.errors import CannotRun
 

@@ -27,10 +27,6 @@ def worth_timing(run: Run, idle: bool, may_compile: bool) -> list[Run]:
     return sorted((way for way in ways if way != run and (may_compile or not compiles(way))), key=compiles)
 
 
-def with_compile(run: Run) -> Run:
-    return "compile+cuda-graph" if replays(run) else "compile"
-
-
 @dataclass
 class OtherRuns:
     """A way that fails is left out of `speedups`, and costs nothing else."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autokernel_ci.profiling.module_calls import forward_through
+from autokernel_ci.project.module_calls import forward_through
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import Reference
 from autokernel_ci.runtime.fingerprint import code_names

@@ -141,7 +141,10 @@ def record(workload: LoadedWorkload, places: Sequence[Place]) -> dict[Place, Rec
     with watching(places, recorder), uncompiled(), recorder.meter, set_checkpoint_early_stop(False):
         workload.step()
     changed = {module for module, values in before.items() if values != settings(module)}
+    around_compiled = workload.blocks.holders(before)
     for place, recording in recorder.recordings.items():
+        if place.original in around_compiled:
+            recording.obstacle = "it holds a block that you compiled"
         if isinstance(place.original, nn.Module) and not changed.isdisjoint(place.original.modules()):
             recording.obstacle = "a call changes its attributes, and that state cannot be restored"
     return dict(recorder.recordings)

@@ -53,7 +53,7 @@ def find_regions(workload: LoadedWorkload) -> list[Region]:
     try:
         workload.reset()
         with torch._dynamo.config.patch(recompile_limit=256):
-            results = workload.step(torch.compile(workload.model, backend=tracer.backend))
+            results = workload.step(workload.compiled(backend=tracer.backend))
         return tracer.regions(results)
     except torch._dynamo.exc.TorchDynamoException as error:
         log.info("%s: no regions, as it cannot be traced: %s", workload.name, describe(error))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from autokernel_ci.profiling.functions import CalledFunction
-from autokernel_ci.profiling.module_calls import forward_through
+from autokernel_ci.project.module_calls import forward_through
 from autokernel_ci.runtime.binding import Reference, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint, function_fingerprint, plain_function
 from autokernel_ci.runtime.rebind import locate, rebind

@@ -13,6 +13,10 @@ def replays(run: str) -> bool:
     return "cuda-graph" in run.split("+")
 
 
+def with_compile(run: str) -> Run:
+    return "compile+cuda-graph" if replays(run) else "compile"
+
+
 def without_graph(run: str) -> Run:
     """The step that a graph would record."""
     return "compile" if compiles(run) else "eager"

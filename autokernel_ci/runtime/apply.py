@@ -19,17 +19,20 @@ from autokernel_ci.runtime.bound import BoundKernel, ModuleKernel
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.fingerprint import fingerprint, has_fingerprint
+from autokernel_ci.runtime.holders import as_module
 from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.runtime.region_kernel import RegionKernel
 from autokernel_ci.runtime.store import binding_files
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def apply(
     model: Model, *, root: str | os.PathLike[str] | None = None, outputs: Sequence[str] | None = None
 ) -> Model:
     """Swap the merged kernels into `model`, in place, and return it.
+
+    `model` is a module, or an object or dict that holds modules, such as a pipeline.
 
     Call it once the model is on its device. A kernel takes a call only where the model's code
     computes what the kernel was judged on, and the original runs elsewhere. Bindings for this model that
@@ -40,8 +43,7 @@ def apply(
     reads, as in the workload's config. A binding that needs the others dropped is used only with
     the same names, and the model then returns no others under `torch.compile`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
+    modules = _module_of(model, "apply")
     if isinstance(outputs, str):
         outputs = [outputs]
     if root is None:
@@ -50,7 +52,7 @@ def apply(
     else:
         kernels = kernels_folder(Path(root).expanduser())
     files = binding_files(kernels.absolute())
-    plan = match(model, files, outputs)
+    plan = match(modules, files, outputs)
     plan.engage()
     if not files:
         warnings.warn(f"no bindings under {kernels}, so the model is unchanged", BindingWarning, stacklevel=2)
@@ -62,19 +64,28 @@ def apply(
 
 def remove(model: Model) -> Model:
     """Undo `apply`, in place, and return the model."""
-    for module in model.modules():
+    for module in _module_of(model, "remove").modules():
         swap.detach(module)
     in_use = _kernels(swap.swapped_modules)
     rebind.uninstall_except({location for kernel in in_use for location in kernel.locations})
     return model
 
 
-def hits(model: nn.Module) -> dict[str, int]:
+def hits(model: object) -> dict[str, int]:
     """For each bound site, the calls that its kernel has taken since `apply`.
 
     A call in a compiled graph or a CUDA graph counts when it is recorded, and may not when it is replayed.
     """
-    return {kernel.binding.site: kernel.hits for kernel in _kernels(model.modules())}
+    return {kernel.binding.site: kernel.hits for kernel in _kernels(_module_of(model, "hits").modules())}
+
+
+def _module_of(model: object, function: str) -> nn.Module:
+    if (module := as_module(model)) is None:
+        raise TypeError(
+            f"{function} takes a torch.nn.Module, or an object or dict that holds one, "
+            f"and this {type(model).__name__} holds none"
+        )
+    return module
 
 
 def _kernels(modules: Iterable[nn.Module]) -> list[BoundKernel]:

@@ -44,7 +44,8 @@ class Target:
 
 
 def path_parts(path: str) -> tuple[str, ...]:
-    return tuple(path_pattern(path).split(".")) if path else ()
+    """The same before and after `torch.compile` has wrapped a module on the path."""
+    return tuple(part for part in path_pattern(path).split(".") if part not in ("", "_orig_mod"))
 
 
 def path_pattern(path: str) -> str:

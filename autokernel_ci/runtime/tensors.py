@@ -12,8 +12,14 @@ from torch import nn
 _MAX_DEPTH = 6
 
 
-def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, torch.Tensor]:
-    """Every tensor in a value, by dotted path. It looks inside objects too, such as a KV cache."""
+def named_tensors(
+    value: Any, name: str = "", depth: int = 0, convert: Callable[[Any], Any] | None = None
+) -> dict[str, torch.Tensor]:
+    """Every tensor in a value, by dotted path. It looks inside objects too, such as a KV cache.
+
+    Each part of the value goes through `convert` first.
+    """
+    value = convert(value) if convert else value
     if isinstance(value, torch.Tensor):
         return {name or "output": value}
     if depth > _MAX_DEPTH or isinstance(value, nn.Module) or inspect.ismodule(value) or callable(value):
@@ -24,7 +30,7 @@ def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, torch
         items = value.items() if isinstance(value, Mapping) else getattr(value, "__dict__", {}).items()
     found: dict[str, torch.Tensor] = {}
     for key, item in items:
-        found |= named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
+        found |= named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1, convert)
     return found
 
 

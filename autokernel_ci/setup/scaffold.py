@@ -20,6 +20,10 @@ from autokernel_ci.setup.workflows import ACTION, GATE, NIGHTLY, WorkflowSetting
 
 _WORKLOAD_NAMES = ("workloads.py", "autokernel_workloads.py")
 _HEADER = '"""What autokernel-ci makes faster, and guards. Put your own model and inputs here."""\n'
+_EXAMPLES_NOTE = """\
+# Examples of whole jobs follow. To use one, name it as the `factory` in pyproject.toml; `finetune` also needs
+# step = "train" there. Delete the others.
+"""
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,9 @@ def _config(folder: Path) -> list[Change]:
     if project and project.config.workloads:
         return [Change(pyproject, "unchanged")]
     template = (LIBRARY / "reference/models/template.py").read_text(encoding="utf-8")
-    content = re.sub(r'(?s)\A""".*?"""\n', _HEADER, template).encode()
+    own = re.sub(r'(?s)\A""".*?"""\n', _HEADER, template)
+    examples = (Path(__file__).with_name("templates") / "job_examples.txt").read_text(encoding="utf-8")
+    content = f"{own}\n\n{_EXAMPLES_NOTE}\n\n{examples}".encode()
     workload = _workload_file(folder, content)
     before = pyproject.read_bytes() if pyproject.is_file() else None
     after = with_workload(before or b"", f"{workload.path.name}:workload")

@@ -8,7 +8,7 @@ from binding_helpers import CPU, profiled, workload_of
 from torch import nn
 
 from autokernel_ci.project.config import WorkloadConfig, load_project
-from autokernel_ci.project.workload import import_factory
+from autokernel_ci.project.factories import import_factory
 from benchmarks.model_peers import eager, find_blocks
 from benchmarks.model_process import Failed
 from benchmarks.model_race import Entry, run_races

@@ -15,7 +15,7 @@ from autokernel_ci.gate.processes import Failed
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
 from autokernel_ci.gate.workloads import _excuse_unchanged_kernels
-from autokernel_ci.project.workload import import_factory
+from autokernel_ci.project.factories import import_factory
 from autokernel_ci.reporting.gate_report import Cause, GateComparison, GateReport, SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
 

@@ -48,6 +48,7 @@ class Followed(TypedDict):
     outcome: dict[str, Any]
     sources: dict[str, torch.Tensor]  # by the script's keys: the floats that were chosen from
     flips: dict[str, int]  # likewise: how many results the step would have chosen otherwise
+    count: int  # of all the results that it chose, which grows with each token that it generates
 
 
 class Choices(TypedDict):
@@ -100,7 +101,7 @@ class _Mode(Observer):
 
         super().__init__()
         skip_code(_Mode.__torch_function__.__code__)  # between graphs, it must not be compiled for each op
-        self._seed = seed
+        self._seed, self._count = seed, 0
         self._sources: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._flips: dict[str, int] = defaultdict(int)
 
@@ -112,7 +113,7 @@ class _Mode(Observer):
         outcome = Outcome.of(workload.outputs(results), self._seed)
         workload.model.zero_grad(set_to_none=True)
         sources = {key: torch.cat(parts) for key, parts in self._sources.items()}
-        return Followed(outcome=vars(outcome), sources=sources, flips=dict(self._flips))
+        return Followed(outcome=vars(outcome), sources=sources, flips=dict(self._flips), count=self._count)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -148,6 +149,7 @@ class _Mode(Observer):
         key = f"{name}({', '.join(options)})"
         with torch._C.DisableTorchFunction():
             own = result.detach()
+            self._count += own.numel()
             if (wanted := self._wanted(key, own)) is None:
                 return result
             floats = [x.detach() for x in (*args, *kwargs.values()) if _is_float(x) and x.numel()]
@@ -173,6 +175,7 @@ class _ChoiceRecorder(_Mode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if _CHOOSERS.get(func) != "multinomial":
+            self.draws |= (kwargs or {}).get("generator") is not None  # its own, whose state we do not see
             return super().__torch_function__(func, types, args, kwargs)
         self.draws |= not torch.equal(self.generator, _generator(self._device))
         result = super().__torch_function__(func, types, args, kwargs)

@@ -13,6 +13,7 @@ from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.judge.whole_job.choices import Choices, Script
 from autokernel_ci.project.records import UNCHECKED
+from autokernel_ci.project.step_results import is_text
 from autokernel_ci.sandbox.errors import Rejected
 
 _MASKED = 9e3  # a score this large stands for "never", and must not set the scale of the others
@@ -63,7 +64,18 @@ def _compare_step(got: Outcome, expected: Expected, follow: Follow) -> Compariso
         return doubt("its outputs differ from the original's, though no choice does when they are watched")
     if not sources or (not flips and free.fault):
         return free
-    return replace(forced, is_forced=True, is_resized=got.shapes != expected.original.shapes)
+    return replace(forced, is_forced=True, is_resized=_is_resized(got, expected.original, choices, follow))
+
+
+def _is_resized(got: Outcome, original: Outcome, choices: Choices, follow: Follow) -> bool:
+    """Whether its own choices lead to other work. Texts of as many tokens may still differ in length."""
+    resized = [
+        name for name in got.shapes | original.shapes if got.shapes.get(name) != original.shapes.get(name)
+    ]
+    if not resized or not all(map(is_text, resized)):
+        return bool(resized)
+    free = follow({})
+    return not isinstance(free, dict) or free.get("count") != choices["original"]["count"]
 
 
 def compare_outputs(got: Outcome, expected: Expected) -> Comparison:

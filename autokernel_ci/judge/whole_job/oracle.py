@@ -13,14 +13,54 @@ from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.judge.whole_job.choices import Choices, Followed, follow, record
 from autokernel_ci.project.devices import full_precision
 from autokernel_ci.project.workload import LoadedWorkload, seed_everything
+from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.tensors import named_tensors
 
 Result = TypeVar("Result")
+_FAR = 0.25  # a relative change of the weights that any result of the model should show
 
 
 def expected_outputs(workload: LoadedWorkload, seed: int) -> Expected:
     """This uses the workload up: its weights may be left changed."""
-    weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
+    expected = _expected(workload, seed)
+    if workload.call is not None and not _follows_the_model(workload, expected, seed):
+        raise CannotRun(
+            f"workload {workload.name}: what the step returns stays the same when the model's weights "
+            "change, so it holds nothing that can be checked. Return what the model computes"
+        )
+    return expected
+
+
+def _follows_the_model(workload: LoadedWorkload, expected: Expected, seed: int) -> bool:
+    """A step may return a count, a status or its own input, and then any kernel would pass."""
+    own, choices = expected.original.values, expected.choices
+    if _differ(own, expected.exact) or _differ(own, expected.nudged) or not _weights(workload):
+        return True
+    if not any(map(is_discrete, own.values())):
+        choices = None  # the floats behind a choice need not be compared then
+    if choices and _differ(choices["original"]["sources"], choices["other"]["sources"]):
+        return True
+    nudge(_weights(workload), _FAR)
+    moved = _unless_it_raises(follow, workload, workload.step, choices["script"] if choices else {}, seed)
+    if moved is None or moved["outcome"]["shapes"] != expected.original.shapes:
+        return True
+    sources = choices["original"]["sources"] if choices else {}
+    return _differ(own, moved["outcome"]["values"]) or _differ(sources, moved["sources"])
+
+
+def _differ(own: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:
+    pairs = ((own[name], other[name].to(own[name])) for name in own.keys() & other.keys())
+    return any(a.shape != b.shape or not torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
+
+
+def _weights(workload: LoadedWorkload) -> list[torch.Tensor]:
+    """With the copies from which a training step's weights are put back before each step."""
+    copies = workload.training.starting_weights() if workload.training else []
+    return [weight for weight in (*workload.model.parameters(), *copies) if weight.is_floating_point()]
+
+
+def _expected(workload: LoadedWorkload, seed: int) -> Expected:
+    weights = _weights(workload)
     original, draws = _outcome(workload, seed), _draws(workload)
     dtypes = [tensor.dtype for tensor in [*weights, *original.values.values()] if tensor.is_floating_point()]
     dtypes += [workload.autocast] if workload.autocast else []
@@ -42,7 +82,9 @@ def expected_outputs(workload: LoadedWorkload, seed: int) -> Expected:
 
     # Dropout draws other masks in another precision, and that would pass for the model's own error.
     # Hard-coded dtypes or too little memory rule that precision out too. How far rounding moves it must do.
-    exact = None if draws else _unless_it_raises(_in_precision, workload, wider(dtypes), free)
+    exact = (
+        None if draws or draws_besides else _unless_it_raises(_in_precision, workload, wider(dtypes), free)
+    )
     wide = None
     if chooses and not draws_besides:
         wide = _unless_it_raises(_in_precision, workload, wider(dtypes), forced)

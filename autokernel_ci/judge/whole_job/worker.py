@@ -18,9 +18,7 @@ from autokernel_ci.project.devices import Settings, synchronize
 from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
-from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.errors import BindingWarning
-from autokernel_ci.runtime.tensors import named_tensors
 from autokernel_ci.sandbox.compiling import open_device
 
 SETTLE_SECONDS = 0.25
@@ -115,7 +113,7 @@ class JobWorker:
     def inputs(self) -> str:
         """Their shapes and dtypes."""
         workload = self._workload
-        shapes = (f"{dtype_name(x.dtype)}{list(x.shape)}" for x in named_tensors(workload.inputs).values())
+        shapes = workload.input_sizes()
         return ", ".join(shapes) + f"; autocast to {workload.config.autocast}" * bool(
             workload.config.autocast
         )
