@@ -67,8 +67,9 @@ def _weights_of(optimiser: Optimizer) -> list[torch.Tensor]:
 
 def _optimisers_of(model: nn.Module) -> tuple[list[Optimizer], list[Any]]:
     """Then their schedulers, and the loss scalers. A step holds them in its closure, so all are looked at."""
-    kinds = (Optimizer, LRScheduler, GradScaler)
-    found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+    alive = gc.get_objects()
+    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, (Optimizer, LRScheduler, GradScaler))}
+    found = [item for item in alive if type(item) in kinds]
     weights = set(model.parameters())
     ours = [item for item in found if isinstance(item, Optimizer) and weights.intersection(_weights_of(item))]
     others = [x for x in found if isinstance(x, GradScaler) or vars(x).get("optimizer") in ours]

@@ -68,7 +68,7 @@ class Profiled:
     profile: Profile
 
     def site(self, name) -> Site:
-        (found,) = (site for site in self.profile.sites if site.id == f"w.{name}")
+        (found,) = (site for site in self.profile.sites if site.id == f"{self.workload.name}.{name}")
         return found
 
     def bind(self, root, *names, source=None, starter=None, traced=True, **guard) -> Path:

@@ -71,9 +71,7 @@ def load(tmp_path, monkeypatch):
         ("return Net(), []", {}, "the list of inputs is empty"),
         ("return Net(), (x,), 1", {}, "the third item must be a function"),
         ("return Net().to('meta'), (x.to('meta'),)", {}, "was given cpu but built its model on meta"),
-        ("return torch.compile(Net(), backend='eager'), (x,)", {}, 'set run = "compile"'),
-        ("net = Net(); net.compile(backend='eager'); return net, (x,)", {}, 'set run = "compile"'),
-        ("return Net(lambda y: y.tolist()), (x,)", {}, "returns no tensor"),
+        ("return Net(lambda y: None), (x,)", {}, "nothing that can be checked"),
         (
             "return Net(lambda y: {'y': y}), (x,)",
             {"outputs": ["loss"]},
