@@ -160,6 +160,10 @@ class SiteWorker:
             raise RuntimeError(self._kernels["candidate"].error)
         return times
 
+    def leave_uncompiled(self, side: str) -> None:
+        """Until another kernel is loaded for this side, it is timed as it is, even at a compiled site."""
+        self._compiled[side] = self._sides[side]
+
     def rest(self) -> None:
         """Gives the device's memory back, while it waits for another candidate."""
         self._clock.kept = []

@@ -57,6 +57,8 @@ class Timer:
         by_device = self.graphs and problem.device.type == "cuda" and not problem.launch_bound
         rounds = {side: [0.0] * SCREENING_ROUNDS for side in sides}
         calls = sum(case.count for case in cases)
+        if by_device and problem.compiled:  # it would replay the same kernels, and double the time to build
+            self._worker.call("leave_uncompiled", "candidate")
         with nullcontext() if by_device else self._worker.alone():  # no compiler can slow a graph's replay
             repeats = self._repeats(cases, sides, MOST_REPLAYS if by_device else MOST_REPEATS)
             for case, count in zip(cases, repeats, strict=True):

@@ -37,11 +37,10 @@ HALF = "def kernel_fn(x):\n    return x * 0.5\n"
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    def started(decorator=""):
+    def started(decorator="", rows=(3,), run="compile"):
         (tmp_path / "sides_model.py").write_text(MODEL.format(decorator=decorator))
-        found = profiled(
-            import_file(tmp_path / "sides_model.py", "sides_model").Model(), (torch.randn(3, 16),)
-        )
+        model = import_file(tmp_path / "sides_model.py", "sides_model").Model()
+        found = profiled(model, *((torch.randn(count, 16),) for count in rows), run=run)
         monkeypatch.setattr(worker, "load_workload", lambda *_: found.workload)
         monkeypatch.setattr(worker, "open_device", torch.device)
         job = worker.JobWorker(None, "w", "cpu", Settings.current())
@@ -54,7 +53,7 @@ def start(tmp_path, monkeypatch):
 
     graphs, compile = [], torch.compile
     started.graphs = graphs
-    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda model, backend=backend: compile(model, backend=backend))
     with torch._dynamo.config.patch(recompile_limit=8):
         yield started
     torch.compiler.reset()
@@ -68,6 +67,13 @@ def test_each_side_is_one_graph_even_in_a_class_marked_as_those_of_diffusers_are
             f"w.{site}": 2
         }
     assert len(start.graphs) == 4
+
+
+def test_to_compare_with_torch_compile_inputs_of_several_sizes_are_compiled_once(start):
+    start(rows=(3, 5, 9), run="eager")
+    (graph,) = start.graphs
+    (x,) = (node for node in graph.graph.find_nodes(op="placeholder") if node.name == "l_x_")
+    assert [type(size) for size in x.meta["example_value"].shape] == [torch.SymInt, int]
 
 
 def test_a_kernel_whose_graph_break_would_slow_the_base_is_refused(start, tmp_path):

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.errors import BindingWarning
+from autokernel_ci.runtime.tensors import named_tensors
 from autokernel_ci.sandbox.compiling import open_device
 
 SETTLE_SECONDS = 0.25
@@ -51,6 +52,8 @@ class JobWorker:
         """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
         earlier = self._compiled if compiles(run) else None
         self._compiled = self._compiled or (side if compiles(run) else None)
+        if compiles(run) and not compiles(self._workload.config.run):
+            _mark_varying_sizes(self._workload.inputs)
         before = self._between_steps()
         plan = match(self._workload.model, files, self._workload.config.outputs)
         plan.engage()
@@ -147,3 +150,14 @@ class JobWorker:
     def outcome(self, seed: int) -> dict[str, Any]:
         """Of the last step."""
         return {"outcome": vars(Outcome.of(self._workload.outputs(self._results), seed))}
+
+
+def _mark_varying_sizes(inputs: Sequence[Any]) -> None:
+    """torch.compile would find them too, but only after a whole compilation for the first sizes alone."""
+    calls = list(map(named_tensors, inputs))
+    for call in calls:
+        for name, tensor in call.items():
+            shapes = [other[name].shape for other in calls if name in other and not other[name].is_nested]
+            for dim, sizes in enumerate(zip(*shapes, strict=False)):
+                if len(set(sizes)) > 1:
+                    torch._dynamo.maybe_mark_dynamic(tensor, dim)
