@@ -91,9 +91,9 @@ def _module_of(model: object, function: str) -> nn.Module:
     return module
 
 
-def explain(model: nn.Module) -> str:
+def explain(model: object) -> str:
     """For each binding, the calls taken and declined since `apply`, with each reason and its remedy."""
-    modules = list(model.modules())
+    modules = list(_module_of(model, "explain").modules())
     return explanation(modules, _attached_kernels(modules))
 
 

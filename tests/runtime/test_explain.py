@@ -136,6 +136,13 @@ def test_bindings_that_apply_left_out_are_listed_until_remove(found, tmp_path):
     assert "no bindings" in explain(remove(model))
 
 
+def test_it_takes_whatever_apply_takes(found, tmp_path):
+    found.bind(tmp_path, "Norm")
+    parts = apply({"encoder": net()}, root=tmp_path)
+    parts["encoder"](X)
+    assert explain(parts) == "w.Norm: 1 call taken, 0 declined"
+
+
 def test_a_binding_that_declines_its_first_hundred_calls_warns_once(applied):
     idle, useful, large = applied(), applied(), torch.ones(3, 50, 16)
     useful(X)
