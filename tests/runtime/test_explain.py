@@ -210,16 +210,16 @@ def test_counting_a_decline_adds_no_guard_on_the_kernel(applied):
 def test_counting_is_not_compiled_beneath_a_frame_that_dynamo_skips(applied):
     model, large = applied(), torch.ones(3, 50, 16)
     (place,) = model[0]._autokernel.forwards
-    refusal, counter = Refusal(Reason.SIZE), CompileCounter()
+    refusal, frames = Refusal(Reason.SIZE), torch._dynamo.utils.counters["frames"]
 
     @torch.compiler.disable(recursive=False)
     def skipped():
+        before = frames["total"]
         place.kernel._decline(refusal, model[0], (large,), {})
+        return frames["total"] - before
 
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for _ in range(3):
-            torch.compile(lambda: skipped(), backend=counter)()
-    assert "3 calls declined" in explain(model)
+    assert torch.compile(lambda x: (x + 1, skipped()), backend="eager")(X)[1] == 0
+    assert "1 call declined" in explain(model)
 
 
 def test_threads_and_copies(applied, tmp_path):
