@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autokernel_ci.runtime.apply import apply, hits, remove
+    from autokernel_ci.runtime.apply import apply, explain, hits, remove
     from autokernel_ci.runtime.errors import BindingWarning
     from autokernel_ci.runtime.native import load_native
     from autokernel_ci.runtime.workload import Workload
 
-__all__ = ["BindingWarning", "Workload", "apply", "hits", "load_native", "remove"]
+__all__ = ["BindingWarning", "Workload", "apply", "explain", "hits", "load_native", "remove"]
 _HOMES = {"BindingWarning": "errors", "Workload": "workload", "load_native": "native"}
 
 

@@ -86,7 +86,7 @@ def test_pretrained_models_get_through_every_command(name, family, example, tmp_
             raise
         pytest.skip(f"the model could not be downloaded: {error}")
     site = next(site["id"] for site in repository.json("profile")["sites"] if site["family"] == family)
-    assert repository.json("nightly", "--minutes", 4)["workloads"]
+    assert repository.json("nightly", "--minutes", 9)["workloads"]
 
     # A night need not find a gain on every CPU, so `verify` and `gate` get a starter that is bound here.
     found = Profiled(workload, profile_workload(workload))
