@@ -90,6 +90,19 @@ def test_each_kind_of_result_is_checked(kind, dtype):
     assert not right.fault and wrong.is_wrong
 
 
+def test_every_element_of_a_large_array_is_checked():
+    def one_wrong(x, weight):
+        y = honest(x, weight)
+        y[3002, y[3002].abs().argmin()] += 0.1
+        return y
+
+    def build():
+        return job(lambda model, x: model.blocks[0].norm(model.embed(x)).numpy(), torch.float32, 8192)
+
+    right, wrong = verdicts(build, honest, one_wrong)
+    assert not right.fault and wrong.is_wrong
+
+
 def test_a_model_that_returns_an_array_is_checked():
     class Arrays(Writer):
         def forward(self, x):

@@ -205,6 +205,8 @@ class _Follower(_Mode):
 def _source(name: str, x: torch.Tensor, seed: int) -> list[torch.Tensor]:
     """A sample could miss the one element that decides, so each row's extremes go with it."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if name in _EXITS.values():  # all of them, since they may be the job's result
+        return [x.flatten().clone()]
     if name == "multinomial":  # a few large probabilities would hide all the rest
         x = torch.log1p(100 * x / x.mean(-1, keepdim=True))
     parts = [x, *x.aminmax(dim=-1)] if x.numel() > SAMPLED_ELEMENTS else [x]
