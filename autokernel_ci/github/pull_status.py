@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autokernel_ci.github.branches import branch_name
+from autokernel_ci.github.origin import Origin
 from autokernel_ci.github.proposal import KernelProposal, device_of, site_of
 from autokernel_ci.github.remote import require_token
 from autokernel_ci.project.config import Project
@@ -19,7 +20,7 @@ class PullStatus:
     blocked: dict[str, str]  # why nothing found at the site could be published
     open: dict[str, Improvement]  # what its open pull request claims
     commits: dict[str, str]  # that pull request's head, which has been fetched
-    room: int  # how many more pull requests may be opened
+    room: int  # how many more pull requests may be opened; negative if too many are open already
 
 
 def read_pull_status(
@@ -27,8 +28,6 @@ def read_pull_status(
 ) -> PullStatus:
     """Needs only a token that may read. It covers `sites`, and the sites of all open pull requests."""
     token = require_token("reading the pull requests")
-    from autokernel_ci.github.origin import Origin  # a night with no token needs no PyGithub
-
     origin = Origin(repository, project.root, token, "`contents: read` and `pull-requests: read`")
     opened = [branch for branch in origin.open if device_of(branch) == device]
     wanted = list(dict.fromkeys([*(branch_name(device, site) for site in sites), *opened]))
@@ -55,4 +54,4 @@ def read_pull_status(
         claims |= {member.site: member for member in proposal.members}
         commits |= dict.fromkeys(proposal.sites, origin.tips[branch])
     taken = sum(device_of(branch) == device for branch in origin.open)
-    return PullStatus(blocked, claims, commits, room=max(0, project.config.pull_requests.max_open - taken))
+    return PullStatus(blocked, claims, commits, room=project.config.pull_requests.max_open - taken)
