@@ -145,7 +145,7 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         adapter=site.adapter,
         module=module,
         owner=site.owner,
-        run=workload.config.run,
+        run=site.run,
         launch_bound=profile.launch_bound,
         gradients_enabled=workload.trains,
         outputs=site.outputs,

@@ -20,7 +20,7 @@ from autokernel_ci.profiling.record import Recording, cost, record
 from autokernel_ci.profiling.traces import why_untraceable
 from autokernel_ci.profiling.watch import Place, find_places
 from autokernel_ci.project.records import Bound, Roofline
-from autokernel_ci.project.runs import compiles
+from autokernel_ci.project.runs import Run, compiles
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Target, path_pattern
@@ -51,6 +51,7 @@ class Site:
     time_us: float = 0  # of a mean call, with the sites nested in it
     bound: Bound = "memory"
     outputs: tuple[str, ...] | None = None  # a kernel works here only if the model returns no others
+    run: Run = "eager"  # the workload's, unless the user compiled only other modules
     fusible: bool = False  # it is compiled, and has no work that the compiler leaves to a library
     builds: tuple[Callable[..., Any], ...] = ()  # one for each set of settings among its modules
 
@@ -265,11 +266,12 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     if any(recording.trains for recording in recordings):
         flops, nbytes = with_backward(flops, nbytes)
     line = roofline(flops, nbytes, recordings[0].dtype, device)
-    fusible = compiles(workload.config.run) and not any(recording.products for recording in recordings)
+    run = workload.run_at(modules.values())
+    fusible = compiles(run) and not any(recording.products for recording in recordings)
     name, mapping = (found[0].name, found[1]) if found else (None, None)
     calls = max(calls - sum(recording.replays for recording in recordings), 1)
     site = Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
-    return replace(site, fusible=fusible, builds=tuple(builds.values()))
+    return replace(site, run=run, fusible=fusible, builds=tuple(builds.values()))
 
 
 def _may_cast(original: Callable[..., Any], workload: LoadedWorkload) -> bool:

@@ -28,6 +28,10 @@ class CompiledBlocks:
 
         return compiled
 
+    def leave_out(self, modules: Iterable[nn.Module]) -> bool:
+        """Whether the user compiled blocks, and none of these modules is in one."""
+        return bool(self.own) and {m for block in self.modules for m in block.modules()}.isdisjoint(modules)
+
     def holders(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
         """Those of `modules` that have a block inside them which the user compiled."""
         blocks = set(self.modules if self.own else ())

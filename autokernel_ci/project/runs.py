@@ -17,6 +17,10 @@ def with_compile(run: str) -> Run:
     return "compile+cuda-graph" if replays(run) else "compile"
 
 
+def without_compile(run: str) -> Run:
+    return "cuda-graph" if replays(run) else "eager"
+
+
 def without_graph(run: str) -> Run:
     """The step that a graph would record."""
     return "compile" if compiles(run) else "eager"

@@ -3,7 +3,7 @@
 import functools
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from autokernel_ci.project.devices import capture, warm_up_on
 from autokernel_ci.project.factories import Inputs, import_factory, unpack, user_code
 from autokernel_ci.project.hub_model import build_hub_model
 from autokernel_ci.project.module_calls import outermost_calls
-from autokernel_ci.project.runs import compiles, replays, with_compile
+from autokernel_ci.project.runs import Run, compiles, replays, with_compile, without_compile
 from autokernel_ci.project.step_results import changed_output, loss_of, named_values, sampled
 from autokernel_ci.project.training import Training
 from autokernel_ci.runtime.apply import remove
@@ -85,6 +85,10 @@ class LoadedWorkload:
         if self.call is None:
             return torch.compile(self.model, **options)
         return self.blocks.around(self.call, **options)
+
+    def run_at(self, modules: Iterable[nn.Module]) -> Run:
+        """How these modules run: not compiled, if the user compiled only others."""
+        return without_compile(self.config.run) if self.blocks.leave_out(modules) else self.config.run
 
     def runner(self, run: str | None = None) -> Callable[[], list[Any]]:
         """The step, compiled if `run` says so, with the kernels engaged now. `recorded` adds a graph."""

@@ -245,5 +245,7 @@ def test_what_the_user_compiled_runs_compiled_and_is_profiled_plain(way):
     assert not backend.runs and sites["RMSNorm"].family == "rmsnorm"
     assert "_orig_mod" not in sites["RMSNorm"].target.paths[0]
     assert ("you compiled" in sites["Sequential"].obstacle) == (way in ("in place", "wrapped"))
+    assert sites["RMSNorm"].run == "compile"
+    assert sites["Embedding"].run == ("eager" if way in ("in place", "wrapped") else "compile")
     assert_close(outputs_of(workload, workload.runner()), plain)
     assert backend.runs == (1 if way in ("whole", "held") else 2)
