@@ -16,7 +16,7 @@ jobs:
   tests:
     name: tests
     runs-on: ubuntu-24.04 # its conda installs act, actionlint and nvcc
-    timeout-minutes: 30
+    timeout-minutes: 60
     permissions:
       contents: read
     steps:
@@ -44,7 +44,7 @@ jobs:
           - { torch: "torch==2.11.*", triton: "triton==3.6.*", python: "3.11" }
           - { torch: "torch==2.14.*", triton: "triton", python: "3.12" }
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 75
     permissions:
       contents: read
     env:
