@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 DECLINED: Final = object()
 swapped_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_OF_EACH_CLASS = {"__doc__", "__abstractmethods__", "_abc_impl"}
 
 
 class _Scope(threading.local):
@@ -141,8 +142,18 @@ def _heir(base: type[nn.Module]) -> type[nn.Module]:
 
     It cannot read that of a class that was given to `allow_in_graph`, as most blocks of diffusers are.
     """
-    metaclass: Any = type(base)
-    return metaclass(base.__name__, (base,), {"__module__": base.__module__})
+    return _derived(type(base), base, {"__module__": base.__module__})
+
+
+def _derived(metaclass: Any, base: type[nn.Module], namespace: dict[str, Any]) -> type[nn.Module]:
+    """It overrides only `namespace`, though `__init_subclass__` may wrap a method or reset a constant."""
+    kind = metaclass(base.__name__, (base,), dict(namespace))
+    for name in vars(kind).keys() - _OF_EACH_CLASS:
+        if name in namespace:
+            type.__setattr__(kind, name, namespace[name])
+        elif hasattr(base, name):
+            type.__delattr__(kind, name)
+    return kind
 
 
 def _forward_for(base: type[nn.Module]) -> Callable[..., Any]:
@@ -202,7 +213,7 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
         "_autokernel_heir": _heir(base),
     }
     metaclass: Any = type(base)
-    subclass = _metaclass(metaclass)(base.__name__, (base,), namespace)
+    subclass = _derived(_metaclass(metaclass), base, namespace)
     type.__setattr__(subclass, "_autokernel_base", base)
     return subclass
 

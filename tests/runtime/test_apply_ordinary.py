@@ -90,6 +90,41 @@ def test_a_slice_and_a_new_instance_are_plain_modules(pair):
     assert hits(model) == ALL | {"w.Norm": 2, "w.Sequential-2": 2}
 
 
+HOOKED_SUBCLASSES = """
+class Residual(nn.Module):
+    def __init_subclass__(cls, gain=1):
+        forward, cls.gain = cls.forward, gain
+        cls.forward = lambda self, x: x + self.gain * forward(self, x)
+
+
+class Branch(Residual, gain=3):
+    def forward(self, x):
+        return halved(x.sin())
+
+
+class Net(Residual):
+    def __init__(self):
+        super().__init__()
+        self.branch = Branch()
+
+    def forward(self, x):
+        return self.branch(x).cos()
+"""
+
+
+def test_a_hook_on_subclasses_is_not_applied_to_the_model_again(tmp_path, monkeypatch):
+    (tmp_path / "net.py").write_text(SOURCE + HOOKED_SUBCLASSES)
+    source = import_file(tmp_path / "net.py", "hooked_net")
+    plain = source.Net()
+    profiled(plain, (X,)).bind(tmp_path, "halved", source="kernel_fn = lambda x: x / 2\n")
+    model = apply(copy.deepcopy(plain), root=tmp_path)
+    assert_close(run(model, (X,)), run(plain, (X,)))
+    assert hits(model) == {"w.halved": 1}
+    monkeypatch.setattr(source.Branch, "forward", lambda self, x: 3 * x)
+    assert_close(run(model, (X,)), run(plain, (X,)))
+    remove(model)
+
+
 def test_from_pretrained_on_the_class_of_an_applied_model(tmp_path):
     plain, inputs = stock_models.llama(CPU)
     profiled(unsettle(plain), inputs).bind(tmp_path, "ForCausalLMLoss")
