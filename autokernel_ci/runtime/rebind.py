@@ -33,6 +33,16 @@ class Shadow(ModuleType):
         return getattr(self._autokernel_module, name)
 
 
+@functools.cache
+def _shadow(module: ModuleType, *place: Any) -> Shadow:
+    """Always the same one for a place, since Dynamo drops the code that it compiled for another."""
+    return Shadow(module)
+
+
+def _overridden(shadow: Shadow) -> list[str]:
+    return [name for name in vars(shadow) if not name.startswith(("__", "_autokernel"))]
+
+
 def _get(holder: Any, step: str) -> Any:
     return holder[step[1:]] if step[0] == "[" else getattr(holder, step[1:])
 
@@ -76,11 +86,13 @@ def rebind(location: Location, wrap: Wrap) -> Callable[[], None]:
     """Put `wrap(function)` in the function's place. Returns what undoes that."""
     holder: Any = location.namespace
     shadowed: list[tuple[Any, str, Shadow]] = []
-    for step in location.steps[:-1]:
+    for depth, step in enumerate(location.steps[:-1], 1):
         value = _get(holder, step)
         if inspect.ismodule(value):
             if not isinstance(value, Shadow):
-                value = Shadow(value)
+                value = _shadow(value, location.identity, location.steps[:depth])
+                for name in _overridden(value):
+                    delattr(value, name)
                 _set(holder, step, value)
             shadowed.append((holder, step, value))
         holder = value
@@ -97,7 +109,7 @@ def rebind(location: Location, wrap: Wrap) -> Callable[[], None]:
         else:
             _set(holder, last, function)
         for parent, step, shadow in reversed(shadowed):
-            if any(not name.startswith(("__", "_autokernel")) for name in vars(shadow)):
+            if _overridden(shadow):
                 break
             if isinstance(parent, Shadow):
                 delattr(parent, step[1:])

@@ -9,6 +9,7 @@ from autokernel_ci.project.devices import Settings
 
 MODEL = """
 import torch
+import torch.nn.functional as F
 
 def halved(x):
     return x / 2
@@ -20,7 +21,7 @@ class Block(torch.nn.Module):
         self.norm = torch.nn.RMSNorm(16, eps=1e-6)
 
     def forward(self, x):
-        return halved(self.norm(x).sin())
+        return halved(F.gelu(self.norm(x)))
 
 class Model(torch.nn.Module):
     def __init__(self):
@@ -37,14 +38,15 @@ HALF = "def kernel_fn(x):\n    return x * 0.5\n"
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    def started(decorator="", rows=(3,), run="compile"):
+    def started(decorator="", rows=(3,), run="compile", merged=None):
         (tmp_path / "sides_model.py").write_text(MODEL.format(decorator=decorator))
         model = import_file(tmp_path / "sides_model.py", "sides_model").Model()
         found = profiled(model, *((torch.randn(count, 16),) for count in rows), run=run)
         monkeypatch.setattr(worker, "load_workload", lambda *_: found.workload)
         monkeypatch.setattr(worker, "open_device", torch.device)
         job = worker.JobWorker(None, "w", "cpu", Settings.current())
-        job.add("base", [], "compile")
+        files = [found.bind(tmp_path, site, source=source) for site, source in (merged or {}).items()]
+        job.add("base", files, "compile")
         return found, job
 
     def backend(graph, inputs):
@@ -74,6 +76,15 @@ def test_to_compare_with_torch_compile_inputs_of_several_sizes_are_compiled_once
     (graph,) = start.graphs
     (x,) = (node for node in graph.graph.find_nodes(op="placeholder") if node.name == "l_x_")
     assert [type(size) for size in x.meta["example_value"].shape] == [torch.SymInt, int]
+
+
+def test_a_kernel_for_a_function_of_an_imported_module_is_compiled_once(start, tmp_path):
+    found, job = start(merged={"gelu": "import torch\nkernel_fn = lambda x: torch.ops.aten.gelu(x)\n"})
+    assert job.add("halved", [found.bind(tmp_path, "halved", source=HALF)], "compile")["hits"]["w.halved"]
+    for side in "base", "halved", "base":
+        job.prepare(side)
+        job.step()
+    assert len(start.graphs) == 2
 
 
 def test_a_kernel_whose_graph_break_would_slow_the_base_is_refused(start, tmp_path):
