@@ -7,14 +7,25 @@ import numpy as np
 import torch
 
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.holders import slots_of
 from autokernel_ci.runtime.tensors import named_tensors, sample
 
 TEXT = "utf-8"  # the last part of the name of a text's bytes
 _SAMPLED_ELEMENTS = 1 << 14
 
 
+def tensors_in(value: Any) -> dict[str, torch.Tensor]:
+    """As `named_tensors`, with those in an object's slots too."""
+    return named_tensors(value, convert=_without_slots)
+
+
+def _without_slots(value: Any) -> Any:
+    slots = {} if isinstance(value, (torch.Tensor, tuple, Mapping)) or callable(value) else slots_of(value)
+    return getattr(value, "__dict__", {}) | slots if slots else value
+
+
 def named_values(value: Any) -> dict[str, torch.Tensor]:
-    """As `named_tensors`, with arrays, images, numbers and text turned into tensors too."""
+    """As `tensors_in`, with arrays, images, numbers and text turned into tensors too."""
     return named_tensors(value, convert=_as_tensor)
 
 
@@ -37,7 +48,7 @@ def _as_tensor(value: Any) -> Any:
         # A Python float has 64 bits, but holds what torch computed in fewer, and is rounded like that.
         array = np.array(value)
         return _from_array(array.astype(np.float32) if array.dtype.kind == "f" else array)
-    return value
+    return _without_slots(value)
 
 
 def _from_array(array: np.ndarray) -> Any:

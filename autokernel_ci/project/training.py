@@ -61,6 +61,12 @@ class Training:
             optimiser.state.clear()
 
 
+def thinned(gradient: torch.Tensor) -> torch.Tensor:
+    """Some thousand of its values. This is on the clock, so it is a single small copy."""
+    values = gradient.to_dense().flatten()
+    return values[:: values.numel() // 4096 | 1].clone()
+
+
 def _weights_of(optimiser: Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimiser.param_groups for weight in group["params"]]
 

@@ -20,8 +20,8 @@ from autokernel_ci.project.factories import Inputs, import_factory, unpack, user
 from autokernel_ci.project.hub_model import build_hub_model
 from autokernel_ci.project.module_calls import outermost_calls
 from autokernel_ci.project.runs import Run, compiles, replays, with_compile, without_compile
-from autokernel_ci.project.step_results import changed_output, loss_of, named_values, sampled
-from autokernel_ci.project.training import Training
+from autokernel_ci.project.step_results import changed_output, loss_of, named_values, sampled, tensors_in
+from autokernel_ci.project.training import Training, thinned
 from autokernel_ci.runtime.apply import remove
 from autokernel_ci.runtime.device import dtype_name, named_dtype
 from autokernel_ci.runtime.errors import BindingWarning, CannotRun
@@ -68,17 +68,19 @@ class LoadedWorkload:
         """Each set of inputs in turn, eagerly or through a `compiled` call. Gradients come last."""
         if call is None:
             call = self.model if self.call is None else self.call
-        results = []
+        results, earlier = [], dict[str, torch.Tensor]()
         kept = self.training.gradients if self.training else {}
         with torch.set_grad_enabled(self.trains):
-            for args, kwargs in self.inputs:
+            for index, (args, kwargs) in enumerate(self.inputs):
                 kept.clear()
                 with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
                     results.append(call(*args, **kwargs))
                 if self.trains and not kept:  # else the call has run its own backward
                     loss_of(results[-1], self.name, self.config.outputs).backward()
+                elif index + 1 < len(self.inputs):  # and may clear these before the next
+                    earlier |= {f"{name} (inputs {index})": thinned(grad) for name, grad in kept.items()}
         weights = self.model.named_parameters() if self.trains else ()
-        return [*results, {name: kept.get(name, weight.grad) for name, weight in weights}]
+        return [*results, {name: kept.get(name, weight.grad) for name, weight in weights} | earlier]
 
     def compiled(self, **options: Any) -> Callable[..., Any]:
         """What `step` calls under run = "compile". `options` are those of `torch.compile`."""
@@ -118,7 +120,7 @@ class LoadedWorkload:
         gradients = named_tensors(results[-1], "gradient")
         found = dict(gradients)
         for index, result in enumerate(results[:-1]):
-            tensors = named_tensors(result) if self.call is None else named_values(result)
+            tensors = tensors_in(result) if self.call is None else named_values(result)
             available = {name.partition(".")[0] for name in tensors}
             wanted = set(self.config.outputs or available)
             if not (available or gradients):

@@ -43,9 +43,12 @@ def _members(holder: Any) -> Iterable[tuple[Any, Any]]:
         return zip(getattr(holder, "_fields", range(len(holder))), holder, strict=True)
     if inspect.ismodule(holder) or inspect.isroutine(holder):
         return ()
-    state = object.__getstate__(holder) if hasattr(type(holder), "__slots__") else None
-    slots = state[1] if isinstance(state, tuple) else {}
-    return (dict(getattr(holder, "__dict__", {})) | slots).items()
+    return (dict(getattr(holder, "__dict__", {})) | slots_of(holder)).items()
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    state = object.__getstate__(value) if hasattr(type(value), "__slots__") else None
+    return state[1] if isinstance(state, tuple) else {}
 
 
 def _put(parent: Any, path: tuple[str, ...], module: nn.Module) -> None:

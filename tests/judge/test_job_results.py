@@ -156,3 +156,20 @@ def test_a_wrong_backward_fails_though_the_optimiser_has_used_up_the_gradients(w
 
     right, wrong = verdicts(build, honest, wrong_backward, step="train")
     assert not right.fault and wrong.is_wrong and "gradient" in wrong.fault
+
+
+def test_a_backward_that_is_wrong_only_for_an_earlier_input_fails():
+    def build():
+        model = Writer().float()
+
+        def step(x):
+            model.loss(x).backward()
+            model.zero_grad()
+
+        return Workload(model=model, step=step, inputs=[(ids(40),), (ids(9),)])
+
+    def wrong_at_first(x, weight):
+        return (wrong_backward if 40 in x.shape else honest)(x, weight)
+
+    right, wrong = verdicts(build, honest, wrong_at_first, step="train")
+    assert not right.fault and wrong.is_wrong and "(inputs 0)" in wrong.fault

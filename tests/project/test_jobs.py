@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -249,3 +250,18 @@ def test_what_the_user_compiled_runs_compiled_and_is_profiled_plain(way):
     assert sites["Embedding"].run == ("eager" if way in ("in place", "wrapped") else "compile")
     assert_close(outputs_of(workload, workload.runner()), plain)
     assert backend.runs == (1 if way in ("whole", "held") else 2)
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_tensor_in_an_object_with_slots_is_an_output(is_plain):
+    @dataclass(slots=True)
+    class Segment:
+        score: torch.Tensor
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return x, Segment(super().forward(x))
+
+    model = Model(2, 2)
+    workload = loaded(lambda: (model if is_plain else model.forward, (torch.ones(2),)))
+    assert list(outputs_of(workload)) == ["0", "1.score"]
