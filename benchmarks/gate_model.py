@@ -1,4 +1,6 @@
-"""The light workload of gate_quality.py, with a dial for extra work in one site."""
+"""The workloads of gate_quality.py, with a dial for extra work in one site."""
+
+import math
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,10 @@ class Norm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
         self.spare = spare  # held at any setting of the dial, so that peak memory gives nothing away
+        self.most_rows = math.inf  # for which the dial counts
 
     def forward(self, x: Tensor) -> Tensor:
-        if EXTRA:
+        if EXTRA and len(x) <= self.most_rows:
             self.spare[:EXTRA].cos_()
         return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * self.weight
 
@@ -35,3 +38,12 @@ def light(device: torch.device) -> tuple[nn.Module, tuple[Tensor]]:
         spare = torch.ones(1 << 27 if on_gpu else 1 << 22)
         model = nn.Sequential(*(part for _ in range(4) for part in (Norm(width, spare), Feed(width))))
         return model.to(dtype), (torch.randn(rows, width, dtype=dtype),)
+
+
+def sized(device: torch.device) -> tuple[nn.Module, list[tuple[Tensor]]]:
+    """The same model at six sizes. The dial slows only the smallest, which is a few percent of the step."""
+    model, (x,) = light(device)
+    for module in model.modules():
+        if isinstance(module, Norm):
+            module.most_rows = 1
+    return model, [(x[:rows],) for rows in (1, 4, 16, 64, len(x))] + [(x.repeat(4, 1),)]

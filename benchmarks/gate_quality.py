@@ -2,6 +2,7 @@
 
 python benchmarks/gate_quality.py --device cuda --in-process --unchanged 20 --planted 10 --slowdown 0.05
 python benchmarks/gate_quality.py --device cpu --unchanged 30 --planted 10 --slowdown 0.25 --neighbour 3
+python benchmarks/gate_quality.py --device cpu --sizes --unchanged 10 --planted 5 --slowdown 0.5
 python benchmarks/gate_quality.py --device cuda --llama
 """
 
@@ -34,7 +35,7 @@ from autokernel_ci.project.devices import choose_device
 from autokernel_ci.reporting.gate_report import GateReport
 
 HERE = Path(__file__).resolve().parent
-SITE = "light.Norm"
+SITE = "Norm"
 
 
 def git(folder: Path, *arguments: str) -> None:
@@ -61,10 +62,11 @@ def make_repository(folder: Path, source: str, name: str, extra: int) -> None:
         git(folder, "commit", "-m", branch)
 
 
-def calibrate(device: torch.device, slowdown: float) -> tuple[int, float]:
+def calibrate(device: torch.device, name: str, slowdown: float) -> tuple[int, float]:
     """The dial's setting, and its true effect: measured anew, on one model in this process."""
-    factory = runpy.run_path(str(HERE / "gate_model.py"))["light"]
+    factory = runpy.run_path(str(HERE / "gate_model.py"))[name]
     model, inputs = factory(device)
+    inputs = inputs[0] if isinstance(inputs, list) else inputs  # the smallest size
     threads = torch.get_num_threads()
     for option, value in (-1, 1 << 30), (-3, 32 << 20):  # glibc's trim and mmap thresholds, as in the gate
         ctypes.CDLL(None).mallopt(option, value)
@@ -138,7 +140,11 @@ def one_run(folder: Path, branch: str, busy: bool, options: argparse.Namespace) 
         for step in subject.comparisons[:1]:
             row |= {"time": step.verdict, "ratio": round(step.ratio, 4), "pairs": step.pairs}
             row |= {"interval": [round(end, 4) for end in step.interval or ()], "step_us": round(step.base)}
-        row["sites"] = [cause.site for cause in subject.causes]
+        if sizes := [size for size in subject.comparisons if size.kind == "size"]:
+            row["sizes"] = {
+                size.name: [size.verdict, round(size.ratio, 3), round(size.base)] for size in sizes
+            }
+        row["sites"] = [cause.site.partition(".")[2] for cause in subject.causes]
     remarks = [
         report.error,
         *report.notes,
@@ -157,7 +163,7 @@ def summarise(rows: list[dict[str, Any]]) -> None:
             busy = sum(row["neighbour"] for row in runs)
             line = f"{kind}: {len(runs)} runs, {busy} with a neighbour: {verdicts}"
             if kind == "planted":
-                named = sum(row.get("time") == "regression" and row["sites"][:1] == [SITE] for row in runs)
+                named = sum(row["verdict"] == "regression" and row["sites"][:1] == [SITE] for row in runs)
                 sizes = ", ".join(sorted({f"{row['true']:.1%}" for row in runs}))
                 line += f"; {SITE} named first in {named}; true size {sizes}"
             print(f"{line}; median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
@@ -169,6 +175,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--unchanged", type=int, default=20, help="runs on unchanged code")
     parser.add_argument("--planted", type=int, default=10, help="runs with the slowdown")
     parser.add_argument("--slowdown", type=float, default=0.05)
+    parser.add_argument("--sizes", action="store_true", help="six sizes, of which only the smallest slows")
     parser.add_argument("--neighbour", type=int, default=0, metavar="N", help="a busy one in every Nth run")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no run that would end later")
     parser.add_argument("--results", type=Path, help="append each run here, and count those already in it")
@@ -184,11 +191,11 @@ def series(folder: Path, options: argparse.Namespace) -> None:
     rows = [json.loads(line) for line in saved.splitlines()]
     wanted = {"unchanged": options.unchanged, "planted": options.planted}
     done = Counter(row["kind"] for row in rows)
-    extra, true = 0, 0.0
+    name, extra, true = "sized" if options.sizes else "light", 0, 0.0
     if done["planted"] < options.planted:
-        extra, true = calibrate(choose_device(options.device), options.slowdown)
-        print(f"planted in {SITE}: {true:.2%} of the step, measured in one process", flush=True)
-    make_repository(folder, (HERE / "gate_model.py").read_text(), "light", extra)
+        extra, true = calibrate(choose_device(options.device), name, options.slowdown)
+        print(f"planted in {SITE}: {true:.2%} slower, measured in one process", flush=True)
+    make_repository(folder, (HERE / "gate_model.py").read_text(), name, extra)
     while left := [kind for kind in wanted if done[kind] < wanted[kind]]:
         kind = min(left, key=lambda kind: done[kind] / wanted[kind])
         if time.monotonic() + max((row["seconds"] for row in rows[-3:]), default=0) > end:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from autokernel_ci.gate.checkout import Checkout
+from autokernel_ci.gate.engagement import lost_sizes
 from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, GateSide
 from autokernel_ci.judge.correctness.compare import Comparison, Expected
@@ -64,8 +65,8 @@ def check_kernels(
             subject.notes.append(f"the kernel for {site} is broken at the base too: {head.tidy(fault)}")
         else:
             subject.wrong_kernels[site] = head.tidy(fault)
-    for site in sorted(before.ran.keys() - now.ran.keys() - subject.wrong_kernels.keys()) if before else ():
-        subject.stopped_bindings[site] = head.tidy(now.unused.get(site, "it was removed"))
+    if before:
+        _note_stopped_bindings(subject, head, before, now)
     if not now.ran or subject.wrong_kernels:
         return
     if edited:
@@ -89,6 +90,20 @@ def check_kernels(
         subject.doubts.append(f"its kernels give wrong outputs at the base too: {fault}")
     else:
         subject.wrong_kernels[" or ".join(edited or now.ran)] = f"in the whole model, {fault}"
+
+
+def _note_stopped_bindings(subject: SubjectReport, head: GateSide, before: Built, now: Built) -> None:
+    for site in sorted(before.ran.keys() - subject.wrong_kernels.keys()):
+        calls = now.calls.get(site, {})
+        reasons = lost_sizes(before.calls.get(site, {}), calls)
+        if site not in now.ran:
+            # Under torch.compile, a size that reuses a graph has no declined call to give the reason.
+            telling = max(calls.values(), key=lambda each: bool(each.declined), default=None)
+            reason = telling.reason() if telling else now.unused.get(site, "it was removed")
+            subject.stopped_bindings[site] = head.tidy(reason)
+        elif reasons:
+            subject.stopped_bindings[site] = head.tidy(next(iter(reasons.values())))
+            subject.stopped_sizes[site] = {size: head.tidy(reason) for size, reason in reasons.items()}
 
 
 def excuse_unbinding(subject: SubjectReport, base: GateSide) -> None:

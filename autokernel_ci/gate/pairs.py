@@ -6,15 +6,17 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import torch
 from pydantic import BaseModel, Field, TypeAdapter
 
+from autokernel_ci.gate.engagement import Calls
 from autokernel_ci.gate.processes import Failed, GateSide, Process, together
-from autokernel_ci.gate.rule import MIN_PAIRS, Pair, pair_figures
+from autokernel_ci.gate.rule import MIN_PAIRS, Figures, Pair, pair_figures
 from autokernel_ci.measure.cores import cores
 from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.errors import OutOfTime
@@ -22,8 +24,9 @@ from autokernel_ci.sandbox.errors import OutOfTime
 PAIR_SECONDS = {"cuda": 0.25, "cpu": 1.2}  # of turns, after the first two of each side
 CONTEXT_BYTES = 1 << 30  # what CUDA itself takes in each process
 Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
-_STEPS = TypeAdapter(Annotated[list[Positive], Field(min_length=1)])
-_KERNELS = TypeAdapter(dict[str, Positive])
+Times = dict[str, Positive]  # microseconds, by the name of a comparison
+_STEPS = TypeAdapter(Annotated[list[Times], Field(min_length=1)])
+_KERNELS = TypeAdapter(Times)
 _BOTH_FAIL = (
     "The base fails too, so this change may not be the cause. Each side has no network, "
     "and sees only its commit and the `read-only` paths of the config."
@@ -35,6 +38,8 @@ class Built(BaseModel):
     """What a process reports once it has built and warmed up its workload."""
 
     inputs: list[str]
+    sizes: dict[str, int]  # the count of inputs of each size that is timed apart
+    calls: dict[str, dict[str, Calls]]  # by site and size
     peak_bytes: Positive
     device_bytes: int
     host_bytes: int
@@ -50,8 +55,7 @@ _BUILT = TypeAdapter(Built)
 class BuiltProcess:
     process: Process
     built: Built
-    turns: list[float] = field(default_factory=list)
-    kernels: list[dict[str, float]] = field(default_factory=list)
+    turns: list[Times] = field(default_factory=list)
 
 
 class Pairs:
@@ -165,36 +169,30 @@ class Pairs:
             for runner in runners:
                 runner.process.call("pin", chosen)
         if not self._step_seconds:
-            self._step_seconds = max(min(r.process.read(_STEPS, "turn", 0, 2)) for r in runners) / 1e6
+            firsts = [runner.process.read(_STEPS, "turn", 0, 2) for runner in runners]
+            self._step_seconds = max(min(times["time"] for times in steps) for steps in firsts) / 1e6
         step = self._step_seconds
         if self._on_gpu:
             settle = count = math.ceil(min(max(5 * step, 0.01), 0.25) / step)
         else:  # short turns, since a shared core changes speed many times a second
             settle, count = 0, max(math.ceil(0.01 / step), 2 if step < 0.02 else 1)
         patience = 120 + 100 * (settle + count) * step
+        typical: Callable[[list[float]], float] = statistics.median if self._on_gpu else min
         order = random.sample(runners, len(runners))
         end = time.monotonic() + PAIR_SECONDS[self._device.type] * len(runners) / 2
         while time.monotonic() < end or not order[0].turns:
             for runner in [*order, *reversed(order)]:
-                times = runner.process.read(_STEPS, "turn", settle, count, seconds=patience)
-                runner.turns.append(statistics.median(times) if self._on_gpu else min(times))
-                if runner.built.ran:
-                    runner.kernels.append(runner.process.read(_KERNELS, "kernel_times"))
+                steps = runner.process.read(_STEPS, "turn", settle, count, seconds=patience)
+                turn = {name: typical([times[name] for times in steps]) for name in steps[0]}
+                kernels = runner.process.read(_KERNELS, "kernel_times") if runner.built.ran else {}
+                runner.turns.append(kernels | turn)
         return runners
 
 
 def _figures(base: BuiltProcess, head: BuiltProcess) -> Pair:
-    turns = min(len(base.turns), len(head.turns))
-    pair = {
-        "time": pair_figures(base.turns[:turns], head.turns[:turns]),
-        "memory": (base.built.peak_bytes, head.built.peak_bytes),
-    }
-    for site in base.built.ran.keys() & head.built.ran.keys() - pair.keys():
-        both = [
-            (b[site], h[site])
-            for b, h in zip(base.kernels, head.kernels, strict=False)
-            if site in b and site in h
-        ]
-        if both:
-            pair[site] = pair_figures(*zip(*both, strict=True))
-    return pair
+    both: dict[str, list[Figures]] = defaultdict(list)
+    for before, after in zip(base.turns, head.turns, strict=False):
+        for name in before.keys() & after.keys():
+            both[name].append((before[name], after[name]))
+    pair = {name: pair_figures(*zip(*turns, strict=True)) for name, turns in both.items()}
+    return pair | {"memory": (base.built.peak_bytes, head.built.peak_bytes)}

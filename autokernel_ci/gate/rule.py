@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,8 +13,10 @@ MIN_PAIRS = 4  # for a suspicion, for its confirmation, and for a pass
 MAX_PAIRS = 32
 SUSPICION = 0.1  # the chance of a false one, shared out over the comparisons
 CONFIRMATION = 0.05
+HINT = 0.1  # the level at which a size looks worse, and is worth another pair
 LOOKS = 8  # a look after every pair errs about as often as this many independent tests would
 TAIL = 0.025  # on each side of the interval
+LEAST_MICROSECONDS = 50  # that a call at one size must lose; less is within the host's jitter
 
 Figures = tuple[float, float]  # base, head
 Pair = Mapping[str, Figures]
@@ -27,6 +29,18 @@ class Limit:
     # Another comparison. If given, this one counts only while that one is surely worse too, and sampling
     # does not wait for it to pass.
     follows: str | None = None
+    least: float = 0  # a smaller growth, in the figures' own unit, is within the threshold
+    share: float = 1  # its weight when the chance of a false suspicion is shared out
+    # If not, sampling waits for it only while it looks worse, and it decides only if it is suspected too.
+    must_pass: bool = True
+
+
+def time_limits(threshold: float, sizes: Collection[str]) -> tuple[Limit, dict[str, Limit]]:
+    """The step and all of its sizes together get the chance of a false suspicion that a step alone gets."""
+    return Limit(threshold, share=0.5 if sizes else 1), {
+        size: Limit(threshold, least=LEAST_MICROSECONDS, share=0.5 / len(sizes), must_pass=False)
+        for size in sizes
+    }
 
 
 @dataclass(frozen=True)
@@ -74,7 +88,8 @@ class SequentialTest:
     def __init__(self, limits: Mapping[str, Limit], groups: int = 1) -> None:
         self.limits = limits
         self.pairs: list[Pair] = []
-        self._chance = SUSPICION / LOOKS / (groups * max(len(limits), 1))
+        shares = groups * sum(limit.share for limit in limits.values())
+        self._chances = {name: SUSPICION / LOOKS * limit.share / shares for name, limit in limits.items()}
         self._suspected: dict[str, int] = {}  # from which pair on its evidence is fresh
         self._confirmed: set[str] = set()
 
@@ -83,7 +98,7 @@ class SequentialTest:
         self.pairs += pairs
         known = len(self._suspected)
         for name in self.limits.keys() - self._confirmed:
-            if not self._is_worse(name, 0, self._chance if name not in self._suspected else 1):
+            if not self._is_worse(name, 0, self._chances[name] if name not in self._suspected else 1):
                 continue
             if name not in self._suspected:
                 self._suspected[name] = len(self.pairs)
@@ -93,7 +108,7 @@ class SequentialTest:
 
     @property
     def is_done(self) -> bool:
-        waited_for = [n for n, limit in self.limits.items() if not limit.follows or n in self._suspected]
+        waited_for = filter(self._is_waited_for, self.limits)
         return len(self.pairs) >= MAX_PAIRS or all(self.decision(n) != "inconclusive" for n in waited_for)
 
     @property
@@ -102,11 +117,25 @@ class SequentialTest:
         starts = [start for name, start in self._suspected.items() if self.decision(name) == "inconclusive"]
         return max(0, max(starts, default=0) + MIN_PAIRS - len(self.pairs))
 
+    def decides(self, name: str) -> bool:
+        """Whether the run is inconclusive for as long as this comparison is."""
+        limit = self.limits[name]
+        if limit.must_pass or name in self._confirmed:
+            return not limit.follows
+        return name in self._suspected and self._is_worse(name, 0, HINT)
+
+    def threshold(self, name: str) -> float:
+        limit = self.limits[name]
+        return max(limit.threshold, limit.least / self.base(name))
+
+    def base(self, name: str) -> float:
+        return statistics.median(base for base, _ in self.figures(name))
+
     def decision(self, name: str) -> Decision:
         if name in self._confirmed:
             return "regression"
         estimate = self.estimate(name, self._suspected.get(name, 0))
-        within = estimate and estimate.is_below(1 + self.limits[name].threshold, TAIL)
+        within = estimate and estimate.is_below(1 + self.threshold(name), TAIL)
         return "pass" if within else "inconclusive"
 
     def figures(self, name: str, start: int = 0) -> list[Figures]:
@@ -116,10 +145,15 @@ class SequentialTest:
         figures = self.figures(name, start)
         return Estimate.of(figures) if figures else None
 
+    def _is_waited_for(self, name: str) -> bool:
+        if not self.limits[name].must_pass:
+            return self._is_worse(name, 0, HINT)
+        return not self.limits[name].follows or name in self._suspected
+
     def _is_worse(self, name: str, start: int, chance: float) -> bool:
         limit, estimate = self.limits[name], self.estimate(name, start)
         if limit.follows and not ((leader := self.estimate(limit.follows)) and leader.is_above(1, TAIL)):
             return False
         return bool(
-            estimate and estimate.mean >= math.log1p(limit.threshold) and estimate.is_above(1, chance)
+            estimate and estimate.mean >= math.log1p(self.threshold(name)) and estimate.is_above(1, chance)
         )

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,20 +61,20 @@ def failures_noted(subject: SubjectReport) -> Iterator[None]:
 
 def comparisons(evidence: SequentialTest, kinds: Mapping[str, Any]) -> list[GateComparison]:
     rows = []
-    for name, limit in evidence.limits.items():
+    for name in evidence.limits:
         if estimate := evidence.estimate(name):
-            base = statistics.median(base for base, _ in evidence.figures(name))
+            base = evidence.base(name)
             ratio = math.exp(estimate.mean)
             row = GateComparison(
                 name=name,
                 kind=kinds[name],
                 verdict=evidence.decision(name),
-                decides=limit.follows is None,
+                decides=evidence.decides(name),
                 base=base,
                 head=base * ratio,
                 ratio=ratio,
                 interval=estimate.interval(),
-                threshold=limit.threshold,
+                threshold=evidence.threshold(name),
                 pairs=estimate.pairs,
             )
             rows.append(row)

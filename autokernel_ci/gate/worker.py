@@ -9,6 +9,7 @@ import resource
 import sys
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +17,9 @@ from typing import Any, ClassVar
 import torch
 
 from autokernel_ci.gate import probes
+from autokernel_ci.gate.engagement import count_calls
 from autokernel_ci.gate.imports import Redirect, is_installed
+from autokernel_ci.gate.sizes import Sizes
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
@@ -61,11 +64,18 @@ class GateWorker:
         plan.engage()
         step = self._step = workload.runner()
         self._kernels = plan.kernels
-        self._run = workload.recorded(step) if replays(workload.config.run) else step
-        self.turn(0, 2)
+        self._sizes, is_graph = Sizes(workload), replays(workload.config.run)
+        # The sizes that are timed apart. A CUDA graph replays all of its inputs at once.
+        self._counts = self._sizes.counts if len(self._sizes.counts) > 1 and not is_graph else {}
+        self._run = workload.recorded(step) if is_graph else step
+        seed_everything(0)
+        calls = {} if is_graph else count_calls(workload, step, self._sizes, plan.kernels)
+        self.turn(0, 2 if is_graph else 1)  # two steps in all
         peak = peak_bytes(workload, step) - self._spacer_bytes
         return {
             "inputs": workload.input_sizes(),
+            "sizes": self._counts,
+            "calls": calls,
             "peak_bytes": max(peak, 1),
             "device_bytes": torch.cuda.max_memory_reserved() if self._device.type == "cuda" else 0,
             "host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
@@ -88,10 +98,21 @@ class GateWorker:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(int(thread), cores)
 
-    def turn(self, settle: int, count: int) -> list[float]:
-        """Microseconds for each of `count` steps, after `settle` that let this side set the card's clocks."""
+    def turn(self, settle: int, count: int) -> list[dict[str, float]]:
+        """The times of each of `count` steps, after `settle` that let this side set the card's clocks."""
         seed_everything(0)
-        return [self._timed(self._run) for _ in range(settle + count)][settle:]
+        return [self._step_times() for _ in range(settle + count)][settle:]
+
+    def _step_times(self) -> dict[str, float]:
+        """Microseconds for the step, as "time", and for the mean call at each size."""
+        if not self._counts:
+            return {"time": self._timed(self._run)}
+        self._workload.reset()
+        times: dict[str, float] = defaultdict(float)
+        for size, inputs in self._sizes.in_turn():
+            with self._sizes.only(inputs):
+                times[size] += time_step(self._run, self._device)[0]
+        return {"time": sum(times.values())} | {size: us / self._counts[size] for size, us in times.items()}
 
     def _timed(self, step: Callable[[], Any]) -> float:
         self._workload.reset()
@@ -106,8 +127,10 @@ class GateWorker:
             with torch.profiler.profile(acc_events=True):
                 self._timed(self._workload.step)
 
-    def site_times(self) -> dict[str, Any]:
-        return probes.site_times(self._workload, self._kernels)
+    def site_times(self, size: str | None) -> dict[str, Any]:
+        """Of the inputs of one size, or of the whole step."""
+        with self._sizes.only(self._sizes.inputs_of(size) if size else self._workload.inputs):
+            return probes.site_times(self._workload, self._kernels)
 
     def outcome(self, seed: int, with_graph: bool = True) -> dict[str, Any]:
         self._workload.reset()

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pydantic import TypeAdapter
 
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
+from autokernel_ci.gate.engagement import takes_same_sizes
 from autokernel_ci.gate.kernels import changed_kernels, check_kernels, excuse_unbinding
 from autokernel_ci.gate.pairs import Pairs
 from autokernel_ci.gate.processes import Failed, GateSide, together
 from autokernel_ci.gate.revisions import Revisions
-from autokernel_ci.gate.rule import Limit, SequentialTest
+from autokernel_ci.gate.rule import Limit, SequentialTest, time_limits
 from autokernel_ci.gate.sampling import SamplingBudget, comparisons, failures_noted, sample
 from autokernel_ci.reporting.gate_report import SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
@@ -72,26 +73,43 @@ def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, budget:
     base, head = pairs.built["base"], pairs.built["head"]
     config = revisions.base_config
     threshold = config.threshold_of(subject.name)
-    memory = max(config.gate.memory_threshold or threshold, LEAST_BYTES / base.peak_bytes)
     edited = changed_kernels(pairs.sides[1], head, revisions.changed)
-    limits = {"time": Limit(threshold), "memory": Limit(memory)}
+    sizes = [size for size in head.sizes if size in base.sizes]
+    if base.sizes.keys() != head.sizes.keys():
+        subject.notes.append("its inputs are arranged differently, so some of its sizes were not compared.")
+    step, each_size = time_limits(threshold, sizes)
+    memory = Limit(config.gate.memory_threshold or threshold, least=LEAST_BYTES)
+    limits = {"time": step, "memory": memory} | each_size
     for site in sorted(base.ran.keys() & head.ran.keys()):
-        limits.setdefault(site, Limit(threshold, None if site in edited else "time"))
+        if takes_same_sizes(base.calls.get(site, {}), head.calls.get(site, {})):
+            limits.setdefault(site, Limit(threshold, None if site in edited else "time"))
+        else:  # its mean call would be another one
+            subject.notes.append(f"the kernel for {site} now runs at other sizes, so it has no row.")
     evidence = SequentialTest(limits, budget.groups)
     log.info("%s: measuring", subject.name)
     sample(subject.name, evidence, pairs.draw, pairs.sides, budget)
-    subject.comparisons = comparisons(
-        evidence, dict.fromkeys(limits, "kernel") | {"time": "time", "memory": "memory"}
-    )
+    kinds = dict.fromkeys(limits, "kernel") | dict.fromkeys(sizes, "size")
+    subject.comparisons = comparisons(evidence, kinds | {"time": "time", "memory": "memory"})
     if pairs.alone:
         subject.notes.append("the two sides did not fit together, so they ran one after the other.")
-    if (step := subject.comparisons[0]).verdict == "regression":
-        log.info("%s: slower; looking for the cause", subject.name)
-        try:
-            subject.causes = slower_sites(subject.name, *_profiles(pairs), step.head - step.base)
-        except (Failed, OutOfTime) as error:
-            subject.notes.append(f"no site could be named: {str(error) or 'the time ran out.'}")
+    _find_causes(subject, pairs)
     _excuse_unchanged_kernels(subject)
+
+
+def _find_causes(subject: SubjectReport, pairs: Pairs) -> None:
+    """In the whole step if that is slower, and otherwise at the size that slowed most."""
+    slower = [r for r in subject.comparisons if r.kind in ("time", "size") and r.verdict == "regression"]
+    if not slower:
+        return
+    row = max(slower, key=lambda row: (row.kind == "time", row.ratio))
+    size = row.name if row.kind == "size" else None
+    added_us = (row.head - row.base) * pairs.built["head"].sizes.get(row.name, 1)
+    log.info("%s: slower; looking for the cause", subject.name)
+    try:
+        causes = slower_sites(subject.name, *_profiles(pairs, size), added_us)
+        subject.causes = [cause.model_copy(update={"size": size}) for cause in causes]
+    except (Failed, OutOfTime) as error:
+        subject.notes.append(f"no site could be named: {str(error) or 'the time ran out.'}")
 
 
 def _excuse_unchanged_kernels(subject: SubjectReport) -> None:
@@ -102,17 +120,17 @@ def _excuse_unchanged_kernels(subject: SubjectReport) -> None:
             row.verdict = "inconclusive"
 
 
-def _profiles(pairs: Pairs) -> tuple[list[SiteTimes], list[SiteTimes]]:
+def _profiles(pairs: Pairs, size: str | None) -> tuple[list[SiteTimes], list[SiteTimes]]:
     rounds = 2 if pairs.sides[0].device.type == "cuda" else 5
     found: tuple[list[SiteTimes], list[SiteTimes]] = [], []
     if pairs.alone:
         for side, profiles in zip(pairs.sides, found, strict=True):
             with pairs.runner(side) as runner:
-                profiles += [runner.process.read(_SITE_TIMES, "site_times") for _ in range(rounds)]
+                profiles += [runner.process.read(_SITE_TIMES, "site_times", size) for _ in range(rounds)]
         return found
     with pairs.runners(1) as runners:
         together(lambda runner: runner.process.call("warm_profiler"), runners)
         for _ in range(rounds):
             for runner, profiles in zip(runners, found, strict=True):
-                profiles.append(runner.process.read(_SITE_TIMES, "site_times"))
+                profiles.append(runner.process.read(_SITE_TIMES, "site_times", size))
     return found

@@ -11,6 +11,7 @@ HEADER = ["workload", "measure", "base", "head", "change", "95% interval", "limi
 NUMERIC = (2, 3, 4, 5, 6, 7)
 MAX_TEXT = 50_000  # a comment holds 65,536 characters
 MAX_ROWS = 40
+MAX_SIZE_TEXT = 100
 _AGAIN = " Once this is merged, a night can propose a kernel for the code as it is then."
 Level = Literal["error", "warning", "notice"]
 _STATUS: dict[str, tuple[Level, str]] = {
@@ -111,14 +112,27 @@ def _findings(subject: SubjectReport, report: GateReport) -> Iterator[Finding]:
             yield Finding(unsure, f"{name}: {_measure(row)} is {change}; {row.pairs} pairs could not decide.")
     for cause in subject.causes:
         where = f" (at {', '.join(cause.paths)})" if any(cause.paths) else ""
-        yield Finding(slow, f"{cause.site}{where} takes about {duration(cause.added_us)} more a step.")
+        when = f"a step {_at(cause.size)}" if cause.size else "a step"
+        yield Finding(slow, f"{cause.site}{where} takes about {duration(cause.added_us)} more {when}.")
     for site, reason in subject.stopped_bindings.items():
-        yield Finding("warning", f"{name}: the binding for {site} stopped engaging: {reason}.{_AGAIN}")
+        stopped = f"{name}: the binding for {site} stopped engaging"
+        if site not in subject.stopped_sizes:
+            yield Finding("warning", f"{stopped}: {reason}.{_AGAIN}")
+        for size, why in subject.stopped_sizes.get(site, {}).items():
+            yield Finding("warning", f"{stopped} {_at(size)}: {why}.{_AGAIN}")
     for doubt in subject.doubts:
         yield Finding(unsure, f"{name}: {doubt}")
 
 
+def _at(size: str) -> str:
+    """A long name keeps both of its ends, since a range's last size or a job's numbers come last."""
+    half = MAX_SIZE_TEXT // 2
+    return "at " + (size if len(size) <= MAX_SIZE_TEXT else f"{size[:half]}…{size[-half:]}")
+
+
 def _measure(row: GateComparison) -> str:
+    if row.kind == "size":
+        return f"time {_at(row.name)}"
     return {"time": "step time", "memory": "peak memory", "kernel": f"kernel {row.name}"}.get(
         row.kind, row.name
     )
@@ -135,4 +149,6 @@ def _change(ratio: float) -> str:
 def _ruling(row: GateComparison, accepted: bool) -> str:
     if row.verdict == "regression" and accepted:
         return "accepted"
-    return "unchanged code" if row.verdict == "inconclusive" and not row.decides else row.verdict
+    if row.verdict == "inconclusive" and not row.decides:
+        return "not shown slower" if row.kind == "size" else "unchanged code"
+    return row.verdict

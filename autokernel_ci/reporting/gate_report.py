@@ -13,11 +13,12 @@ class _Record(BaseModel):
 
 
 class GateComparison(_Record):
-    name: str  # "time", "memory", a kernel's site, or a test
-    kind: Literal["time", "memory", "kernel", "benchmark"]
+    name: str  # "time", "memory", a size of the inputs, a kernel's site, or a test
+    kind: Literal["time", "memory", "size", "kernel", "benchmark"]
     verdict: Verdict
-    decides: bool = True  # False for an unchanged kernel, which cannot leave a run inconclusive
-    base: float  # microseconds, or bytes
+    # False for an unchanged kernel, and for a size under no suspicion. Neither leaves a run inconclusive.
+    decides: bool = True
+    base: float  # microseconds, or bytes. A size has those of one call
     head: float
     ratio: float  # head over base
     interval: tuple[float, float] | None  # 95%
@@ -29,6 +30,7 @@ class Cause(_Record):
     site: str
     paths: list[str]
     added_us: float  # in one eager step
+    size: str | None = None  # if only the step's inputs of this size were profiled
 
 
 class SubjectReport(_Record):
@@ -44,6 +46,8 @@ class SubjectReport(_Record):
     checked_kernels: list[str] = []  # the changed ones that ran, as device/site
     wrong_kernels: dict[str, str] = {}
     stopped_bindings: dict[str, str] = {}
+    # Of those that still take some calls: the reason at each size at which they lost any.
+    stopped_sizes: dict[str, dict[str, str]] = {}
     doubts: list[str] = []  # each leaves it inconclusive
     notes: list[str] = []
 

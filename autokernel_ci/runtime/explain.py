@@ -40,7 +40,7 @@ def _in_use(kernel: BoundKernel) -> Iterator[str]:
     if kernel.retirement and all(each.refusal != kernel.retirement for each in declines):
         yield from _remedied(str(kernel.retirement), kernel.retirement.reason.remedy)
     elif not (kernel.hits or kernel.traced_hits or declines):
-        yield from _remedied(*_why_idle(kernel))
+        yield from _remedied(*why_idle(kernel))
 
 
 def _remedied(cause: str, remedy: str) -> list[str]:
@@ -55,7 +55,7 @@ def _declined(declined: Declined) -> Iterator[str]:
     yield f"    to mend: {declined.refusal.reason.remedy}"
 
 
-def _why_idle(kernel: BoundKernel) -> tuple[str, str]:
+def why_idle(kernel: BoundKernel) -> tuple[str, str]:
     if kernel.binding.target.pattern is None:
         return "no call has reached it", "run the model. Inside another kernel's site, it gets no calls"
     cause = "its region was never met in a compiled graph"
