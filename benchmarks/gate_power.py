@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from math import exp
 
-from autokernel_ci.gate.rule import Limit, Pair, SequentialTest, pair_figures, time_limits
+from autokernel_ci.gate.rule import Limit, Pair, SequentialTest, pair_figures
 
 THRESHOLD = 0.03
 TURNS = 8  # of each side in a pair
@@ -60,28 +60,13 @@ def verdict(rng: random.Random, noise: Noise, slowdown: float, comparisons: int)
     while not evidence.is_done:
         drawn: Pair = {name: pair(rng, noise, slowdown * (name == "0")) for name in evidence.limits}
         evidence.add([drawn])
-    return outcome(evidence)
+    decisions = set(map(evidence.decision, evidence.limits))
+    return next(v for v in ("regression", "inconclusive", "pass") if v in decisions), len(evidence.pairs)
 
 
 def rates(noise: str, slowdown: float, runs: int, comparisons: int = 1) -> Counter[str]:
     rng = random.Random(f"{noise} {slowdown} {comparisons}")
     return Counter(verdict(rng, NOISES[noise], slowdown, comparisons)[0] for _ in range(runs))
-
-
-def sized_verdict(rng: random.Random, noise: Noise, slowdown: float, sizes: int) -> tuple[str, int]:
-    """A step that is quiet and unchanged, with sizes that have the noise. The first has the slowdown."""
-    step, limits = time_limits(THRESHOLD, [str(index) for index in range(sizes)])
-    evidence = SequentialTest({"time": step} | limits)
-    while not evidence.is_done:
-        drawn = {name: pair(rng, noise, slowdown * (name == "0")) for name in limits}
-        in_microseconds = {name: (1e4 * base, 1e4 * head) for name, (base, head) in drawn.items()}
-        evidence.add([{"time": pair(rng, quiet, 0)} | in_microseconds])
-    return outcome(evidence)
-
-
-def outcome(evidence: SequentialTest) -> tuple[str, int]:
-    decisions = {evidence.decision(name) for name in evidence.limits if evidence.decides(name)}
-    return next(v for v in ("regression", "inconclusive", "pass") if v in decisions), len(evidence.pairs)
 
 
 def main(runs: int) -> None:

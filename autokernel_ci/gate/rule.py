@@ -126,7 +126,7 @@ class SequentialTest:
 
     def threshold(self, name: str) -> float:
         limit = self.limits[name]
-        return max(limit.threshold, limit.least / self.base(name))
+        return max(limit.threshold, limit.least / self.base(name)) if limit.least else limit.threshold
 
     def base(self, name: str) -> float:
         return statistics.median(base for base, _ in self.figures(name))

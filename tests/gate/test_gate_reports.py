@@ -101,6 +101,11 @@ def test_text_from_a_change_stays_text():
     text = "x\n::stop-commands::a ##[error] 100%0A <img src=x> @team [a](http://b) | `c`"
     page = markdown([concluded(timed("regression", text, notes=[text]), device=text, base=text, error=text)])
     assert not any(markup in page for markup in ("<img", "@team", "[a](", "http://", "\n::"))
+    sized = timed("regression", stopped_bindings={"a": text}, stopped_sizes={"a": {text: text}})
+    sized.comparisons[0].kind, sized.comparisons[0].name = "size", text
+    page = markdown([concluded(sized)])
+    assert page.count("stop-commands") == 4
+    assert not any(markup in page for markup in ("<img", "@team", "[a](", "http://", "\n::"))
     line = annotation("error", text + "\r")
     assert line.isprintable() and "##[" not in line
     assert line.startswith("::error title=autokernel-ci gate::x%0A::stop") and "100%250A" in line

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import ttest_1samp
 
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
-from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Limit, SequentialTest
+from autokernel_ci.gate.rule import MAX_PAIRS, Estimate, Limit, SequentialTest, time_limits
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gate_power.py"))
 rates = SIMULATION["rates"]
@@ -77,6 +77,44 @@ def test_an_unchanged_kernel_counts_only_if_the_step_is_slower_too(step, decisio
     while not evidence.is_done:
         evidence.add(pairs(step, kernel=1.1))
     assert (evidence.decision("time"), evidence.decision("kernel")) == ("pass", decision)
+
+
+def sized_test(count):
+    step, sizes = time_limits(0.03, [str(index) for index in range(count)])
+    return SequentialTest({"time": step, "memory": Limit(0.03)} | sizes)
+
+
+@pytest.mark.parametrize("count", [0, 8])
+def test_false_suspicions_do_not_grow_with_the_sizes(count):
+    rng, names = random.Random(count), ["time", *map(str, range(count))]
+
+    def pair():
+        return {name: (1e4, 1e4 * rng.lognormvariate(0, 1)) for name in names}
+
+    # The step's half of 0.1 / 8 gives 12.5 in 2,000. The same level for each size too would give 110.
+    assert sum(sized_test(count).add([pair() for _ in range(4)]) for _ in range(2000)) < 25
+
+
+@pytest.mark.parametrize(("base", "decision"), [(20, "pass"), (200, "regression")])
+def test_a_size_must_lose_more_than_microseconds(base, decision):
+    evidence = sized_test(1)
+    while not evidence.is_done:
+        evidence.add([{"time": (1, 1), "memory": (1, 1), "0": (base, 3 * base)}] * 4)
+    assert evidence.decision("0") == decision
+
+
+@pytest.mark.parametrize(("ratios", "is_done"), [((0.7, 1.4), True), ((1.3, 2), False)])
+def test_a_noisy_size_holds_up_the_gate_only_while_it_looks_worse(ratios, is_done):
+    evidence = sized_test(1)
+    evidence.add([{"time": (1, 1), "memory": (1, 1), "0": (1e4, 1e4 * ratio)} for ratio in ratios * 2])
+    assert (evidence.decision("0"), evidence.decides("0")) == ("inconclusive", False)
+    assert evidence.is_done == is_done
+
+
+def test_a_suspected_size_that_is_not_yet_confirmed_is_inconclusive():
+    evidence = sized_test(1)
+    assert evidence.add([{"time": (1, 1), "memory": (1, 1), "0": (1e4, 3e4)}] * 4)
+    assert (evidence.decision("0"), evidence.decides("0"), evidence.owed) == ("inconclusive", True, 4)
 
 
 def profiles(calls, device, host=None):

@@ -1,6 +1,7 @@
 """Whole runs of the gate. The models sleep, so their times are known and a busy machine changes little."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.run import measure
 from autokernel_ci.gate.workloads import _excuse_unchanged_kernels
 from autokernel_ci.project.factories import import_factory
+from autokernel_ci.reporting.gate import findings
 from autokernel_ci.reporting.gate_report import Cause, GateComparison, GateReport, SubjectReport
 from autokernel_ci.sandbox.errors import OutOfTime
 
@@ -53,7 +55,7 @@ def crowded(device):
         fcntl.flock(model.card, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise torch.OutOfMemoryError("another copy holds the device") from None
-    return model, (torch.ones(4),)
+    return model, [(torch.ones(4),), (torch.ones(2),), (torch.ones(4),)]
 
 def reshaped(device):
     return Steady(), (torch.ones(64 if BASE else 2),)
@@ -156,8 +158,16 @@ def test_the_user_s_tree_is_left_alone_and_uncommitted_work_is_mentioned(run):
 
 def test_sides_that_do_not_fit_together_run_one_at_a_time(run):
     crowded = run.by_name["crowded"]
-    assert [row["verdict"] for row in crowded["comparisons"]] == ["pass", "pass"]
+    assert [row["verdict"] for row in crowded["comparisons"]] == ["pass"] * 4
     assert "one after the other" in crowded["notes"][0]
+
+
+def test_each_size_has_a_row_with_the_time_of_one_call(run):
+    step, _, short, long = run.by_name["crowded"]["comparisons"]
+    assert [(row["kind"], row["name"]) for row in (short, long)] == [
+        ("size", f"float32[{n}]") for n in (2, 4)
+    ]
+    assert step["base"] == pytest.approx(short["base"] + 2 * long["base"], rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +281,7 @@ def test_a_changed_kernel_is_judged_beyond_the_workload_s_inputs(kernel_run):
 
 
 def test_a_binding_that_stopped_engaging_is_named(kernel_run):
-    assert "does not compute what" in kernel_run.workloads[0].stopped_bindings["w.Rewritten"]
+    assert "computes something else now" in kernel_run.workloads[0].stopped_bindings["w.Rewritten"]
 
 
 def test_a_crash_at_head_is_an_error(kernel_run):
@@ -316,6 +326,46 @@ def test_removing_a_wrong_kernel_is_no_regression(tmp_path):
     report = gate_in_process(history)
     assert (report.workloads[0].status, report.exit_status) == ("broken-base", 0)
     assert "wrong outputs" in report.workloads[0].reason
+
+
+SIZED = """
+import time
+import torch
+from torch import nn
+
+class Scale(nn.Module):
+    def forward(self, x):
+        return x * 3
+
+class Wait(nn.Module):
+    def forward(self, x):
+        time.sleep(0.001 * len(x) + 0.008 * (CHANGED and len(x) == 2))
+        return x.double() if CHANGED and len(x) == 2 else x + 0
+
+def w(device):
+    lengths = (2, 60, 2) if CHANGED else (60, 2, 2)
+    return nn.Sequential(Wait(), Scale()), [(torch.rand(length, 8),) for length in lengths]
+"""
+
+
+def test_a_change_at_the_smallest_size_alone_is_named(tmp_path):
+    config = WIDE + workloads("w", module="sized.py")
+    history = History(tmp_path, {"pyproject.toml": config, "sized.py": SIZED + "CHANGED = False"})
+    model, inputs = runpy.run_path(str(tmp_path / "sized.py"))["w"](None)
+    profiled(model.eval(), *inputs).bind(tmp_path, "Scale", source=KERNEL.format(0, "x * 3"))
+    history.git("branch", "--force", "main", history.commit({}))
+    history.commit({"sized.py": SIZED + "CHANGED = True"})
+    report = gate_in_process(history)
+    (subject,), small = report.workloads, "float32[2, 8]"
+    verdicts = {row.name: row.verdict for row in subject.comparisons}
+    assert verdicts == {"time": "pass", "memory": "pass", small: "regression", "float32[60, 8]": "pass"}
+    step, _, short, long = subject.comparisons
+    assert step.base == pytest.approx(2 * short.base + long.base, rel=0.1)
+    assert (report.exit_status, [*subject.stopped_sizes["w.Scale"]]) == (1, [small])
+    slower, cause, stopped = (finding.text for finding in findings(report))
+    assert slower.startswith(f"w: time at {small} is +") and "unchanged" not in slower
+    assert cause.startswith("w.Wait") and cause.endswith(f"more a step at {small}.")
+    assert f"w.Scale stopped engaging at {small}: a dtype is not the judged one" in stopped
 
 
 def test_an_unchanged_kernel_is_blamed_only_if_the_profile_names_it():
