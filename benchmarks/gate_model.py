@@ -41,7 +41,7 @@ def light(device: torch.device) -> tuple[nn.Module, tuple[Tensor]]:
 
 
 def sized(device: torch.device) -> tuple[nn.Module, list[tuple[Tensor]]]:
-    """The same model at six sizes. The dial slows only the smallest, which is a few percent of the step."""
+    """The same model at six sizes. The dial slows only the smallest, which is a small part of the step."""
     model, (x,) = light(device)
     for module in model.modules():
         if isinstance(module, Norm):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -37,10 +37,10 @@ class Limit:
 
 def time_limits(threshold: float, sizes: Collection[str]) -> tuple[Limit, dict[str, Limit]]:
     """The step and all of its sizes together get the chance of a false suspicion that a step alone gets."""
-    return Limit(threshold, share=0.5 if sizes else 1), {
-        size: Limit(threshold, least=LEAST_MICROSECONDS, share=0.5 / len(sizes), must_pass=False)
-        for size in sizes
-    }
+    if not sizes:
+        return Limit(threshold), {}
+    step = Limit(threshold, least=LEAST_MICROSECONDS, share=0.5)
+    return step, dict.fromkeys(sizes, replace(step, share=0.5 / len(sizes), must_pass=False))
 
 
 @dataclass(frozen=True)

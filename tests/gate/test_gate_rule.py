@@ -99,8 +99,8 @@ def test_false_suspicions_do_not_grow_with_the_sizes(count):
 def test_a_size_must_lose_more_than_microseconds(base, decision):
     evidence = sized_test(1)
     while not evidence.is_done:
-        evidence.add([{"time": (1, 1), "memory": (1, 1), "0": (base, 3 * base)}] * 4)
-    assert evidence.decision("0") == decision
+        evidence.add([{"time": (base, 3 * base), "memory": (1, 1), "0": (base, 3 * base)}] * 4)
+    assert evidence.decision("0") == evidence.decision("time") == decision
 
 
 @pytest.mark.parametrize(("ratios", "is_done"), [((0.7, 1.4), True), ((1.3, 2), False)])
