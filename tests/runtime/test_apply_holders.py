@@ -10,7 +10,7 @@ from any_job import Block, Writer, ids, loaded
 from binding_helpers import Profiled
 from torch.testing import assert_close
 
-from autokernel_ci import Workload, apply, hits, remove
+from autokernel_ci import Workload, apply, explain, hits, remove
 from autokernel_ci.profiling.sites import profile_workload
 
 
@@ -50,7 +50,7 @@ def test_kernels_reach_the_modules_that_are_held(hold, root):
     assert apply(holder, root=root) is holder
     assert_close(writer(x), expected)
     other(x)
-    assert hits(holder) == hits(writer) == {"w.RMSNorm": 2}
+    assert hits(holder) == hits(writer) == {"w.RMSNorm": 2} and "w.RMSNorm" in explain(holder)
     assert remove(holder) is holder and hits(writer) == {}
 
 
@@ -64,7 +64,7 @@ def test_kernels_reach_blocks_that_were_compiled_before(root):
     assert hits(writer)["w.RMSNorm"]
 
 
-@pytest.mark.parametrize("function", [apply, remove, hits])
+@pytest.mark.parametrize("function", [apply, remove, hits, explain])
 @pytest.mark.parametrize("value", [None, "model", {"kind": Block}, lambda x: x])
 def test_what_holds_no_module_is_refused(function, value):
     with pytest.raises(TypeError, match="holds none"):
