@@ -19,7 +19,7 @@ class Calls(BaseModel):
     declined: dict[str, int]  # by the reason, as `explain` words it
     idle: str  # the reason if it was offered none
 
-    def reason(self, before: "Calls | None" = None) -> str:
+    def reason(self, before: "Calls | None") -> str:
         """That of most of the declined calls, apart from those that were declined `before` too."""
         new = Counter(self.declined) - Counter(before.declined if before else {})
         return new.most_common(1)[0][0] if new else self.idle
@@ -74,6 +74,13 @@ def lost_sizes(before: Mapping[str, Calls], now: Mapping[str, Calls]) -> dict[st
         and head.taken < base.taken
         and (not head.taken or sum(head.declined.values()) > sum(base.declined.values()))
     }
+
+
+def main_reason(before: Mapping[str, Calls], now: Mapping[str, Calls]) -> str:
+    """Of a kernel that takes no call. A size that reuses a compiled graph has no declined call to tell it."""
+    lost = lost_sizes(before, now)
+    size = max(now, key=lambda size: (size in lost and bool(now[size].declined), bool(now[size].declined)))
+    return now[size].reason(before.get(size))
 
 
 def takes_same_sizes(before: Mapping[str, Calls], now: Mapping[str, Calls]) -> bool:

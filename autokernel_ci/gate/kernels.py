@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from autokernel_ci.gate.checkout import Checkout
-from autokernel_ci.gate.engagement import lost_sizes
+from autokernel_ci.gate.engagement import lost_sizes, main_reason
 from autokernel_ci.gate.pairs import Built
 from autokernel_ci.gate.processes import Failed, GateSide
 from autokernel_ci.judge.correctness.compare import Comparison, Expected
@@ -94,14 +94,11 @@ def check_kernels(
 
 def _note_stopped_bindings(subject: SubjectReport, head: GateSide, before: Built, now: Built) -> None:
     for site in sorted(before.ran.keys() - subject.wrong_kernels.keys()):
-        calls = now.calls.get(site, {})
-        reasons = lost_sizes(before.calls.get(site, {}), calls)
+        earlier, calls = before.calls.get(site, {}), now.calls.get(site, {})
         if site not in now.ran:
-            # Under torch.compile, a size that reuses a graph has no declined call to give the reason.
-            telling = max(calls.values(), key=lambda each: bool(each.declined), default=None)
-            reason = telling.reason() if telling else now.unused.get(site, "it was removed")
+            reason = main_reason(earlier, calls) if calls else now.unused.get(site, "it was removed")
             subject.stopped_bindings[site] = head.tidy(reason)
-        elif reasons:
+        elif reasons := lost_sizes(earlier, calls):
             subject.stopped_bindings[site] = head.tidy(next(iter(reasons.values())))
             subject.stopped_sizes[site] = {size: head.tidy(reason) for size, reason in reasons.items()}
 

@@ -9,7 +9,7 @@ from binding_helpers import profiled, workload_of
 from torch import nn
 
 from autokernel_ci import apply, explain
-from autokernel_ci.gate.engagement import Calls, count_calls, lost_sizes
+from autokernel_ci.gate.engagement import Calls, count_calls, lost_sizes, main_reason
 from autokernel_ci.gate.sizes import MAX_SIZES, Sizes
 from autokernel_ci.runtime.apply import match
 from autokernel_ci.runtime.store import binding_files
@@ -118,6 +118,16 @@ def test_a_site_that_is_not_reached_is_lost_and_one_with_fewer_calls_is_not(root
 
 def test_a_size_that_was_declined_at_the_base_too_is_not_lost(root):
     assert not lost_sizes(calls_of(Net("dtype"), root), calls_of(Net("shape"), root))
+
+
+def test_a_kernel_that_takes_no_call_has_the_reason_of_a_size_that_it_lost():
+    def calls(taken=0, **declined):
+        return Calls(taken=taken, declined=declined, idle="not reached")
+
+    before = {"1": calls(small=1), "2": calls(1), "3": calls(1)}
+    assert main_reason(before, {"1": calls(small=1), "2": calls(), "3": calls(maths=1)}) == "maths"
+    assert main_reason(before, {"1": calls(small=1), "2": calls(), "3": calls()}) == "not reached"
+    assert main_reason(before, {"another size": calls(dtype=1)}) == "dtype"
 
 
 class Switched(nn.Module):
