@@ -81,7 +81,13 @@ def implement(library: Any, name: str, function: Callable[..., Any], fake: Calla
 
     library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{library.ns}::{name}", traced, lib=library)
-    getattr(getattr(torch.ops, library.ns), name).function = function
+    operator = getattr(getattr(torch.ops, library.ns), name)
+
+    def call(*args: Any) -> Any:
+        """A dispatch mode must see the operator, and not what it runs. A graph's first run is under one."""
+        return (operator.default if torch._C._len_torch_dispatch_stack() else function)(*args)
+
+    operator.function = call
 
 
 # The operator keeps a call opaque to torch.compile. Eager calls skip it, since dispatch costs more

@@ -166,6 +166,18 @@ def test_the_graph_runs_the_kernel_and_reads_weights_on_each_call(found, tmp_pat
 
 
 @torch.no_grad()
+def test_under_inductor_the_kernel_takes_the_first_call_too(found, tmp_path):
+    """A warm-up before a CUDA graph's capture may be one call."""
+    found.bind(tmp_path, LOSS, source=marked("linear_cross_entropy"))
+    model, call = autokernel_ci.apply(Model(), root=tmp_path, outputs=["loss"]), inputs()
+    torch.compiler.reset()
+    run = torch.compile(model)
+    for calls in (1, 2):
+        torch.testing.assert_close(run(*call)["loss"], model(*call)["loss"])
+        assert autokernel_ci.hits(model) == {f"w.{LOSS}": calls}
+
+
+@torch.no_grad()
 def test_a_binding_that_drops_outputs_needs_the_same_outputs(root):
     with pytest.warns(BindingWarning, match=r"needs apply\(model, outputs=\['loss'\]\)"):
         model = autokernel_ci.apply(Model(), root=root)
