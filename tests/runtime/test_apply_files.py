@@ -105,7 +105,7 @@ def test_no_bindings(tmp_path):
 
 
 def test_not_a_model():
-    with pytest.raises(TypeError, match="not dict"):
+    with pytest.raises(TypeError, match="this dict holds none"):
         apply({})
 
 

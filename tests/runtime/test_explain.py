@@ -1,6 +1,7 @@
 """`explain` says what each binding did with its calls, and why."""
 
 import copy
+import gc
 import json
 import pickle
 import re
@@ -162,9 +163,10 @@ def test_memory_does_not_grow_with_the_shapes_that_are_declined(applied):
     tracemalloc.start()
     for length in range(100, 600):
         model(torch.ones(1, length, 16))
-    grown, _ = tracemalloc.get_traced_memory()
+    gc.collect()
+    blocks = len(tracemalloc.take_snapshot().traces)  # one kept for each shape would make 500
     tracemalloc.stop()
-    assert grown < 5000 and "501 calls declined" in explain(model)
+    assert blocks < 250 and "501 calls declined" in explain(model)
 
 
 def test_a_compile_gives_what_was_decided_as_it_traced(applied):

@@ -131,7 +131,7 @@ def test_an_error_frees_its_slot(queue):
 
 def test_only_a_roomy_pool_sets_a_slot_and_its_memory_aside(queue):
     slots = Slots(queue, ROOMY, 10)
-    assert [slots.set_aside(6), slots.set_aside(4), slots.set_aside(0)] == [False, True, False]
+    assert [slots.set_aside(8), slots.set_aside(4), slots.set_aside(0)] == [False, True, False]
     assert max(map(len, admissions(slots, dict.fromkeys("abcdefg", (0, 0))))) == ROOMY - 1
     assert max(map(len, admissions(slots, dict.fromkeys("abcdefg", (3, 0))))) == 2
 
