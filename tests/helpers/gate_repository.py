@@ -5,7 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
 from scratch_repository import clean_environment
+
+from autokernel_ci.gate import pairs
+from autokernel_ci.gate.revisions import Revisions
+from autokernel_ci.gate.run import measure
+from autokernel_ci.reporting.gate_report import GateReport
+
+WIDE = "[tool.autokernel.gate]\nthreshold = 0.5\n"
 
 CONFIG = '[tool.autokernel.workloads.chat]\nfactory = "workloads.py:chat"\n'
 NO_TORCH = "import sys; sys.modules['torch'] = None; from autokernel_ci.cli import main; main()"
@@ -65,3 +74,12 @@ class History:
 
 def workloads(*names, module="workloads.py"):
     return "".join(f'[tool.autokernel.workloads.{name}]\nfactory = "{module}:{name}"\n' for name in names)
+
+
+def gate_in_process(history, device="cpu"):
+    report = GateReport()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(pairs.PAIR_SECONDS, "cpu", 0.1)
+        measure(report, Revisions.find(history.top, "main"), torch.device(device))
+    report.conclude(accept_slowdown=False)
+    return report
