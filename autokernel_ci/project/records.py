@@ -138,17 +138,67 @@ class Winner(Record):
         return value
 
 
-class Improvement(Winner):
-    """A kernel that made a whole model faster. Stored as `improvement.json` beside its report."""
+class SizeGain(Record):
+    """A pull request's speed on the inputs of one size, or on the whole step."""
+
+    size: str  # the dtypes and shapes; empty for the whole step
+    count: int  # of such inputs in a step. Times are for one of them
+    over_today: Speedup  # over the job as it runs with what has been merged so far
+    over_free: Speedup | None = None  # over the best free way, if one was looked for
+
+
+class Evidence(Record):
+    """Today's way, the best free way and a pull request, from one interleaved run."""
+
+    step: SizeGain
+    sizes: list[SizeGain] = []  # from the smallest up. Empty for one size, or for a step in one CUDA graph
+    free_way: str = ""  # the best free way, in words
+
+
+class RecipeChoice(Record):
+    """A recipe that a night has chosen."""
+
+    text: str  # of its `recipe.json`
+    is_merged: bool = False  # if not, a pull request that rests on it adds that file
+    first_step_seconds: float = 0  # what compiling it took on one core
+    tried: dict[str, str] = {}  # each way that was tried, in words, with its time or its fault
+
+
+class JobGain(Record):
+    """What a pull request gains on the whole job. Stored as `improvement.json` beside its report."""
 
     version: Literal[1] = 1
-    target: str  # the class or function replaced
-    family: str | None
+    site: Slug
     workload: str
     run: str  # as in the config
     device: Slug
     device_name: str
     versions: dict[str, str]
+    # One step, over the model with what has been merged so far. A kernel's is on top of its `recipe`.
+    model_speedup: Speedup
+    together_speedup: Speedup | None = None  # over today, with all else that its night found
+    evidence: Evidence | None = None  # None in a record from before there were recipes
+    recipe: RecipeChoice | None = None  # under which it was measured
+    peak_mb: float | None = None  # the most that a step has allocated, weights included, with it
+    original_peak_mb: float | None = None  # the same for today's way
+    error: float  # of the model's outputs with it, by norm, against higher precision
+    original_error: float  # the same without it
+    notes: list[str]  # caveats for the reviewer
+
+
+class RecipeImprovement(JobGain):
+    """A recipe that made a job faster."""
+
+    kind: Literal["recipe"] = "recipe"
+    evidence: Evidence
+    recipe: RecipeChoice
+
+
+class Improvement(Winner, JobGain):
+    """A kernel that made a whole model faster."""
+
+    target: str  # the class or function replaced
+    family: str | None
     share: float  # of the workload's time, with nested sites
     calls: int  # in one step
     bound: Bound
@@ -158,16 +208,11 @@ class Improvement(Winner):
     # If its gain was proved only with other kernels: all of their sites. The first names the branch, and the
     # figures below are of the whole bundle.
     bundle: list[Slug] = []
-    model_speedup: Speedup  # one step, over the model with the bindings merged so far
-    together_speedup: Speedup | None = None  # with the other kernels of its night as well
-    compile_speedup: Speedup | None  # torch.compile alone, over that same baseline
+    # These four are in records that have no `evidence`.
+    compile_speedup: Speedup | None = None  # torch.compile alone, over the baseline of `model_speedup`
     compile_run: Run = "compile"  # how that ran: in a CUDA graph if the workload does
     eager_speedup: Speedup | None = None  # eager with no kernels, likewise; None where that is the baseline
     run_advice: RunAdvice | None = None
-    peak_mb: float | None = None  # the most that a step has allocated, weights included, with the kernel
-    original_peak_mb: float | None = None  # the same for the baseline
-    error: float  # of the model's outputs with the kernel, by norm, against higher precision
-    original_error: float  # the same without it
 
     @property
     def sites(self) -> list[str]:
@@ -227,6 +272,7 @@ class Night(Record):
     versions: dict[str, str]
     workloads: list[WorkloadOutcome] = []
     improvements: list[Improvement] = []
+    recipes: list[RecipeImprovement] = []
     unbindings: list[Unbinding] = []
     cleared: list[Slug] = []  # merged kernels that passed at their sites, and surely still gain
     obsolete: dict[str, str] = {}  # for a site whose open pull request no longer holds, the reason

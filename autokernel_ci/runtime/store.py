@@ -20,6 +20,7 @@ from autokernel_ci.runtime.includes import standalone
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
 VERSION = 3
+RECIPE_FILE = "recipe.json"
 MAX_BINDING_BYTES = 1 << 20
 MAX_SOURCE_BYTES = 2 << 20  # twice a candidate's limit, for a checkout with CRLF
 SOURCE_FILES = (KERNEL_FILE, "kernel.cu", "kernel.cpp")
@@ -31,6 +32,11 @@ _WIDTH = 100
 def binding_files(kernels: Path) -> list[Path]:
     """Every binding under a `kernels` folder: <device>/<site>/binding.json."""
     return sorted(kernels.glob(f"*/*/{BINDING_FILE}"))
+
+
+def merged_files(kernels: Path) -> list[Path]:
+    """Every binding and recipe under a `kernels` folder."""
+    return sorted([*binding_files(kernels), *kernels.glob(f"*/*/{RECIPE_FILE}")])
 
 
 def read_document(binding_file: Path) -> dict[str, Any]:
