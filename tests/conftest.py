@@ -124,3 +124,27 @@ def gpu_judges(tmp_path_factory):
     judges = Judges(tmp_path_factory.mktemp("gpu-judges"), torch.device("cuda", 0))
     yield judges
     judges.close()
+
+
+@pytest.fixture
+def compiled_graphs():
+    """Those that a recipe has handed to `quick_compiler`."""
+    return []
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch, compiled_graphs):
+    """On a CPU, a recipe's graphs skip Inductor's C++ build. All else about them is as it is shipped."""
+    import torch
+
+    from autokernel_ci.runtime.recipes import backend
+
+    inductor = backend.compile_fx
+
+    def compile_fx(module, inputs, **options):
+        compiled_graphs.append(module)
+        if any(getattr(x, "is_cuda", False) for x in inputs):
+            return inductor(module, inputs, **options)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    monkeypatch.setattr(backend, "compile_fx", compile_fx)

@@ -5,8 +5,7 @@ import itertools
 import os
 import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +13,7 @@ from typing import TypeVar
 from torch import nn
 
 from autokernel_ci.runtime import rebind, swap
-from autokernel_ci.runtime.binding import Binding, Target, path_parts, read_binding
+from autokernel_ci.runtime.binding import Binding, read_binding
 from autokernel_ci.runtime.bound import BoundKernel, MissingKernel, ModuleKernel
 from autokernel_ci.runtime.declines import Reason
 from autokernel_ci.runtime.device import device_slug
@@ -22,9 +21,12 @@ from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.explain import explanation, unused_bindings
 from autokernel_ci.runtime.fingerprint import fingerprint, has_fingerprint
 from autokernel_ci.runtime.holders import as_module
+from autokernel_ci.runtime.module_index import ModuleIndex
 from autokernel_ci.runtime.pyproject import parse_pyproject
+from autokernel_ci.runtime.recipe import Part, Recipe, read_recipe
+from autokernel_ci.runtime.recipes.running import GENERATION, RunningRecipe, parameter_count
 from autokernel_ci.runtime.region_kernel import RegionKernel
-from autokernel_ci.runtime.store import binding_files
+from autokernel_ci.runtime.store import RECIPE_FILE, merged_files
 
 Model = TypeVar("Model")
 
@@ -32,7 +34,7 @@ Model = TypeVar("Model")
 def apply(
     model: Model, *, root: str | os.PathLike[str] | None = None, outputs: Sequence[str] | None = None
 ) -> Model:
-    """Swap the merged kernels into `model`, in place, and return it.
+    """Swap the merged recipes and kernels into `model`, in place, and return it.
 
     `model` is a module, or an object or dict that holds modules, such as a pipeline.
 
@@ -53,7 +55,7 @@ def apply(
         kernels = find_kernels(Path.cwd()) or find_kernels(caller) or Path.cwd() / "kernels"
     else:
         kernels = kernels_folder(Path(root).expanduser())
-    files = binding_files(kernels.absolute())
+    files = merged_files(kernels.absolute())
     plan = match(modules, files, outputs)
     plan.engage()
     if not files:
@@ -75,11 +77,20 @@ def remove(model: Model) -> Model:
 
 
 def hits(model: object) -> dict[str, int]:
-    """For each bound site, the calls that its kernel has taken since `apply`.
+    """For each bound site and each recipe, the calls that it has taken since `apply`.
 
     A call in a compiled graph or a CUDA graph counts when it is recorded, and may not when it is replayed.
     """
-    return {kernel.binding.site: kernel.hits for kernel in _kernels(_module_of(model, "hits").modules())}
+    modules = list(_module_of(model, "hits").modules())
+    return _hits(_recipes(modules), _kernels(modules))
+
+
+def _hits(recipes: Iterable[RunningRecipe], kernels: Iterable[BoundKernel]) -> dict[str, int]:
+    return {each.site: each.hits for each in recipes} | {each.binding.site: each.hits for each in kernels}
+
+
+def _recipes(modules: Iterable[nn.Module]) -> list[RunningRecipe]:
+    return list(dict.fromkeys(step.running for module in modules for _, step in swap.attached(module).steps))
 
 
 def _module_of(model: object, function: str) -> nn.Module:
@@ -94,7 +105,7 @@ def _module_of(model: object, function: str) -> nn.Module:
 def explain(model: object) -> str:
     """For each binding, the calls taken and declined since `apply`, with each reason and its remedy."""
     modules = list(_module_of(model, "explain").modules())
-    return explanation(modules, _attached_kernels(modules))
+    return explanation(modules, _recipes(modules), _attached_kernels(modules))
 
 
 def _kernels(modules: Iterable[nn.Module]) -> list[BoundKernel]:
@@ -109,7 +120,7 @@ def _attached_kernels(modules: Iterable[nn.Module]) -> list[BoundKernel | Missin
 
 
 def kernels_folder(root: Path) -> Path:
-    return root / "kernels" if binding_files(root / "kernels") else root
+    return root / "kernels" if merged_files(root / "kernels") else root
 
 
 def find_kernels(start: Path) -> Path | None:
@@ -119,7 +130,7 @@ def find_kernels(start: Path) -> Path | None:
             kernels = folder / config["tool"]["autokernel"]["root"] / "kernels"
         except (OSError, ValueError, KeyError, TypeError):
             kernels = folder / "kernels"
-        if binding_files(kernels):
+        if merged_files(kernels):
             return kernels
         if (folder / ".git").exists():
             break
@@ -128,11 +139,12 @@ def find_kernels(start: Path) -> Path | None:
 
 @dataclass
 class Plan:
-    """Loaded kernels, and the modules of one model that they belong on."""
+    """Loaded recipes and kernels, and the modules of one model that they belong on."""
 
     model: nn.Module
     modules: dict[nn.Module, swap.Attached] = field(default_factory=dict)
     kernels: list[BoundKernel] = field(default_factory=list)
+    recipes: list[RunningRecipe] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)  # those of the unused that do match the model
     foreign: set[str] = field(default_factory=set)  # those of the unused that are for other models
@@ -153,6 +165,16 @@ class Plan:
         if outputs:
             root = getattr(self.model, "_orig_mod", self.model)  # inside what torch.compile returns
             self.modules[root] = replace(self.modules.get(root, swap.Attached()), outputs=outputs)
+
+    def add_recipe(self, running: RunningRecipe, owners: Mapping[Part, Sequence[nn.Module]]) -> None:
+        self.recipes.append(running)
+        for part, modules in owners.items():
+            for module in modules:
+                bound = self.modules.get(module, swap.Attached())
+                self.modules[module] = replace(bound, steps=(*bound.steps, *running.steps_for(part)))
+
+    def hits(self) -> dict[str, int]:
+        return _hits(self.recipes, self.kernels)
 
     def unused_so_far(self) -> dict[str, str]:
         """With the kernels whose code has turned out, at its first call, to be no longer theirs."""
@@ -179,25 +201,32 @@ class Plan:
 def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None = None) -> Plan:
     plan = Plan(model)
     bindings: dict[Path, Binding] = {}
+    recipes: dict[Path, Recipe] = {}
     for path in files:
         try:
-            bindings[path] = read_binding(path)
+            if path.name == RECIPE_FILE:
+                recipes[path] = read_recipe(path)
+            else:
+                bindings[path] = read_binding(path)
         except (OSError, ValueError) as error:
             plan.unused[str(path)] = f"unreadable: {error}"
     tensors = itertools.chain(model.parameters(), model.buffers())
     devices = sorted(map(device_slug, {tensor.device for tensor in tensors}))
-    bound_here = {binding.site for binding in bindings.values() if binding.device in devices}
+    # A recipe for `generate` is asked first, since one for plain calls would take its steps too.
+    in_order = sorted(recipes.items(), key=lambda item: not item[1].static_cache)
+    merged: dict[Path, Binding | Recipe] = {**dict(in_order), **bindings}
+    bound_here = {binding.site for binding in merged.values() if binding.device in devices}
     modules = _Modules(model)
-    for path, binding in bindings.items():
+    for path, binding in merged.items():
         is_elsewhere = bool(devices) and binding.device not in devices
         if is_elsewhere and binding.site in bound_here:
             continue
+        places = _places(binding)
         try:
-            if not (owners := modules.at(binding.target)):
+            if not any(found := [modules.at(*place) for place in places]):
                 plan.foreign.add(binding.site)
-                paths = ", ".join(binding.target.paths)
                 raise _NoMatch(
-                    f"it matches nothing: the model has no {binding.target.owner} at {paths}",
+                    f"it matches nothing: the model has no {places[0][0]} at {', '.join(places[0][1])}",
                     "nothing, if it is for another model; else delete it",
                 )
             if is_elsewhere:
@@ -205,22 +234,54 @@ def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None
                     f"it is for {binding.device}, and the model is on {devices[0]}",
                     "move the model before apply, or run a night on this device",
                 )
-            owners = modules.replaceable(owners, binding)
-            if binding.outputs and set(binding.outputs) != set(outputs or ()):
-                raise _NoMatch(
-                    f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})",
-                    "pass that, if you read no other output",
-                )
-            plan.add(BoundKernel(path, swap.original_class(owners[0])), owners)
+            if isinstance(binding, Recipe):
+                plan.add_recipe(RunningRecipe(binding, path), _of_its_size(binding, found))
+            else:
+                _add_kernel(plan, path, binding, modules.replaceable(found[0], binding), outputs)
         except _NoMatch as error:
             plan.unused[binding.site], plan.remedies[binding.site] = str(error), error.remedy
         except Exception as error:
             plan.unused[binding.site] = plan.broken[binding.site] = f"it did not load: {describe(error)}"
     # Models may share classes. If some workloads have kernels in this one, the others' are of other models.
-    if served := {_workload(kernel.binding.site) for kernel in plan.kernels}:
-        sites = {binding.site for binding in bindings.values()} - plan.broken.keys()
+    if served := set(map(_workload, plan.hits())):
+        sites = {binding.site for binding in merged.values()} - plan.broken.keys()
         plan.foreign |= {site for site in sites & plan.unused.keys() if _workload(site) not in served}
     return plan
+
+
+def _places(binding: Binding | Recipe) -> list[tuple[str, Sequence[str]]]:
+    """Each class that it names, with the paths of its instances."""
+    if isinstance(binding, Recipe):
+        return [(part.owner, [part.path]) for part in binding.parts]
+    return [(binding.target.owner, binding.target.paths)]
+
+
+def _of_its_size(recipe: Recipe, found: Sequence[list[nn.Module]]) -> dict[Part, list[nn.Module]]:
+    owners = dict(zip(recipe.parts, found, strict=True))
+    for part, modules in owners.items():
+        needed = [part.method, *GENERATION * bool(recipe.static_cache)]
+        for module in modules:
+            if (count := parameter_count(module)) not in part.parameters:
+                raise _NoMatch(f"it is for another size of {part.owner}: this one has {count:,} parameters")
+            if missing := [name for name in needed if not hasattr(type(module), name)]:
+                raise _NoMatch(f"{part.owner} no longer has {missing[0]}")
+    return owners
+
+
+def _add_kernel(
+    plan: Plan, path: Path, binding: Binding, owners: list[nn.Module], outputs: Sequence[str] | None
+) -> None:
+    if binding.outputs and set(binding.outputs) != set(outputs or ()):
+        raise _NoMatch(
+            f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})",
+            "pass that, if you read no other output",
+        )
+    under = [running for running in plan.recipes if running.digest == binding.recipe]
+    if binding.recipe and not under:
+        raise _NoMatch("it was judged under a recipe that is not in use", Reason.RECIPE.remedy)
+    plan.add(BoundKernel(path, swap.original_class(owners[0])), owners)
+    for running in under:
+        running.has_kernels = True
 
 
 def _workload(site: str) -> str:
@@ -233,27 +294,10 @@ class _NoMatch(Exception):
         self.remedy = remedy
 
 
-class _Modules:
-    """A model's modules by class and path, so that a binding finds its own without a walk of the model."""
-
+class _Modules(ModuleIndex):
     def __init__(self, model: nn.Module) -> None:
-        self._at: dict[tuple[str, ...], list[nn.Module]] = defaultdict(list)
-        self._ending_with: dict[tuple[str, ...], list[nn.Module]] = defaultdict(list)
+        super().__init__(model)
         self._fingerprint: Callable[..., str] = functools.cache(fingerprint)
-        for path, module in model.named_modules():
-            name, parts = swap.original_class(module).__name__, path_parts(path)
-            self._at[name, *parts].append(module)
-            for start in range(len(parts) + 1):
-                self._ending_with[name, *parts[start:]].append(module)
-
-    def at(self, target: Target) -> list[nn.Module]:
-        """Those whose path `target` covers."""
-        found = []
-        for parts in map(path_parts, target.paths):
-            found += self._ending_with.get((target.owner, *parts), [])
-            for start in range(1, len(parts) + 1):
-                found += self._at.get((target.owner, *parts[start:]), [])
-        return list(dict.fromkeys(found))
 
     def replaceable(self, owners: list[nn.Module], binding: Binding) -> list[nn.Module]:
         target = binding.target

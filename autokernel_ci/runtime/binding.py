@@ -63,6 +63,7 @@ class Binding:
     guard: Guard
     outputs: tuple[str, ...] | None = None  # it works only if the model returns no others
     traces: tuple[tuple[str, ...], ...] | None = None  # of the judged code; None if fingerprints stand for it
+    recipe: str | None = None  # the digest of the recipe in whose compiled code it runs
 
     def dumps(self) -> str:
         """For a flat folder, where the sources lie beside it."""
@@ -76,8 +77,9 @@ class Binding:
         del target["pattern"]
         if self.target.pattern:
             target["pattern"] = self.target.pattern.to_json()
-        if not self.outputs:
-            del data["outputs"]
+        for key in "outputs", "recipe":
+            if not data[key]:
+                del data[key]
         return format_document(data) + "\n"
 
 
@@ -118,6 +120,7 @@ def _from_document(data: Mapping[str, Any]) -> Binding:
             guard=Guard.from_json(data["guard"]),
             outputs=tuple(data["outputs"]) if data.get("outputs") else None,
             traces=traces,
+            recipe=None if data.get("recipe") is None else str(data["recipe"]),
         )
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from error

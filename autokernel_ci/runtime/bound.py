@@ -22,7 +22,6 @@ from autokernel_ci.runtime.layout import Order, laid_out
 from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.swap import DECLINED, replaced_forward, scope, trace_time_constant
 
-WARNS_AFTER = 100  # declined calls, if it has taken none
 live_kernels: "weakref.WeakValueDictionary[str, BoundKernel]" = weakref.WeakValueDictionary()
 
 
@@ -74,6 +73,7 @@ class BoundKernel(LoadedKernel):
         """Unless it `is_checked`, it takes each call that its guard accepts, as the judge needs."""
         super().__init__(path, owner)
         self.is_checked = is_checked
+        self.recipe = self.binding.recipe if is_checked else None
         self._refusal = self.binding.guard.refusal()
         self.admission = Admission(self)
         self.known_runner: Callable[..., Any] = no_answer  # of a function's calls; each module has its own
@@ -97,6 +97,8 @@ class BoundKernel(LoadedKernel):
             return DECLINED
         if self.error is not None:
             return self._decline(self.retirement, module, args, kwargs)
+        if scope.recipe != self.recipe:
+            return self._decline(REFUSALS[Reason.RECIPE], module, args, kwargs)
         run = (place or self).known_runner(module, args, kwargs)
         if not run:
             if reason := self._refusal(args, kwargs, False):
@@ -132,12 +134,8 @@ class BoundKernel(LoadedKernel):
         """Counts the call, unless the kernel itself made it to reach the original."""
         if refusal is not None and scope.inside is not (self if module is None else module):
             self.declines.add(refusal, args, kwargs, False)
-            if not (self.hits or self.has_warned) and self.declines.calls >= WARNS_AFTER:
-                commonest = self.declines.commonest_first()[0].refusal
-                self.warn(
-                    f"the kernel for {self.binding.site} has declined its first {WARNS_AFTER} calls: "
-                    f"{commonest}. To mend: {commonest.reason.remedy}. See autokernel_ci.explain(model)."
-                )
+            if not (self.hits or self.has_warned) and (words := self.declines.warning()):
+                self.warn(f"the kernel for {self.binding.site} {words}")
         return DECLINED
 
     def _admit(self, call: Invocation, place: "BoundKernel | ModuleKernel") -> Runner:
@@ -150,6 +148,8 @@ class BoundKernel(LoadedKernel):
 
     def _trace(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Dynamo runs this, and `compiled` reads its variables by name."""
+        if scope.recipe != self.recipe:
+            return self._decline_traced(Reason.RECIPE, module, args, kwargs)
         if not _has_known_sizes():
             return self._decline_traced(Reason.DATA_DEPENDENT, module, args, kwargs)
         if reason := self._refusal(args, kwargs, True):

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from autokernel_ci.runtime.device import dtype_name
 
 _MAX_ITEMS = 8  # that are described, of an argument that is a list
+WARNS_AFTER = 100  # declined calls, if none has been taken
 _NEW_NIGHT = "let a night judge the site again"
 
 
@@ -46,7 +47,7 @@ class Reason(IntEnum):
         f"use larger batches, or add an input of this size to the workload and {_NEW_NIGHT}",
     )
     GRADIENT = (
-        "a gradient is needed, and the kernel was judged without gradients",
+        "a gradient is needed, and it was judged without gradients",
         'call the model under torch.no_grad(), or give the workload step = "train"',
     )
     TRANSFORMED = (
@@ -103,6 +104,22 @@ class Reason(IntEnum):
         "a gradient is needed, and an input or a result of the region is written to later",
         "replace the write in place with an operator that returns a new tensor",
     )
+    RECIPE = (
+        "the call does not run under the recipe that the kernel was judged with",
+        "see why that recipe declined it. A kernel from before a recipe waits for a night to judge it again",
+    )
+    NO_GRADIENT = "gradients are off, and the recipe is for training", "add a workload for such calls"
+    OWN_CAPTURE = (
+        "the caller is capturing a CUDA graph",
+        "remove that capture, since the recipe does its work",
+    )
+    GLOBAL_HOOK = "a hook is registered for all modules, which compiled code could skip", "remove it"
+    NOT_ONE_GRAPH = "it could not be compiled as one graph", f"mend the cause, or {_NEW_NIGHT}"
+    RECOMPILES = (
+        "the code has been compiled as often as it may be",
+        "keep values that change on each call, such as a step count, out of the compiled modules",
+    )
+    GENERATION = "generate cannot use a static cache for this call", "nothing: the stock code runs it"
 
 
 @dataclass(frozen=True)
@@ -143,6 +160,16 @@ class Declines:
             declined = self._found.setdefault(key, Declined(refusal, is_traced, example))
         declined.calls += 1
         self.calls += 1
+
+    def warning(self) -> str:
+        """For a binding that has taken no call: the end of a sentence, or nothing yet."""
+        if self.calls < WARNS_AFTER:
+            return ""
+        commonest = self.commonest_first()[0].refusal
+        return (
+            f"has declined its first {WARNS_AFTER} calls: {commonest}. "
+            f"To mend: {commonest.reason.remedy}. See autokernel_ci.explain(model)."
+        )
 
     def commonest_first(self) -> list[Declined]:
         return sorted(self._found.copy().values(), key=lambda declined: -declined.calls)

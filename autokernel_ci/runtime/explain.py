@@ -7,6 +7,7 @@ from torch import nn
 
 from autokernel_ci.runtime.bound import BoundKernel, MissingKernel
 from autokernel_ci.runtime.declines import Declined, Reason
+from autokernel_ci.runtime.recipes.running import RunningRecipe
 
 Unused = Mapping[str, tuple[str, str]]  # by site: why `apply` left its binding out, and what would mend that
 # For each module of an applied model. It is kept outside them, so that a model with no kernel is unchanged.
@@ -14,10 +15,14 @@ unused_bindings: "weakref.WeakKeyDictionary[nn.Module, Unused]" = weakref.WeakKe
 _SHOWS_GUARD = {Reason.ARGUMENTS, Reason.AUTOCAST, Reason.DTYPE, Reason.SIZE, Reason.TOO_SMALL}
 
 
-def explanation(modules: Iterable[nn.Module], kernels: Iterable[BoundKernel | MissingKernel]) -> str:
+def explanation(
+    modules: Iterable[nn.Module],
+    recipes: Iterable[RunningRecipe],
+    kernels: Iterable[BoundKernel | MissingKernel],
+) -> str:
     records = {id(record): record for module in modules if (record := unused_bindings.get(module))}
     unused = {site: why for record in records.values() for site, why in record.items()}
-    lines: list[str] = []
+    lines = [line for running in recipes for line in _of_recipe(running)]
     for kernel in dict.fromkeys(kernels):
         if isinstance(kernel, BoundKernel):
             lines += _in_use(kernel)
@@ -26,6 +31,16 @@ def explanation(modules: Iterable[nn.Module], kernels: Iterable[BoundKernel | Mi
     for site, (cause, remedy) in unused.items():
         lines += [f"{site}: not in use", *_remedied(cause, remedy)]
     return "\n".join(lines) or "This model has no bindings: `apply` found none, or has not been called."
+
+
+def _of_recipe(running: RunningRecipe) -> Iterator[str]:
+    yield f"{running.site}: {_calls(running.hits)} taken, {running.declines.calls:,} declined"
+    if running.graphs:
+        yield f"  {_calls(running.graphs.replayed)} replayed as a CUDA graph"
+    for each in running.declines.commonest_first():
+        yield from _declined(each)
+    if not (running.hits or running.declines.calls):
+        yield from _remedied("no call has reached it", "run the model, with no torch.compile of your own")
 
 
 def _in_use(kernel: BoundKernel) -> Iterator[str]:

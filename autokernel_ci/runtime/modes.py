@@ -1,7 +1,8 @@
 """torch's modes and transforms, under which tensors look plain but a kernel's work would go unseen."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -9,8 +10,25 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._device import DeviceContext
 
 
+class Operation(NamedTuple):
+    """One kind of call in a compiled graph."""
+
+    name: str
+    takes: torch.dtype  # of its first argument
+    gives: torch.dtype | None  # None if its result is no tensor
+
+
 class Observer(TorchFunctionMode):
     """A function mode of ours that is meant to see a model with its kernels running."""
+
+    def watches_any(self, operations: Iterable[Operation]) -> bool:
+        """If not, a graph of these operations may run out of its sight."""
+        return True
+
+
+def observer() -> Observer | None:
+    stack = _get_current_function_mode_stack()
+    return stack[-1] if stack and isinstance(stack[-1], Observer) else None
 
 
 def is_transformed() -> bool:
@@ -32,6 +50,6 @@ def has_function_mode() -> bool:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        while any(isinstance(mode, Observer) for mode in _get_current_function_mode_stack()[-1:]):
+        while observer():
             stack.enter_context(_pop_mode_temporarily())
         yield

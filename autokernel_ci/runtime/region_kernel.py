@@ -6,7 +6,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from autokernel_ci.runtime.bound import BoundKernel, MissingKernel, live_kernels
-from autokernel_ci.runtime.swap import DECLINED, trace_time_constant
+from autokernel_ci.runtime.swap import DECLINED, scope, trace_time_constant
 
 
 @trace_time_constant
@@ -24,6 +24,7 @@ class RegionKernel:
     kernel: BoundKernel | MissingKernel
 
     def offer(self, *call: Any) -> Any:
-        if is_dynamo_compiling() and isinstance(self.kernel, BoundKernel):
-            _enlist(self.kernel.key)
+        kernel = self.kernel
+        if is_dynamo_compiling() and isinstance(kernel, BoundKernel) and scope.recipe == kernel.recipe:
+            _enlist(kernel.key)
         return DECLINED

@@ -55,6 +55,43 @@ def detour_for(first: Invocation, read: Collection[str]) -> Callable[[Invocation
     return detour
 
 
+def with_detour(compiled: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a graph's compiled code, whose inputs and outputs are flat."""
+
+    def run(*inputs: Any) -> Any:
+        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+        if not tensors:
+            return compiled(*inputs)
+        device = next((x.device for x in tensors if x.requires_grad), tensors[0].device)
+        dtype, generator = autocast_dtype(device.type), _generator(device)
+        drawn_from, outputs = generator.get_state(), list(compiled(*inputs))
+        places = [index for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.grad_fn]
+        hollow = [_PLACE if isinstance(x, torch.Tensor) else x for x in inputs]
+
+        def run_original(saved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            """On copies of what it may write to, and with the same random numbers."""
+            remaining, now = (x if x.requires_grad else x.clone() for x in saved), generator.get_state()
+            generator.set_state(drawn_from)
+            try:
+                with torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
+                    found = original(*(next(remaining) if x is _PLACE else x for x in hollow))
+            finally:
+                generator.set_state(now)
+            return [found[index] for index in places]
+
+        if places:
+            joined = _Detour.apply(run_original, len(places), *(outputs[i] for i in places), *tensors)
+            for index, output in zip(places, joined, strict=True):
+                outputs[index] = output
+        return outputs
+
+    return run
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 _PLACE = torch.empty(0)
 
 

@@ -30,6 +30,7 @@ class _Scope(threading.local):
         self.functions: tuple[Any, ...] = ()  # the function kernels of the module whose forward is running
         self.inside: Any = None  # the module whose kernel is running, and may call the original
         self.originals_only = False
+        self.recipe: str | None = None  # the digest of the one whose compiled code is running
 
 
 scope = _Scope()
@@ -64,9 +65,10 @@ class Attached:
     forwards: tuple[Any, ...] = ()  # stand in for its forward: `offer(module, args, kwargs)`
     functions: tuple[Any, ...] = ()  # stand in for functions that its forward calls
     outputs: tuple[str, ...] | None = None  # under torch.compile, it returns no others
+    steps: tuple[tuple[str, Any], ...] = ()  # of recipes, each with the method that it stands in for
 
 
-def per_class(function: Callable[[type[nn.Module]], Result]) -> Callable[[type[nn.Module]], Result]:
+def per_class(function: Callable[..., Result]) -> Callable[..., Result]:
     """`functools.cache`, whose own signature does not take a module's class for hashable."""
     cached: Callable[..., Result] = functools.cache(function)
     return cached
@@ -87,7 +89,7 @@ def attached(module: nn.Module) -> Attached:
 
 def attach(module: nn.Module, kernels: Attached) -> None:
     vars(module)["_autokernel"] = kernels
-    module.__class__ = _subclass(original_class(module))
+    module.__class__ = _subclass(original_class(module), frozenset(name for name, _ in kernels.steps))
     swapped_modules.add(module)
 
 
@@ -100,8 +102,8 @@ def detach(module: nn.Module) -> None:
     swapped_modules.discard(module)
 
 
-def _new_instance(base: type[nn.Module]) -> nn.Module:
-    module = object.__new__(_subclass(base))
+def _new_instance(base: type[nn.Module], methods: frozenset[str] = frozenset()) -> nn.Module:
+    module = object.__new__(_subclass(base, methods))
     swapped_modules.add(module)
     return module
 
@@ -166,6 +168,9 @@ def _forward_for(base: type[nn.Module]) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A new instance of the class has no kernels, and a library's wrapper may call this after `remove`.
         kernels = attribute(self, "_autokernel", nothing)
+        for name, step in kernels.steps:
+            if name == "forward" and (result := step.offer(self, args, kwargs)) is not declined:
+                return result
         for kernel in kernels.forwards:
             result = kernel.offer(self, args, kwargs)
             if result is not declined:
@@ -191,10 +196,38 @@ def _forward_for(base: type[nn.Module]) -> Callable[..., Any]:
     return functools.update_wrapper(FunctionType(code, namespace, closure=forward.__closure__), base.forward)
 
 
+def _method_for(base: type[nn.Module], name: str) -> Any:
+    """Offers a call to the steps for it. The class may have a method, or a property that gives a function."""
+    heir, inherited = _heir(base), inspect.getattr_static(base, name)
+
+    def stock_of(self: Any) -> Any:
+        return getattr(heir, name).__get__(self)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _offer_to_steps(self, name, stock_of(self), *args, **kwargs)
+
+    def function(self: Any) -> Any:
+        stock = stock_of(self)
+        if is_dynamo_compiling():
+            return stock
+        return functools.update_wrapper(functools.partial(_offer_to_steps, self, name, stock), stock)
+
+    return (
+        inherited.getter(function) if isinstance(inherited, property) else functools.wraps(inherited)(method)
+    )
+
+
+def _offer_to_steps(module: nn.Module, name: str, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for own, step in attached(module).steps:
+        if own == name and (result := step.offer(stock, args, kwargs)) is not DECLINED:
+            return result
+    return stock(*args, **kwargs)
+
+
 @per_class
-def _subclass(base: type[nn.Module]) -> type[nn.Module]:
+def _subclass(base: type[nn.Module], methods: frozenset[str]) -> type[nn.Module]:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (base,), self.__getstate__()
+        return _new_instance, (base, methods), self.__getstate__()
 
     def prepare_scriptable(self: Any) -> Any:
         """TorchScript compiles the source of the function that `forward` wraps."""
@@ -211,7 +244,9 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "_autokernel_heir": _heir(base),
+        **{name: _method_for(base, name) for name in methods - {"forward"}},
     }
+    namespace["_autokernel_forward"] = namespace["forward"]  # whatever a subclass or an instance puts over it
     metaclass: Any = type(base)
     subclass = _derived(_metaclass(metaclass), base, namespace)
     type.__setattr__(subclass, "_autokernel_base", base)
@@ -235,7 +270,8 @@ def _metaclass(own: Any) -> Any:
             vars(old)["_autokernel_replaced"] = base.forward
             is_restored = getattr(value, "__code__", None) == old.__code__
             base.forward = vars(value).get("_autokernel_replaced", value) if is_restored else value
-            type.__setattr__(kind, name, _forward_for(base))
+            type.__setattr__(kind, name, forward := _forward_for(base))
+            type.__setattr__(kind, "_autokernel_forward", forward)
         else:
             setattr(base, name, value)
 

@@ -5,7 +5,7 @@ kernels is given the original's choices, and the floats that each was chosen fro
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.project.workload import LoadedWorkload, seed_everything
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.modes import Observer
+from autokernel_ci.runtime.modes import Observer, Operation
 from autokernel_ci.runtime.tensors import sample
 
 SAMPLED_ELEMENTS = 1 << 15  # of the floats behind one choice
@@ -115,6 +115,9 @@ class _Mode(Observer):
         sources = {key: torch.cat(parts) for key, parts in self._sources.items()}
         return Followed(outcome=vars(outcome), sources=sources, flips=dict(self._flips), count=self._count)
 
+    def watches_any(self, operations: Iterable[Operation]) -> bool:
+        return any(map(_may_choose, operations))
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -200,6 +203,12 @@ class _Follower(_Mode):
         self.used[key] += own.numel()
         results = self._script[key][start : self.used[key]]
         return torch.empty_like(own).copy_(results.view(own.shape)) if len(results) == own.numel() else None
+
+
+def _may_choose(operation: Operation) -> bool:
+    name, gives_floats = operation.name.strip("_"), operation.gives and operation.gives.is_floating_point
+    is_watched = name in _CHOOSERS.values() or name in _EXITS.values()
+    return operation.takes.is_floating_point and is_watched and (name in _STEPS or not gives_floats)
 
 
 def _source(name: str, x: torch.Tensor, seed: int) -> list[torch.Tensor]:

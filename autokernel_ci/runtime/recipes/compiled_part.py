@@ -1,0 +1,145 @@
+"""Compiles one part of a model, as a single graph, and bounds how often.
+
+A call first tries the code that has been compiled, with the compiler off. Only if none fits is it compiled.
+With no graph break, any failure comes before the call has had an effect, so the original can still run.
+"""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
+from autokernel_ci.runtime.errors import describe
+from autokernel_ci.runtime.modes import observer, unobserved
+from autokernel_ci.runtime.recipe import Part
+from autokernel_ci.runtime.recipes.state import RecipeState
+from autokernel_ci.runtime.swap import DECLINED, scope
+
+MOST_COMPILATIONS = 8  # for one module, which is Dynamo's own default for one function
+MOST_FAILURES = 3  # for one part. A call with bad arguments is one too
+_ANY_NUMBER = 1 << 20
+# Held while compiling and while a CUDA graph is in use. Neither bears another thread's compile or capture.
+exclusive = threading.RLock()
+_numbers = itertools.count()
+
+
+def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not is_dynamo_compiling():  # no compiled code fits this call
+        return DECLINED
+    return _call_anyhow(function, args, kwargs)
+
+
+def _call_anyhow(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A module's own hooks, and any wrapper of its forward, are running around this already."""
+    forward: Any = function._autokernel_forward if isinstance(function, nn.Module) else function
+    return forward(*args, **kwargs)
+
+
+def _copy(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Dynamo keeps compiled code by code object, and remembers by name which sizes have varied."""
+    return FunctionType(function.__code__.replace(co_name=name), function.__globals__)
+
+
+class CompiledPart:
+    """The first sizes that a module meets keep code of their own. Later code takes any that have varied."""
+
+    def __init__(self, state: RecipeState, part: Part) -> None:
+        self._state, self._part = state, part
+        self._name = f"recipe_{part.owner}_{next(_numbers)}"
+        self._functions = [_copy(_call, self._name) for _ in ("first sizes", "later sizes")]
+        self._compiled: list[Callable[..., Any]] = []  # those of the functions that have compiled code
+        self._compilations: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by the module's step
+        self._backend: Any = None
+        self._observed: Callable[..., Any] | None = None
+        self._failures, self._failure = 0, REFUSALS[Reason.NOT_ONE_GRAPH]
+
+    def run(self, step: object, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result, or a Refusal."""
+        if watcher := observer():
+            if self._backend and watcher.watches_any(self._backend.operations):
+                return self._run_observed(function, args, kwargs)
+            with unobserved():
+                return self.run(step, function, args, kwargs)
+        scope.recipe = self._state.digest
+        try:
+            if (graphs := self._state.graphs) is None:
+                return self._run(step, function, args, kwargs)
+            with exclusive, graphs.call(step, args, kwargs):
+                return self._run(step, function, args, kwargs)
+        finally:
+            scope.recipe = None
+
+    def _run(self, step: object, *call: Any) -> Any:
+        for compiled in self._compiled:
+            if (result := compiled(*call)) is not DECLINED:
+                return result
+        if self._failures >= MOST_FAILURES:
+            return self._failure
+        if self._compilations.get(step, 0) >= MOST_COMPILATIONS:
+            return REFUSALS[Reason.RECOMPILES]
+        with exclusive:
+            return self._compile(step, *call)
+
+    def _compile(self, step: object, *call: Any) -> Any:
+        from autokernel_ci.runtime.recipes.backend import Backend  # it imports the compiler
+
+        backend = self._backend = self._backend or Backend(self._state)
+        index, started = min(self._compilations.get(step, 0), 1), backend.started()
+        try:
+            with _guarding_all():
+                options: Any = {"backend": backend, "fullgraph": True, "dynamic": None if index else False}
+                result = torch.compile(self._functions[index], **options)(*call)
+        except Exception as error:
+            if backend.started() > started:  # the call itself raised, and may have had effects
+                self._keep(step, index)
+                raise
+            return self._fail(_cause(error))
+        if result is DECLINED:
+            return self._fail("torch.compile is turned off")
+        self._keep(step, index)
+        return result
+
+    def _keep(self, step: object, index: int) -> None:
+        self._compilations[step] = self._compilations.get(step, 0) + 1
+        self._compiled = list(map(torch._dynamo.run, self._functions[: max(index + 1, len(self._compiled))]))
+
+    def _fail(self, cause: str) -> Refusal:
+        self._failures += 1
+        self._failure = Refusal(Reason.NOT_ONE_GRAPH, cause)
+        self._state.failures[self._part] = cause
+        return self._failure
+
+    def _run_observed(self, *call: Any) -> Any:
+        """For the judge, which breaks the graph at each choice that it watches."""
+        function = _copy(_call_anyhow, f"{self._name}_observed")
+        self._observed = self._observed or torch.compile(function, backend=self._backend.without_graphs())
+        scope.recipe, self._state.was_observed = self._state.digest, True
+        try:
+            return self._observed(*call)
+        finally:
+            scope.recipe = None
+
+
+@contextlib.contextmanager
+def _guarding_all() -> Iterator[None]:
+    """By default, compiled code ignores a hook that is added later. The limit on compilations is our own."""
+    settings: dict[str, Any] = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _ANY_NUMBER)
+    with torch._dynamo.config.patch(
+        settings | {"skip_nnmodule_hook_guards": False, "suppress_errors": False}
+    ):
+        yield
+
+
+def _cause(error: Exception) -> str:
+    """With the line of the user's code, if Dynamo knows it."""
+    frames = getattr(error, "real_stack", None)
+    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return describe(error).partition("\n")[0] + place

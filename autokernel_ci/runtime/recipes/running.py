@@ -1,0 +1,69 @@
+"""The steps that a recipe puts in place of its modules' methods."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from autokernel_ci.runtime.declines import Refusal
+from autokernel_ci.runtime.recipe import Part, Recipe
+from autokernel_ci.runtime.recipes.compiled_part import CompiledPart
+from autokernel_ci.runtime.recipes.state import RecipeState
+from autokernel_ci.runtime.recipes.static_cache import PREPARE, StaticCaches
+from autokernel_ci.runtime.swap import DECLINED, scope
+
+GENERATION = ("generate", PREPARE)  # the methods that a recipe with a static cache stands in for
+
+
+class RunningRecipe(RecipeState):
+    def __init__(self, recipe: Recipe, path: Path) -> None:
+        super().__init__(recipe)
+        self.path = path
+        self.caches = StaticCaches(self) if recipe.static_cache else None
+        self.parts = {part: CompiledPart(self, part) for part in recipe.parts}
+
+    def steps_for(self, part: Part) -> list[tuple[str, Any]]:
+        """For one module of a part, each with the name of its method."""
+        generation = [(name, _GenerationStep(self, name)) for name in GENERATION if self.caches]
+        return [(part.method, _CompiledStep(self, part)), *generation]
+
+    def __deepcopy__(self, memo: Any) -> "RunningRecipe":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunningRecipe, (self.recipe, self.path), {"has_kernels": self.has_kernels}
+
+
+class _CompiledStep:
+    def __init__(self, running: RunningRecipe, part: Part) -> None:
+        self.running, self.part = running, part
+
+    def offer(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`function` is the module, or its loss function. Inside any compiled code, this does nothing."""
+        if is_dynamo_compiling() or scope.originals_only or scope.recipe is not None:
+            return DECLINED
+        running = self.running
+        if running.caches and not running.caches.is_decoding(kwargs):
+            return DECLINED
+        result = running.refusal() or running.parts[self.part].run(self, function, args, kwargs)
+        if type(result) is Refusal:
+            running.decline(result, args, kwargs)
+            return DECLINED
+        running.hits += 1
+        return result
+
+
+class _GenerationStep:
+    def __init__(self, running: RunningRecipe, method: str) -> None:
+        self.running, self.method = running, method
+
+    def offer(self, stock: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_dynamo_compiling() or scope.originals_only or (caches := self.running.caches) is None:
+            return DECLINED
+        return (caches.prepare if self.method == PREPARE else caches.generate)(stock, args, kwargs)
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

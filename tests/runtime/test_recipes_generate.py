@@ -1,0 +1,100 @@
+"""Recipes in `transformers` models: `generate` with a static cache, and the compiled loss."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from recipe_helpers import applied, recipe_for, taken, write_recipe
+
+import autokernel_ci
+from autokernel_ci.runtime.recipe import LOSS
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def llama():
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=97, initializer_range=0.5, **SIZES)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def chat(root, device):
+    return applied(root, device, "", ["cuda-graphs"] * (device == "cuda"), kind=llama, static_cache=300)
+
+
+def prompt(device, rows, length, **more):
+    ids = torch.randint(3, 97, (rows, length), device=device)
+    mask = (torch.arange(length, device=device) >= torch.arange(rows, device=device)[:, None]).long()
+    return {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "max_new_tokens": 6,
+        "min_new_tokens": 6,
+        "pad_token_id": 0,
+    } | more
+
+
+def tokens(model, call):
+    torch.manual_seed(0)
+    result = model.generate(**call)
+    return getattr(result, "sequences", result).tolist()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_generate_gives_the_same_tokens_from_caches_that_it_reuses(tmp_path, device):
+    ours, plain = chat(tmp_path, device)
+    calls = [prompt(device, 2, 9), prompt(device, 2, 4, do_sample=True), prompt(device, 3, 140)]
+    calls += [prompt(device, 1, 5, do_sample=True, num_return_sequences=2), prompt(device, 2, 7)]
+    for call in calls:
+        assert tokens(ours, call) == tokens(plain, call)
+    assert taken(ours) == 5 * len(calls)
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"num_beams": 2}, "neither plain greedy"),
+        ({"return_dict_in_generate": True}, "hands the cache to the caller"),
+        ({"use_cache": False}, "a cache of its own choice, or none"),
+        ({"max_new_tokens": 400, "max_time": 0.0}, "a size is outside"),
+    ],
+)
+def test_other_calls_of_generate_run_the_stock_code(tmp_path, more, cause):
+    ours, plain = chat(tmp_path, "cpu")
+    call = prompt("cpu", 2, 5, **more)
+    assert tokens(ours, call) == tokens(plain, call)
+    assert not taken(ours) and cause in autokernel_ci.explain(ours)
+
+
+def test_the_callers_cache_is_filled_and_kept(tmp_path):
+    ours, plain = chat(tmp_path, "cpu")
+    call, caches = prompt("cpu", 1, 5), [transformers.DynamicCache() for _ in range(2)]
+    for model, cache in zip((ours, plain), caches, strict=True):
+        model.generate(**call, past_key_values=cache)
+    torch.testing.assert_close(*(cache.layers[0].keys for cache in caches))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_threads_generate_at_once(tmp_path, device):
+    ours, plain = chat(tmp_path, device)
+    calls = [prompt(device, 2, 4 + number) for number in range(9)]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda call: ours.generate(**call).tolist(), calls))
+    assert found == [tokens(plain, call) for call in calls] and taken(ours) == 5 * len(calls)
+
+
+def test_the_loss_is_compiled_and_follows_its_setter(tmp_path):
+    plain = llama().train()
+    recipe = recipe_for(plain, "", step="train")
+    write_recipe(tmp_path, replace(recipe, parts=(replace(recipe.parts[0], method=LOSS),)))
+    ours, ids = autokernel_ci.apply(copy.deepcopy(plain), root=tmp_path), torch.randint(97, (2, 6))
+    for function in None, lambda logits, **unused: logits.square().mean():
+        for model in ours, plain:
+            model.loss_function = function or model.loss_function
+            model(input_ids=ids, labels=ids).loss.backward()
+        torch.testing.assert_close(ours.lm_head.weight.grad, plain.lm_head.weight.grad)
+    assert taken(ours) == 2
