@@ -51,10 +51,8 @@ def _accept(project: Project, device: str | None, report: Report) -> None:
         night = begin_night(chosen, repository.head()).model_copy(update={"accept_baseline": True})
         for name in project.workload_names():
             with open_job_judge(project, name, chosen) as judge:
-                job, plan = (
-                    WholeJob(project, judge, math.inf, compares=False),
-                    WorkloadPlan(name=name, sites=[]),
-                )
+                plan = WorkloadPlan(name=name, sites=[])
+                job = WholeJob(project, judge, plan.recipes, math.inf, compares=False)
                 night = conclude(job, night, CardWatch(chosen), plan, {}).added_to(night)
     fail_with(*night.failures, *(f"{w.name} could not be measured" for w in night.workloads if not w.figures))
     delivery = Delivery(repository, project, maintenance=[baseline_branch(repository, project, night)])

@@ -15,6 +15,7 @@ from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device
 from autokernel_ci.project.git import Repository
+from autokernel_ci.project.under_recipe import as_merged
 from autokernel_ci.project.workload import load_workload
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.driver import check_own_torch
@@ -47,7 +48,7 @@ def find_problem(project: Project, site_id: str, device: torch.device) -> Proble
     known: list[str] = []
     for name in named or names:
         log.info("%s: profiling", name)
-        workload = load_workload(project, name, device)
+        workload = as_merged(project, load_workload(project, name, device))
         profile = profile_workload(workload)
         for site in profile.sites:
             if site.id in (site_id, f"{name}.{site_id}"):

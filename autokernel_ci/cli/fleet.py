@@ -131,7 +131,7 @@ def _search(source: Handoff, target: Handoff, assignment: Assignment, device: st
     try:
         agent = make_agent(project, made.agent)
         with held_device(device) as chosen:
-            turn = search_assigned(project, assignment, chosen, agent)
+            turn = search_assigned(project, made, assignment, chosen, agent)
     except CannotRun as error:
         turn = broken_off(site, str(error))
     finally:  # a cancelled job hands its experiments on too

@@ -29,6 +29,7 @@ def profile(
         from autokernel_ci.profiling.memory import write_memory_snapshot
         from autokernel_ci.profiling.sites import profile_workload
         from autokernel_ci.project.config import load_project
+        from autokernel_ci.project.under_recipe import as_merged
         from autokernel_ci.project.workload import load_workload
 
         project = load_project(Path.cwd())
@@ -41,7 +42,7 @@ def profile(
         profiles = []
         with held_device(device) as chosen:
             for name in names:
-                loaded = load_workload(project, name, chosen)
+                loaded = as_merged(project, load_workload(project, name, chosen))
                 profiles.append(profile_workload(loaded, trace))
                 if memory_snapshot:
                     write_memory_snapshot(loaded, memory_snapshot)

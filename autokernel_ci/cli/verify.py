@@ -61,7 +61,7 @@ def _verify(
     from autokernel_ci.judge.whole_job.job_judge import open_job_judge
     from autokernel_ci.project.formatting import duration, interval
     from autokernel_ci.project.records import UNCHECKED
-    from autokernel_ci.runtime.store import binding_files, kernel_folders
+    from autokernel_ci.runtime.store import kernel_folders, merged_files
     from autokernel_ci.sandbox.errors import Rejected
 
     result: dict[str, Any] = {"workload": name, "correct": False, "speedup": None, "interval": None}
@@ -71,12 +71,12 @@ def _verify(
     log.info("%s: checking and timing the whole model", name)
     counts: list[str] = []
     folders = [
-        *dict.fromkeys(f for path in binding_files(kernels) for f in kernel_folders(path) if f.is_dir())
+        *dict.fromkeys(f for path in merged_files(kernels) for f in kernel_folders(path) if f.is_dir())
     ]
     with open_job_judge(project, name, device, folders) as judge, judge.verifier() as verifier:
         base = verifier.add("original", [])
         try:
-            side = verifier.add("bound", binding_files(kernels))
+            side = verifier.add("bound", merged_files(kernels))
             errors = side.comparison
             result |= {"hits": side.hits, "unused": side.unused}
             if errors.integers:
@@ -117,11 +117,12 @@ def _verify(
 def _unreadable(kernels: Path) -> str:
     """Nothing tells which workload or device such a binding is for, so it fails them all."""
     from autokernel_ci.runtime.binding import read_binding
-    from autokernel_ci.runtime.store import binding_files
+    from autokernel_ci.runtime.recipe import read_recipe
+    from autokernel_ci.runtime.store import RECIPE_FILE, merged_files
 
-    for path in binding_files(kernels):
+    for path in merged_files(kernels):
         try:
-            read_binding(path)
+            (read_recipe if path.name == RECIPE_FILE else read_binding)(path)
         except (OSError, ValueError) as error:
             return f"{path} does not load: {error}"
     return ""

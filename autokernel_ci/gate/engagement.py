@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from autokernel_ci.gate.sizes import Sizes
+from autokernel_ci.measure.sizes import Sizes
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.declines import Declines
 from autokernel_ci.runtime.explain import why_idle

@@ -9,7 +9,6 @@ import resource
 import sys
 import tempfile
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,10 +18,10 @@ import torch
 from autokernel_ci.gate import probes
 from autokernel_ci.gate.engagement import count_calls
 from autokernel_ci.gate.imports import Redirect, is_installed
-from autokernel_ci.gate.sizes import Sizes
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
+from autokernel_ci.measure.sizes import Sizes
 from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.memory import peak_bytes
 from autokernel_ci.project.accesses import files_by_module
@@ -108,11 +107,8 @@ class GateWorker:
         if not self._counts:
             return {"time": self._timed(self._run)}
         self._workload.reset()
-        times: dict[str, float] = defaultdict(float)
-        for size, inputs in self._sizes.in_turn():
-            with self._sizes.only(inputs):
-                times[size] += time_step(self._run, self._device)[0]
-        return {"time": sum(times.values())} | {size: us / self._counts[size] for size, us in times.items()}
+        total, times = self._sizes.time(self._run)
+        return {"time": total} | times
 
     def _timed(self, step: Callable[[], Any]) -> float:
         self._workload.reset()

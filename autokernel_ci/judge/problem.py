@@ -47,6 +47,7 @@ class Problem:
     gradients_enabled: bool = False
     outputs: tuple[str, ...] | None = None  # as in a binding
     traces: tuple[Lines, ...] | None = None
+    recipe: str | None = None  # as in a binding
 
     @property
     def is_site(self) -> bool:
@@ -115,9 +116,8 @@ class Problem:
 
     def binding(self, values: Mapping[str, Scalar], guard: Guard) -> Binding:
         device = device_slug(self.device)
-        return Binding(
-            self.id, device, self.target, self.family, values, self.adapter, guard, self.outputs, self.traces
-        )
+        rest = self.adapter, guard, self.outputs, self.traces, self.recipe
+        return Binding(self.id, device, self.target, self.family, values, *rest)
 
     def save(self, path: Path) -> None:
         """For workers to read. Nothing that a worker writes is ever unpickled."""
@@ -150,6 +150,7 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         gradients_enabled=workload.trains,
         outputs=site.outputs,
         traces=site_traces(site.builds, cases, site.target, workload),
+        recipe=workload.recipe.digest if workload.recipe and compiles(site.run) else None,
     )
 
 

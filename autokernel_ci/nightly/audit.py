@@ -8,6 +8,7 @@ from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.judge.whole_job.verifier import Side, Verifier
 from autokernel_ci.measure.stopping import is_real
 from autokernel_ci.project.records import Figures, Speedup, Unbinding
+from autokernel_ci.runtime.store import RECIPE_FILE
 from autokernel_ci.sandbox.errors import Rejected
 
 GLANCE_SECONDS = 2.0  # the fewest pairs are taken however long they take
@@ -35,7 +36,7 @@ def without_wrong_kernels(
         verifier.add("original", [])  # no kernel is to blame if this fails
     sound: list[Path] = []
     wrong = []
-    for path in merged:
+    for path in sorted(merged, key=lambda path: path.name != RECIPE_FILE):  # a kernel may need its recipe
         try:
             with judge.verifier(deadline) as verifier:
                 fault = fault_of(verifier, verifier.add("merged", [*sound, path]))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Any
 
 import torch
 
@@ -19,17 +20,16 @@ from autokernel_ci.project.records import (
     UNTIMED,
     Improvement,
     Night,
-    RunAdvice,
+    RecipeImprovement,
     Unbinding,
     Winner,
     WorkloadOutcome,
 )
-from autokernel_ci.project.runs import compiles, with_compile
 from autokernel_ci.runtime.device import device_name, device_slug
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.recipe import recipe_site
 
 MOVED = "Compiled, this model does not give eager's outputs, so the error is against the compiled model's."
-DIFFERS = "With torch.compile alone, this model's outputs are not eager's. Dropout can cause that."
 
 
 def begin_night(device: torch.device, commit: str) -> Night:
@@ -48,6 +48,7 @@ class Conclusion:
     plan: WorkloadPlan
     turns: dict[str, Turn]
     improvements: list[Improvement] = field(default_factory=list)
+    recipes: list[RecipeImprovement] = field(default_factory=list)
     unbindings: list[Unbinding] = field(default_factory=list)
     cleared: list[str] = field(default_factory=list)
     obsolete: dict[str, str] = field(default_factory=dict)
@@ -67,6 +68,7 @@ class Conclusion:
             update={
                 "workloads": [*night.workloads, self.outcome],
                 "improvements": [*night.improvements, *self.improvements],
+                "recipes": [*night.recipes, *self.recipes],
                 "unbindings": list(unbound.values()),
                 "cleared": [site for site in [*night.cleared, *self.cleared] if site not in unbound],
             }
@@ -107,20 +109,24 @@ def conclude(
         name=plan.name,
         figures=found.figures,
         together=found.together,
-        run_advice=job.others.advice(found.figures, found.together, project.config.min_speedup),
         sites=[site.outcome(words[site.id], turns.get(site.id)) for site in plan.sites],
         drift=drift,
     )
     caveats = [*card.notes(), *isolation_notes()]
     improvements = [
-        _improvement(winners[site.id], site, found, job, night, outcome.run_advice, caveats)
+        _improvement(winners[site.id], site, found, job, night, caveats)
         for site in plan.sites
         if site.id in found.gains
     ]
-    cleared = sorted(site for site in found.helpful if site in turns and turns[site].merged_fault == "")
-    obsolete, notes = _disproved(plan, turns, found), [*notes, *card.notes()]
+    recipes = [
+        RecipeImprovement(site=recipe_site(plan.name), **_job_gain(gain, found, job, night, caveats))
+        for gain in filter(None, [found.recipe])
+    ]
+    sound = {site for site, turn in turns.items() if turn.merged_fault == ""} | {recipe_site(plan.name)}
+    cleared = sorted(found.helpful & sound)
+    obsolete, notes = _disproved(plan, turns, found), [*notes, *_recipe_notes(plan, found), *card.notes()]
     return Conclusion(
-        outcome, plan, dict(turns), improvements, unbindings, cleared, obsolete, notes, failures
+        outcome, plan, dict(turns), improvements, recipes, unbindings, cleared, obsolete, notes, failures
     )
 
 
@@ -139,40 +145,37 @@ def _gain_in_words(gain: Gain) -> str:
     return f"{interval(gain.speedup)} on the whole model{company}"
 
 
+def _job_gain(
+    gain: Gain, found: Findings, job: WholeJob, night: Night, notes: Sequence[str]
+) -> dict[str, Any]:
+    """The fields that a recipe's record and a kernel's share."""
+    return night.model_dump(include={"device", "device_name", "versions"}) | {
+        "workload": job.judge.name,
+        "run": job.judge.run,
+        "model_speedup": gain.speedup,
+        "together_speedup": found.together if found.pull_requests > 1 else None,
+        "evidence": gain.evidence,
+        "recipe": job.recipes.in_force,
+        "peak_mb": gain.peak_mb,
+        "original_peak_mb": found.figures.peak_mb if found.figures else None,
+        "error": gain.comparison.error,
+        "original_error": gain.comparison.original_error,
+        "notes": list(dict.fromkeys([*notes, *[MOVED] * gain.comparison.is_moved])),
+    }
+
+
 def _improvement(
-    winner: Winner,
-    site: SiteFacts,
-    found: Findings,
-    job: WholeJob,
-    night: Night,
-    advice: RunAdvice | None,
-    caveats: Sequence[str],
+    winner: Winner, site: SiteFacts, found: Findings, job: WholeJob, night: Night, caveats: Sequence[str]
 ) -> Improvement:
-    gain, run, others = found.gains[site.id], job.judge.run, job.others
-    notes = [
-        *caveats,
-        *winner.notes,
-        *[MOVED] * gain.comparison.is_moved,
-        *[DIFFERS] * others.compile_differs,
-    ]
-    return Improvement(
-        **dict(winner.model_copy(update={"notes": list(dict.fromkeys(notes))})),
-        **site.model_dump(exclude={"id", "time_us"}),
-        **night.model_dump(include={"device", "device_name", "versions"}),
-        workload=job.judge.name,
-        run=run,
-        bundle=list(gain.bundle),
-        model_speedup=gain.speedup,
-        together_speedup=found.together if found.pull_requests > 1 else None,
-        compile_speedup=None if compiles(run) else others.speedups.get(with_compile(run)),
-        compile_run=with_compile(run),
-        eager_speedup=others.speedups.get("eager"),
-        run_advice=advice,
-        peak_mb=gain.peak_mb,
-        original_peak_mb=found.figures.peak_mb if found.figures else None,
-        error=gain.comparison.error,
-        original_error=gain.comparison.original_error,
-    )
+    gain = found.gains[site.id]
+    shared = _job_gain(gain, found, job, night, [*caveats, *winner.notes])
+    facts = site.model_dump(exclude={"id", "time_us"})
+    return Improvement(**(dict(winner) | shared), **facts, bundle=list(gain.bundle))
+
+
+def _recipe_notes(plan: WorkloadPlan, found: Findings) -> list[str]:
+    why = found.refused.get(recipe_site(plan.name)) or plan.recipes.skipped
+    return [f"No recipe is proposed for {plan.name}: {why}."] * bool(why)
 
 
 def _why_no_verdict(found: Findings, turns: Mapping[str, Turn]) -> str:
@@ -197,13 +200,15 @@ def _unbindings(found: Findings, turns: Mapping[str, Turn]) -> list[Unbinding]:
     for site in waiting:
         del found.gains[site]
         found.refused[site] = "a new kernel will be proposed once the merged one is unbound"
-        found.together = next(iter(found.gains.values())).speedup if found.pull_requests == 1 else None
+        found.together = found.best_alone()
     return sorted(unbindings.values(), key=lambda unbinding: unbinding.site)
 
 
 def _disproved(plan: WorkloadPlan, turns: Mapping[str, Turn], found: Findings) -> dict[str, str]:
     """The sites whose open pull request holds a kernel that has now been shown wrong, or no gain."""
-    reasons = {}
+    reasons, recipe = {}, recipe_site(plan.name)
+    if recipe in found.disproved and recipe in plan.proposed:
+        reasons[recipe] = found.refused[recipe]
     for site in plan.proposed.keys() & turns.keys():
         digest, turn = plan.proposed[site], turns[site]
         if digest in turn.overturned:

@@ -14,7 +14,7 @@ from autokernel_ci.nightly.whole_job import WholeJob
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
-from autokernel_ci.project.plans import Assignment, Turn
+from autokernel_ci.project.plans import Assignment, NightPlan, Turn
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.search.agents import Agent
@@ -22,9 +22,13 @@ from autokernel_ci.search.agents import Agent
 MOST_CONFIRM_SECONDS = 600.0  # no other site waits for an assigned turn
 
 
-def search_assigned(project: Project, assignment: Assignment, device: torch.device, agent: Agent) -> Turn:
+def search_assigned(
+    project: Project, plan: NightPlan, assignment: Assignment, device: torch.device, agent: Agent
+) -> Turn:
     """Its time starts once the workload has been profiled again."""
-    with Survey(project, project.workload_names(assignment.workload)[0], device, agent.obstacle) as survey:
+    (name,) = project.workload_names(assignment.workload)
+    recipes = next((workload.recipes for workload in plan.workloads if workload.name == name), None)
+    with Survey(project, name, device, agent.obstacle, recipes=recipes) as survey:
         sites = [site for site in survey.profile.sites if site.id == assignment.site]
         if not sites:
             raise CannotRun("the model has no such site on this runner")
@@ -51,9 +55,8 @@ def verify_arrived(
         own = {site.id: turns[site.id] for site in workload.sites if site.id in turns}
         try:
             with open_job_judge(project, workload.name, device) as judge:
-                conclusions.append(
-                    conclude(WholeJob(project, judge, end), night, CardWatch(device), workload, own)
-                )
+                job = WholeJob(project, judge, workload.recipes, end)
+                conclusions.append(conclude(job, night, CardWatch(device), workload, own))
             night = conclusions[-1].added_to(night)
         except CannotRun as error:
             night = night.extended(failures=[str(error)])

@@ -1,4 +1,4 @@
-"""A night on one machine: for each workload, profile, search the sites, verify, and make the branches."""
+"""A night on one machine: for each workload, find a recipe and kernels, verify them, and make branches."""
 
 import logging
 import time
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 
 from autokernel_ci.github.delivery import Delivery
-from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.measure.card import CardWatch
 from autokernel_ci.nightly.conclusion import Conclusion, begin_night, conclude
+from autokernel_ci.nightly.recipe_step import RecipeStep
 from autokernel_ci.nightly.review import Reviews
 from autokernel_ci.nightly.survey import Survey
 from autokernel_ci.nightly.timetable import search_deadlines, shared_out
@@ -61,12 +61,13 @@ class LocalNight:
         self, name: str, device: torch.device, night: Night, reviews: Reviews, deadline: float
     ) -> Conclusion:
         project, card, started = self.project, CardWatch(device), time.monotonic()
-        with Survey(project, name, device, self.agent.obstacle, reviews.read) as survey:
-            job = WholeJob(project, JobJudge(project, name, survey.pool), deadline)
+        recipes = RecipeStep(project, started, deadline)
+        with Survey(project, name, device, self.agent.obstacle, reviews.read, recipes) as survey:
+            job = WholeJob(project, survey.judge, survey.recipes, deadline)
             sites = survey.scheduler.worth_a_turn(survey.profile.sites)
             turns = Turns(survey, self.agent, card, *search_deadlines(survey, len(sites), started, deadline))
             if not self.agent.writes_kernels:  # which must not run beside the whole job's worker
-                job.work_ahead(survey.profile.idle)
+                job.work_ahead()
             for turn in turns.take(sites):
                 if turn.winner:
                     job.expect(turn.winner)
@@ -76,7 +77,8 @@ class LocalNight:
             conclusion = conclude(job, night, card, plan, turns.finished)
         conclusion.obsolete |= survey.obsolete
         dirty = [DIRTY] * self.delivery.repository.has_uncommitted_changes()
-        noted = [gain.model_copy(update={"notes": [*gain.notes, *dirty]}) for gain in conclusion.improvements]
+        gains = [*conclusion.recipes, *conclusion.improvements]
+        noted = [gain.model_copy(update={"notes": [*gain.notes, *dirty]}) for gain in gains]
         self.delivery.commit(noted, night.commit)
         turns.end()
         return conclusion

@@ -7,12 +7,18 @@ from collections.abc import Callable
 import torch
 
 from autokernel_ci.nightly.fleet import assign
-from autokernel_ci.nightly.survey import Obstacle, Review, Survey
+from autokernel_ci.nightly.recipe_step import RecipeStep
+from autokernel_ci.nightly.review import Review
+from autokernel_ci.nightly.survey import Obstacle, Survey
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import NO_TIME, NightPlan
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.search.agents.search import SearchAgent
+
+MOST_SECONDS = (
+    3600  # that the search for recipes takes its share of, so that the job stays inside its timeout
+)
 
 
 def make_plan(
@@ -27,11 +33,16 @@ def make_plan(
     obstacle: Obstacle = SearchAgent().obstacle if agent == "search" else lambda *site: ""
     priorities: dict[str, float] = {}
     workloads, setup_seconds = [], 0.0
-    for name in project.workload_names():
+    for name in (names := project.workload_names()):
         started = time.monotonic()
         try:
-            survey = Survey(project, name, device, obstacle, read_review)
-            survey.take_profile()
+            recipes = RecipeStep(project, started, started + min(seconds, MOST_SECONDS) / len(names))
+            survey = Survey(project, name, device, obstacle, read_review, recipes)
+            if recipes.searches:
+                with survey:  # entering it finds the recipe with a pool of workers, and then profiles
+                    pass
+            else:
+                survey.take_profile()
         except CannotRun as error:  # the other workloads still get their night
             night = night.extended(failures=[str(error)])
             continue

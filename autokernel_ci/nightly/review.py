@@ -1,24 +1,48 @@
 """Tells the scheduler which sites have an open or a declined pull request."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from typing import Self
 
 from autokernel_ci.github.branches import branch_name, folder_of
 from autokernel_ci.github.pull_status import read_pull_status
 from autokernel_ci.github.remote import find_token
 from autokernel_ci.judge.candidate import Candidate
-from autokernel_ci.nightly.survey import Review
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
 from autokernel_ci.runtime.binding import Binding, parse_binding
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
+from autokernel_ci.runtime.recipe import Recipe
 from autokernel_ci.runtime.store import SOURCE_FILES, check_source, listed_sources, parse_document
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Review:
+    """Where a device's pull requests stand."""
+
+    blocked: Mapping[str, str] = field(default_factory=dict)  # by a person, with the reason
+    open: Mapping[str, tuple[Candidate, Binding] | None] = field(default_factory=dict)  # None: unreadable
+    room: int = 1  # for new ones
+    bundles: Mapping[str, Sequence[str]] = field(default_factory=dict)  # all the sites of a site's open one
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)  # that open ones add, or carry
+
+    def why_no_room(self, site: str, project: Project) -> str:
+        most = project.config.pull_requests.max_open
+        is_full = self.room <= 0 and site not in self.open
+        return f"there is no room for another pull request (max-open = {most})" if is_full else ""
+
+    def without(self, obsolete: Iterable[str]) -> Self:
+        """Once these sites' pull requests are closed. A bundle closes whole, and frees one place."""
+        closing = {tuple(self.bundles.get(site, [site])) for site in obsolete if site not in self.blocked}
+        gone = {site for sites in closing for site in sites}
+        still_open = {site: kernel for site, kernel in self.open.items() if site not in gone}
+        return replace(self, open=still_open, room=self.room + len(closing))
 
 
 @dataclass

@@ -2,45 +2,30 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Self
 
 import torch
 
-from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.judge.problem import Problem, site_problem
-from autokernel_ci.judge.whole_job.job_judge import open_pool
+from autokernel_ci.judge.whole_job.job_judge import JobJudge, open_pool
+from autokernel_ci.nightly.recipe_step import RecipeStep
+from autokernel_ci.nightly.review import Review
 from autokernel_ci.profiling.sites import Site, obstacle_at, profile_workload
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.formatting import duration
-from autokernel_ci.project.plans import SiteFacts, WorkloadPlan
+from autokernel_ci.project.plans import RecipePlan, SiteFacts, WorkloadPlan
+from autokernel_ci.project.under_recipe import under_recipe
 from autokernel_ci.project.workload import load_workload
-from autokernel_ci.runtime.binding import Binding
 from autokernel_ci.runtime.pattern import Pattern
+from autokernel_ci.runtime.recipe import parse_recipe, recipe_site
 from autokernel_ci.search.merged import engages, merged_folder, merged_kernel
 from autokernel_ci.search.scheduler import LEAST_SECONDS, Scheduler
 
 Obstacle = Callable[[str | None, str, bool, Pattern | None], str]  # as `Agent.obstacle`
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Review:
-    """Where a device's pull requests stand."""
-
-    blocked: Mapping[str, str] = field(default_factory=dict)  # by a person, with the reason
-    open: Mapping[str, tuple[Candidate, Binding] | None] = field(default_factory=dict)  # None: unreadable
-    room: int = 1  # for new ones
-    bundles: Mapping[str, Sequence[str]] = field(default_factory=dict)  # all the sites of a site's open one
-
-    def without(self, obsolete: Iterable[str]) -> Self:
-        """Once these sites' pull requests are closed. A bundle closes whole, and frees one place."""
-        closing = {tuple(self.bundles.get(site, [site])) for site in obsolete if site not in self.blocked}
-        gone = {site for sites in closing for site in sites}
-        still_open = {site: kernel for site, kernel in self.open.items() if site not in gone}
-        return replace(self, open=still_open, room=self.room + len(closing))
 
 
 class Survey:
@@ -53,22 +38,27 @@ class Survey:
         device: torch.device,
         obstacle: Obstacle,
         read_review: Callable[[list[str]], Review] = lambda sites: Review(),
+        recipes: RecipePlan | RecipeStep | None = None,
     ) -> None:
+        """`recipes` is what an earlier job found, or the step that finds it. By default, none is sought."""
         started = time.monotonic()
-        log.info("%s: profiling", name)
+        log.info("%s: loading", name)
+        self.name, self._recipes = name, recipes or RecipeStep(project, started, started)
         self.project, self._agent_obstacle, self._read_review = project, obstacle, read_review
         self._workload = load_workload(project, name, device)
         self.load_seconds = time.monotonic() - started
 
     def __enter__(self) -> Self:
         """On a CPU the fork server starts afterwards, as its imports would disturb the profile."""
-        is_beside = self._workload.device.type == "cuda"
+        searches = isinstance(self._recipes, RecipeStep) and self._recipes.searches
+        is_beside = self._workload.device.type == "cuda" or searches
         if not is_beside:
             self.take_profile()
         with ExitStack() as cleanup:
-            self.pool = cleanup.enter_context(open_pool(self.project, self._workload))
+            self.pool = cleanup.enter_context(open_pool(self.project, self._workload, (), searches))
+            self.judge = JobJudge(self.project, self.name, self.pool)
             if is_beside:
-                self.take_profile()
+                self.take_profile(self.judge if searches else None)
             cleanup.pop_all()
         return self
 
@@ -79,12 +69,20 @@ class Survey:
         """The next step builds it again, and two may not fit."""
         del self._workload, self._sites, self.profile, self.scheduler
 
-    def take_profile(self) -> None:
+    def take_profile(self, judge: JobJudge | None = None) -> None:
+        """Of the job as its recipe runs it. With a `judge`, the best free way is sought first."""
         project, name, device = self.project, self._workload.name, self._workload.device
+        step, own = self._recipes, [recipe_site(name)]
+        if isinstance(step, RecipeStep):
+            step = step.plan(judge, self._workload, self._read_review(own) if judge else Review())
+        self.recipes = step
+        self._recipe = parse_recipe(step.in_force.text) if step.in_force else None
+        self._workload = under_recipe(self._workload, self._recipe)
+        log.info("%s: profiling", name)
         self.profile = profile_workload(self._workload)
         log.info("%s: %s a step, %d sites", name, duration(self.profile.step_us), len(self.profile.sites))
         self._sites = {site.id: site for site in self.profile.sites}
-        self._review = self._read_review(list(self._sites))
+        self._review = self._read_review([*self._sites, *own])
         merged = {
             id: merged_kernel(project, self.problem(site))
             for id, site in self._sites.items()
@@ -111,13 +109,14 @@ class Survey:
         return WorkloadPlan(
             name=self.profile.workload,
             sites=[self._facts(site) for site in self.profile.sites],
-            idle=self.profile.idle,
+            recipes=self.recipes,
             skipped=self.scheduler.skipped,
             proposed={
                 site: kernel[0].digest
                 for site, kernel in self._review.open.items()
                 if kernel and site in self._sites
-            },
+            }
+            | {site: each.digest for site, each in self._review.recipes.items() if site == each.site},
         )
 
     def _facts(self, site: Site) -> SiteFacts:
@@ -155,12 +154,20 @@ class Survey:
             return ""
         if rivals := review.open.keys() & self._overlaps(site):
             return f"it overlaps {min(rivals)}, whose pull request is open"
-        if review.room <= 0:
-            most = self.project.config.pull_requests.max_open
-            return f"there is no room for another pull request (max-open = {most})"
-        return ""
+        is_first = self.recipes.is_new and recipe_site(self.name) not in review.open
+        return replace(review, room=review.room - is_first).why_no_room(site, self.project)
 
     def _why_obsolete(self, site: str) -> str:
+        carried, is_recipe = self._review.recipes.get(site), site == recipe_site(self.name)
+        if is_recipe:
+            is_beaten = self.recipes.is_searched and not self.recipes.is_new
+            return "it no longer makes the job faster" if is_beaten else ""
+        if (
+            carried
+            and carried != self._recipe
+            and (self.recipes.is_searched or carried.site in self._review.blocked)
+        ):
+            return "it carries a recipe that is no longer proposed"
         if site not in self._sites:
             return "the model no longer has this site"
         if obstacle := obstacle_at(self._sites[site], self._workload):

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from autokernel_ci.judge.whole_job.verifier import sample_seconds
 from autokernel_ci.measure.stopping import USUAL_PAIRS
-from autokernel_ci.nightly.other_runs import worth_timing
 from autokernel_ci.nightly.survey import Survey
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.search.site import CONFIRM_SECONDS
 
 COMPILE_SECONDS = 60.0  # for the whole model with one set of kernels
 MOST_WINNERS = 6  # that time is kept back for
+TABLE_SIDES = 2  # today's way and the best free way, timed again beside the winners
 VERIFYING_SHARE = 0.4  # the most of a workload's time that is kept back
 Item = TypeVar("Item")
 
@@ -32,11 +32,9 @@ def search_deadlines(survey: Survey, sites: int, started: float, deadline: float
 
 
 def _verifying_seconds(survey: Survey, sites: int) -> float:
-    """The sides are each winner, the base and three combinations, each merged kernel and each other way."""
-    config, profile = survey.project.config, survey.profile
-    run, step = config.workloads[profile.workload].run, profile.step_us / 1e6
+    """The sides are each winner, the base and three combinations, and each merged kernel."""
+    run, step = survey.project.config.workloads[survey.name].run, survey.profile.step_us / 1e6
     sides = min(sites, MOST_WINNERS) + 4 + len(survey.scheduler.replaced)
-    ways = worth_timing(run, profile.idle, config.compare_compile)
-    compilations = sides * compiles(run) + any(map(compiles, ways))
-    timing = (sides + 2 * len(ways)) * (1 + USUAL_PAIRS * sample_seconds(step, survey.pool.device))
+    compilations = sides * (compiles(run) or survey.recipes.in_force is not None)
+    timing = (sides + TABLE_SIDES) * (1 + USUAL_PAIRS * sample_seconds(step, survey.pool.device))
     return 3 * survey.load_seconds + compilations * COMPILE_SECONDS + timing

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autokernel_ci.judge.correctness.compare import Comparison
@@ -14,8 +14,9 @@ from autokernel_ci.judge.whole_job.sides import JOINER, Sides
 from autokernel_ci.judge.whole_job.verifier import WRONG, Side
 from autokernel_ci.measure.stopping import PRECISION, Question, is_real
 from autokernel_ci.nightly import audit
+from autokernel_ci.nightly.evidence import Table, why_slower
 from autokernel_ci.project.formatting import interval
-from autokernel_ci.project.records import Figures, Speedup, Unbinding
+from autokernel_ci.project.records import Evidence, Figures, Speedup, Unbinding
 from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 
 NO_TIME_LEFT = "time ran out before it could be tried on the whole model"
@@ -28,10 +29,12 @@ class Gain:
     comparison: Comparison
     peak_mb: float | None = None
     bundle: Sequence[str] = ()  # the sites that were proved together, if this one was not proved alone
+    evidence: Evidence | None = None
 
 
 @dataclass
 class Findings:
+    recipe: Gain | None = None
     gains: dict[str, Gain] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
     disproved: set[str] = field(default_factory=set)  # of the refused, those that noise does not excuse
@@ -39,13 +42,19 @@ class Findings:
     slower: list[Unbinding] = field(default_factory=list)
     helpful: set[str] = field(default_factory=set)  # merged kernels that surely still gain
     figures: Figures | None = None
-    together: Speedup | None = None  # of all the gains
+    together: Speedup | None = None  # of all the gains: over the base at first, and in the end over today
     unfinished: str = ""  # why not all of this was measured
     failure: str = ""  # a fault of the model as it is merged, which no one kernel could be blamed for
 
     @property
     def pull_requests(self) -> int:
-        return len({tuple(gain.bundle or [site]) for site, gain in self.gains.items()})
+        return len({tuple(gain.bundle or [site]) for site, gain in self.gains.items()}) + bool(self.recipe)
+
+    def best_alone(self) -> Speedup | None:
+        """Over today. It stands for them all, once those that were timed together are no longer all there."""
+        gains = [*self.gains.values(), *filter(None, [self.recipe])]
+        speedups = [gain.evidence.step.over_today if gain.evidence else gain.speedup for gain in gains]
+        return max(speedups, key=lambda speedup: speedup.ratio, default=None)
 
     def keep_only_best(self, reason: str) -> None:
         """For gains that were each proved alone."""
@@ -56,7 +65,7 @@ class Findings:
 
 
 class Verification:
-    """Each winner alone; those that gain, together; the rest as one bundle; then the merged kernels."""
+    """The recipe; each winner alone; those that gain, together; the rest as a bundle; what is merged."""
 
     def __init__(
         self,
@@ -66,10 +75,11 @@ class Verification:
         overlaps: Mapping[str, Collection[str]],
         margin: float,
         deadline: float,
+        table: Table | None = None,
     ) -> None:
         """`winners` has a binding for each site, the most promising first."""
         self._judge, self._sides, self._winners, self._overlaps = judge, sides, winners, overlaps
-        self._margin, self._deadline = margin, deadline
+        self._margin, self._deadline, self._table = margin, deadline, table
         self._found = Findings()
         self._small: dict[str, Speedup] = {}  # right and no slower, but with no gain that could be proved
         self._are_right_together = False
@@ -77,14 +87,16 @@ class Verification:
 
     def run(self) -> Findings:
         found = self._found
-        self._sides.checks = bool(self._winners or self._sides.merged)
+        self._sides.checks = bool(self._winners or self._sides.merged or self._sides.recipe)
         try:
             self._check_merged()
             self._is_about_merged = False
+            self._try_recipe()
             self._try_alone()
             self._drop_overlapping()
             self._try_together()
             self._try_bundle()
+            self._try_each_size()
             self._is_about_merged = bool(self._sides.merged)
             self._audit()
             return found
@@ -104,7 +116,61 @@ class Verification:
         found.refused |= dict.fromkeys(self._untried(), reason)
         if not self._are_right_together:  # the user may merge every pull request, so only one is safe
             found.keep_only_best("faster on the whole model, but not yet tried with the others")
+        if self._sides.recipe and not found.recipe:
+            found.refused.setdefault(self._sides.recipe.parent.name, reason)
+        if self._table and (unproved := [site for site, gain in found.gains.items() if not gain.evidence]):
+            self._withdraw(
+                unproved, f"faster on the whole model, but not timed at each size: {found.unfinished}"
+            )
         return found
+
+    def _try_recipe(self) -> None:
+        """If it fails, so do the kernels, which were judged under it."""
+        sides, found = self._sides, self._found
+        if sides.recipe is None or self._table is None:
+            return
+        site, side = sides.recipe.parent.name, sides.base
+        fault = side.comparison.fault or sides.verifier.check_after_steps(side, 0).fault
+        if fault or not side.hits.get(site):
+            self._refuse(
+                site, f"the job's outputs with it: {fault}" if fault else "it took none of the calls", True
+            )
+        else:
+            (evidence,) = self._table.of([(side, None)], self._seconds(3 if self._winners else 0))
+            gain = evidence.step.over_today
+            if reason := why_slower(evidence, False):
+                self._refuse(site, reason, True)
+            elif not is_real(gain, self._margin):
+                self._refuse(site, f"the whole job is only {interval(gain)}", gain.high < self._margin)
+            else:
+                found.recipe = Gain(gain, side.comparison, sides.verifier.peak_mb(side), evidence=evidence)
+                found.together = gain
+                log.info("  %s: %s on the whole job", site, interval(gain))
+                return
+        found.refused |= dict.fromkeys(self._untried(), "it was judged under a recipe that did not hold")
+
+    def _try_each_size(self) -> None:
+        """The evidence for each pull request, and for all of them together."""
+        found = self._found
+        if not found.gains or self._table is None:
+            found.together = found.recipe.speedup if found.recipe else found.together
+            return
+        groups = {tuple(gain.bundle or [site]): gain.speedup for site, gain in found.gains.items()}
+        proposals = [(self._side(sites), speedup) for sites, speedup in groups.items()]
+        everything = [(self._side(found.gains), found.together)] * (len(groups) > 1)
+        tables = self._table.of([*proposals, *everything], self._seconds(1))
+        found.together = tables[-1].step.over_today
+        for sites, evidence in zip(groups, tables, strict=False):
+            found.gains |= {site: replace(found.gains[site], evidence=evidence) for site in sites}
+        for sites, evidence in zip(groups, tables, strict=False):
+            if reason := why_slower(evidence, self._table.is_under_kernels):
+                self._withdraw(sites, reason)
+
+    def _withdraw(self, sites: Collection[str], reason: str) -> None:
+        for site in sites:
+            del self._found.gains[site]
+            self._refuse(site, reason)
+        self._found.together = self._found.best_alone()
 
     def _check_merged(self) -> None:
         """Takes out the merged kernels that have become wrong."""
@@ -122,9 +188,9 @@ class Verification:
     def _base_is_right(self) -> bool:
         sides = self._sides
         try:
-            if not audit.fault_of(sides.verifier, sides.base):
-                if sides.base.comparison.is_doubt and any(sides.base.hits.values()):
-                    self._found.failure = sides.base.comparison.fault
+            if not audit.fault_of(sides.verifier, sides.today):
+                if sides.today.comparison.is_doubt and any(sides.today.hits.values()):
+                    self._found.failure = sides.today.comparison.fault
                 return True
         except Rejected:
             if not sides.merged:
@@ -282,14 +348,14 @@ class Verification:
 
     def _audit(self) -> None:
         found, judge, sides = self._found, self._judge, self._sides
-        found.figures = audit.figures(judge, sides.verifier, sides.base, self._seconds(1))
+        found.figures = audit.figures(judge, sides.verifier, sides.today, self._seconds(1))
         own = [path for path in sides.merged if path.parts[-3] == judge.device]
         own = [path for path in own if path.parent.name.startswith(f"{judge.name}.")]
         for index, path in enumerate(own):
             site, seconds = path.parent.name, self._seconds(len(own) - index)
-            if not sides.base.hits.get(site):
+            if not sides.today.hits.get(site):
                 continue
-            gain = audit.gain_without(sides.verifier, sides.base, sides.merged, path, self._margin, seconds)
+            gain = audit.gain_without(sides.verifier, sides.today, sides.merged, path, self._margin, seconds)
             if is_real(gain, self._margin):
                 reason = f"it is slower than the original: the whole model gains {interval(gain)} without it"
                 found.slower.append(Unbinding(site=site, reason=reason))

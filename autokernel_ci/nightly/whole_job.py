@@ -1,15 +1,11 @@
 """All that a night measures on a whole workload. Where there is room, it compiles during the search."""
 
 import contextlib
-import functools
 import gc
 import logging
-import resource
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
-
-import torch
 
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.policy import check_may_run, is_shipped
@@ -17,51 +13,43 @@ from autokernel_ci.judge.site_judge import VERDICT
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly.audit import GLANCE_SECONDS
-from autokernel_ci.nightly.other_runs import OtherRuns, worth_timing
+from autokernel_ci.nightly.evidence import Table
 from autokernel_ci.nightly.verification import Findings, Verification
 from autokernel_ci.project.baselines import time_drift
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.plans import WorkloadPlan
+from autokernel_ci.project.plans import RecipePlan, WorkloadPlan
 from autokernel_ci.project.records import Figures, Winner
 from autokernel_ci.project.runs import compiles
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE
-from autokernel_ci.runtime.store import binding_files
+from autokernel_ci.runtime.recipe import parse_recipe
+from autokernel_ci.runtime.store import merged_files
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.search.recipes.race import name_of
 
-HEADROOM = 1.25  # of a worker that holds the model, over what profiling it took
 log = logging.getLogger(__name__)
 
 
 class WholeJob:
-    def __init__(self, project: Project, judge: JobJudge, deadline: float, compares: bool = True) -> None:
-        """Unless it `compares`, it leaves out the accepted baseline and the other ways of running."""
+    def __init__(
+        self, project: Project, judge: JobJudge, recipes: RecipePlan, deadline: float, compares: bool = True
+    ) -> None:
+        """Unless it `compares`, it leaves out the accepted baseline."""
         self.project, self.judge, self.compares, self._deadline = project, judge, compares, deadline
-        self._sides = Sides(judge, binding_files(project.root / "kernels"), deadline)
-        self.others = OtherRuns(judge, deadline)
+        self.recipes, in_force = recipes, recipes.in_force
+        new = self._staged_recipe(in_force.text) if in_force and recipes.is_new else None
+        self._sides = Sides(judge, merged_files(project.root / "kernels"), deadline, new)
         self._bindings: dict[str, Path] = {}
-        self._has_chosen_ways = not compares
-        self._may_build_ahead, self._nbytes = False, 0.0  # of a worker that holds the model
+        self._may_build_ahead = False
         self._ahead: list[Future[None]] = []  # each waits for those before it
-        self._timing_others: Future[None] | None = None
 
-    def work_ahead(self, is_idle: bool) -> None:
-        """Call it after profiling. It takes slots from the search, if the pool has some to spare."""
-        pool = self.judge.pool
-        nbytes = self._nbytes = HEADROOM * _peak_bytes(pool.device)
-        self._choose_ways(is_idle)
-        self._may_build_ahead = compiles(self.judge.run) and pool.slots.set_aside(nbytes)
-        may_time_others = any(map(compiles, self.others.waiting)) and pool.slots.set_aside(nbytes)
-        if self._may_build_ahead or may_time_others:
-            try:
-                self.judge.compute_expected()  # now, before the search's workers take their memory
-            except (torch.OutOfMemoryError, CannotRun):
-                self._may_build_ahead = may_time_others = False
+    def work_ahead(self) -> None:
+        """It takes a slot from the search, if the pool has one to spare."""
+        is_compiled = compiles(self.judge.run) or self.recipes.in_force is not None
+        if is_compiled and self.judge.pool.slots.set_aside(self.judge.worker_bytes):
+            # Now, before the search's workers take their memory.
+            self._may_build_ahead = self.judge.expect_if_possible()
         self._build_ahead({})
-        if may_time_others:
-            self._timing_others = pool.queue.start(
-                functools.partial(self.others.measure, self._sides.merged, is_ahead=True)
-            )
 
     def expect(self, winner: Winner) -> None:
         """Its side may be compiled while other sites are still searched."""
@@ -71,11 +59,10 @@ class WholeJob:
     def measure(
         self, plan: WorkloadPlan, winners: Mapping[str, Winner], accepted: Figures | None
     ) -> Findings:
-        """Other ways of running go last, since one may take all the time that is left."""
         pool, sides = self.judge.pool, self._sides
         doing = (
             "verifying on the whole model"
-            if winners or sides.merged
+            if winners or sides.merged or sides.recipe
             else "no kernel to verify; timing a step"
         )
         log.info("%s: %s", plan.name, doing)
@@ -87,32 +74,36 @@ class WholeJob:
         if not pool.is_trusted:
             sides.close()
         overlaps, config = {site.id: site.overlaps for site in plan.sites}, self.project.config
-        found = Verification(self.judge, sides, bindings, overlaps, config.min_speedup, self._deadline).run()
+        limits = config.min_speedup, self._deadline
+        found = Verification(self.judge, sides, bindings, overlaps, *limits, self._table()).run()
         if found.figures and accepted and time_drift(accepted, found.figures, config.threshold_of(plan.name)):
             found.figures = self._second_opinion(found.figures, accepted)
-        pool.queue.results(filter(None, [self._timing_others]))
-        if found.wrong:  # what was timed ahead was beside these
-            self.others, self._has_chosen_ways = OtherRuns(self.judge, self._deadline), not self.compares
-        if found.figures:
-            self._choose_ways(plan.idle)
-            is_plain = self.judge.run == "eager" and found.figures.original_us == found.figures.step_us
-            if found.gains and not is_plain and "eager" not in {*self.others.waiting, *self.others.speedups}:
-                self.others.waiting.insert(0, "eager")  # a pull request shows it
-            self.others.measure(sides.merged)
         return found
 
-    def _choose_ways(self, is_idle: bool) -> None:
-        if not self._has_chosen_ways:
-            self.others.waiting = worth_timing(self.judge.run, is_idle, self.project.config.compare_compile)
-        self._has_chosen_ways = True
+    def _table(self) -> Table:
+        recipes, free = self.recipes, self.recipes.best_free
+        files = [self._staged_recipe(free)] if free else [] if recipes.is_searched else None
+        words = name_of(parse_recipe(free)) if free else "the job as it is written, with no kernels"
+        return Table(
+            self._sides, files, words, recipes.in_force is not None and recipes.in_force.text == free
+        )
+
+    def _staged_recipe(self, text: str) -> Path:
+        try:
+            return self.judge.staged(parse_recipe(text))
+        except ValueError as error:
+            raise CannotRun(f"the plan's recipe for {self.judge.name} cannot be read: {error}") from error
 
     def _build_ahead(self, bindings: Mapping[str, Path]) -> None:
         """One worker builds the sides in turn. While it is busy, others compile the next ones for it."""
         queue, slots, earlier = self.judge.pool.queue, self.judge.pool.slots, list(self._ahead)
 
         def build() -> None:
-            if not all(task.done() for task in earlier) and slots.could_hold(self._nbytes):
-                with slots.take(self._nbytes, VERDICT), contextlib.suppress(OutOfTime, Rejected, CannotRun):
+            if not all(task.done() for task in earlier) and slots.could_hold(self.judge.worker_bytes):
+                with (
+                    slots.take(self.judge.worker_bytes, VERDICT),
+                    contextlib.suppress(OutOfTime, Rejected, CannotRun),
+                ):
                     slots.make_room()
                     self._sides.fill_caches(bindings)
             queue.results(earlier)
@@ -147,9 +138,3 @@ class WholeJob:
 
 def _code_of(winner: Winner) -> Candidate:
     return Candidate({name: content for name, content in winner.files.items() if name != BINDING_FILE})
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

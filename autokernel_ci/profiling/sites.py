@@ -26,6 +26,7 @@ from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Target, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint
 from autokernel_ci.runtime.rebind import suspended
+from autokernel_ci.runtime.recipe import LOSS
 
 if TYPE_CHECKING:
     from autokernel_ci.profiling.regions import Region
@@ -68,7 +69,6 @@ class Profile:
     launch_bound: bool
     sites: list[Site]  # by share
     cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
-    idle: bool = False  # the eager step leaves the GPU waiting for the host, however the workload runs
     graph_breaks: Mapping[str, str] = field(default_factory=dict)  # if it is compiled: causes, by `file:line`
 
     @property
@@ -119,7 +119,7 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     spent = host if waits_for_host else device
     shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
-    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound, breaks)
+    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, breaks)
 
 
 def holds_layers(original: Callable[..., Any]) -> bool:
@@ -231,6 +231,8 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
     inside = [m for owner in modules.values() for m in [*owner.modules()][1:]] if is_module else []
     if any(module._forward_hooks or module._forward_pre_hooks for module in inside):
         obstacle = obstacle or "a module inside it has a hook, which a kernel would skip"
+    if not is_module and workload.recipe and LOSS in workload.recipe.methods_of(first.owner.__name__):
+        obstacle = obstacle or "the recipe compiles the loss by itself"
     flops = sum(recording.flops for recording in recordings) / calls
     found, read = None, frozenset[str]()
     may_have_family = recognise.could_be_family(first.original)

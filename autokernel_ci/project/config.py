@@ -24,7 +24,7 @@ from autokernel_ci.project.runs import Run
 from autokernel_ci.project.source_folder import SourceFolder
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.pyproject import parse_pyproject
-from autokernel_ci.runtime.store import binding_files, kernel_folders
+from autokernel_ci.runtime.store import kernel_folders, merged_files
 from autokernel_ci.runtime.text import decode
 
 MAX_BYTES = 1 << 20
@@ -169,7 +169,7 @@ class Project:
     def visible(self) -> list[Path]:
         """What a worker may read, beyond the installed software."""
         kernels = {
-            folder: None for file in binding_files(self.root / "kernels") for folder in kernel_folders(file)
+            folder: None for file in merged_files(self.root / "kernels") for folder in kernel_folders(file)
         }
         paths = [
             *(SourceFolder(self.folder), SourceFolder(self.root)),

@@ -1,6 +1,6 @@
 """A night that could try no kernel has failed. A night with nothing worth trying has not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from autokernel_ci.project.plans import NO_TIME, Turn, WorkloadPlan
 from autokernel_ci.project.records import Night
@@ -9,9 +9,9 @@ NOTHING_TRIED = "nothing could be tried"  # how that failure starts, in a stored
 MAX_CAUSES = 3
 
 
-def _failure(plans: Iterable[WorkloadPlan], turns: Mapping[str, Turn]) -> str:
-    """The night's failure. Empty if a kernel was tried at any site, or if no site was kept from it."""
-    if any(turn.tried for turn in turns.values()):
+def _failure(plans: Sequence[WorkloadPlan], turns: Mapping[str, Turn]) -> str:
+    """The night's failure. Empty if it tried a kernel or found a recipe, or if no site was kept from it."""
+    if any(turn.tried for turn in turns.values()) or any(plan.recipes.is_new for plan in plans):
         return ""
     causes = [turn.hindrance for turn in turns.values() if turn.hindrance]
     if not causes and any(NO_TIME in plan.skipped.values() for plan in plans):
@@ -20,7 +20,7 @@ def _failure(plans: Iterable[WorkloadPlan], turns: Mapping[str, Turn]) -> str:
     return f"{NOTHING_TRIED}: {'; '.join(distinct)}" if causes else ""
 
 
-def failed_if_nothing_tried(night: Night, plans: Iterable[WorkloadPlan], turns: Mapping[str, Turn]) -> Night:
+def failed_if_nothing_tried(night: Night, plans: Sequence[WorkloadPlan], turns: Mapping[str, Turn]) -> Night:
     """That failure goes first, in place of the turns' own failures that it repeats."""
     if not (failure := _failure(plans, turns)):
         return night

@@ -9,6 +9,7 @@ from autokernel_ci.project.records import (
     Bound,
     Cost,
     Night,
+    RecipeChoice,
     Record,
     Roofline,
     SiteOutcome,
@@ -47,10 +48,24 @@ class SiteFacts(Record):
         )
 
 
+class RecipePlan(Record):
+    """What the search for the best free way found."""
+
+    is_searched: bool = False  # whether it is known which way is best
+    best_free: str | None = None  # that way's recipe; None if it is the job as its user wrote it
+    in_force: RecipeChoice | None = None  # under which the night's kernels are judged
+    tried: dict[str, str] = Field(default_factory=dict)  # as in a RecipeChoice
+    skipped: str = ""  # why none was searched for, or the best is not proposed
+
+    @property
+    def is_new(self) -> bool:
+        return self.in_force is not None and not self.in_force.is_merged
+
+
 class WorkloadPlan(Record):
     name: Slug
     sites: list[SiteFacts]  # by share
-    idle: bool = False  # the eager step leaves the GPU waiting for the host
+    recipes: RecipePlan = RecipePlan()
     skipped: dict[str, str] = Field(default_factory=dict)  # why a site gets no turn
     proposed: dict[str, str] = Field(default_factory=dict)  # by site, the digest in its open pull request
 

@@ -22,9 +22,10 @@ from autokernel_ci.project.module_calls import outermost_calls
 from autokernel_ci.project.runs import Run, compiles, replays, with_compile, without_compile
 from autokernel_ci.project.step_results import changed_output, loss_of, named_values, sampled, tensors_in
 from autokernel_ci.project.training import Training, thinned
-from autokernel_ci.runtime.apply import remove
+from autokernel_ci.runtime.apply import Plan, remove
 from autokernel_ci.runtime.device import dtype_name, named_dtype
 from autokernel_ci.runtime.errors import BindingWarning, CannotRun
+from autokernel_ci.runtime.recipe import Recipe
 from autokernel_ci.runtime.tensors import leaves, named_tensors
 
 
@@ -41,6 +42,7 @@ class LoadedWorkload:
     blocks: CompiledBlocks = field(default_factory=CompiledBlocks)
     training: Training | None = None
     generators: dict[torch.Generator, torch.Tensor] = field(default_factory=dict)  # of the inputs
+    recipe: Recipe | None = None  # that `config.run` and `blocks` stand for
 
     @property
     def trains(self) -> bool:
@@ -91,6 +93,10 @@ class LoadedWorkload:
     def run_at(self, modules: Iterable[nn.Module]) -> Run:
         """How these modules run: not compiled, if the user compiled only others."""
         return without_compile(self.config.run) if self.blocks.leave_out(modules) else self.config.run
+
+    def run_with(self, plan: Plan) -> Run:
+        """With a recipe of its own, the user's compile line and CUDA graph are gone."""
+        return "eager" if any(each.recipe.workload == self.name for each in plan.recipes) else self.config.run
 
     def runner(self, run: str | None = None) -> Callable[[], list[Any]]:
         """The step, compiled if `run` says so, with the kernels engaged now. `recorded` adds a graph."""

@@ -86,7 +86,7 @@ def hits(model: object) -> dict[str, int]:
 
 
 def _hits(recipes: Iterable[RunningRecipe], kernels: Iterable[BoundKernel]) -> dict[str, int]:
-    return {each.site: each.hits for each in recipes} | {each.binding.site: each.hits for each in kernels}
+    return {each.site: each.hits for each in recipes} | {each.site: each.hits for each in kernels}
 
 
 def _recipes(modules: Iterable[nn.Module]) -> list[RunningRecipe]:

@@ -22,6 +22,7 @@ class LoadedKernel:
     def __init__(self, path: Path, owner: type[nn.Module]) -> None:
         self.path, self.owner = path, owner
         self.binding = read_binding(path)
+        self.site = self.binding.site
         files = source_files(path)
         self.launcher, native = files.pop(KERNEL_FILE), next(iter(files.values()), None)
         self.source = load_kernel(self.launcher, self.binding.values, native)

@@ -58,6 +58,9 @@ class Recipe:
         settings = {key: value for key, value in self._document().items() if key != "workload"}
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
 
+    def methods_of(self, owner: str) -> set[str]:
+        return {part.method for part in self.parts if part.owner == owner}
+
     def describe(self) -> list[str]:
         words = [f"torch.compile runs {', '.join(dict.fromkeys(map(str, self.parts)))}"]
         if self.static_cache:

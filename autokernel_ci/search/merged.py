@@ -51,7 +51,7 @@ def engages(binding: Binding, problem: Problem) -> bool:
         not _is_same_code(binding, problem)
         or not all(map(binding.target.covers, target.paths))
         or guard.parameters != needed.parameters
-        or binding.outputs != problem.outputs
+        or (binding.outputs, binding.recipe) != (problem.outputs, problem.recipe)
         or (needed.compiles and not guard.compiles)
         or (needed.backward and not guard.backward)
     ):

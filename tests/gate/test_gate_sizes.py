@@ -10,7 +10,7 @@ from torch import nn
 
 from autokernel_ci import apply, explain
 from autokernel_ci.gate.engagement import Calls, count_calls, lost_sizes, main_reason
-from autokernel_ci.gate.sizes import MAX_SIZES, Sizes
+from autokernel_ci.measure.sizes import MAX_SIZES, Sizes
 from autokernel_ci.runtime.apply import match
 from autokernel_ci.runtime.store import binding_files
 

@@ -81,16 +81,28 @@ def follow(workload: LoadedWorkload, step: Callable[[], list[Any]], script: Scri
 
 
 def follow_with_kernels(
-    workload: LoadedWorkload, step: Callable[[], list[Any]], script: Script, seed: int, kernels: Sequence[Any]
+    workload: LoadedWorkload,
+    step: Callable[[], list[Any]],
+    script: Script,
+    seed: int,
+    kernels: Sequence[Any],
+    recipes: Sequence[Any] = (),
 ) -> Followed | str:
-    """For a worker. A step that fails, or that leaves out one of these `kernels`, gives the reason."""
-    before = [kernel.hits for kernel in kernels]
+    """For a worker. A step that fails, or that leaves out one of these kernels or recipes, gives the reason.
+
+    Where a recipe's code makes no choice, it runs as it was compiled, with its kernels, which count no call.
+    """
+    before = {each: each.hits for each in (*recipes, *kernels)}
     try:
         followed = follow(workload, step, script, seed)
     except Exception as error:
         return f"the step raises {describe(error)}"
-    idle = [kernel for kernel, hits in zip(kernels, before, strict=True) if kernel.hits == hits > 0]
-    return f"the kernel for {idle[0].binding.site} does not run then" if idle else followed
+    unchanged = {recipe.digest for recipe in recipes if not recipe.was_observed}
+    counting = [*recipes, *(kernel for kernel in kernels if not unchanged or kernel.recipe not in unchanged)]
+    if idle := [each for each in counting if each.hits == before[each] > 0]:
+        name = "the recipe" if idle[0] in recipes else f"the kernel for {idle[0].binding.site}"
+        return f"{name} does not run then"
+    return followed
 
 
 class _Mode(Observer):

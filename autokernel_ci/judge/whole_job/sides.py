@@ -12,12 +12,15 @@ JOINER = " + "  # between the sites in a side's name
 class Sides:
     """A side is built and checked when it is first asked for, which may be long before it is timed."""
 
-    def __init__(self, judge: JobJudge, merged: Sequence[Path], deadline: float) -> None:
-        self.merged = list(merged)  # the bindings of the branch that the night started from
+    def __init__(
+        self, judge: JobJudge, merged: Sequence[Path], deadline: float, recipe: Path | None = None
+    ) -> None:
+        self.merged = list(merged)  # the recipes and bindings of the branch that the night started from
+        self.recipe = recipe  # a new one, which all the new kernels go on top of
         self.checks = True  # outputs, which is needless with no kernel at all
         self._judge, self._deadline = judge, deadline
         self._verifier: Verifier | None = None
-        self._built: dict[tuple[Path, ...], Side] = {}
+        self._built: dict[str, Side] = {}
 
     @property
     def verifier(self) -> Verifier:
@@ -25,22 +28,34 @@ class Sides:
         return self._verifier
 
     @property
-    def base(self) -> Side:
-        self.build_base()
-        return self._built[()]
+    def today(self) -> Side:
+        """With what is merged. It is built first, as only a worker with no kernel may say what is right."""
+        return self._side("base", self.merged)
 
-    def build_base(self) -> None:
-        """With the merged kernels. It goes first, as only a worker with no kernel may say what is right."""
-        if () not in self._built:
-            self._built[()] = self.verifier.add("base", self.merged)
+    @property
+    def base(self) -> Side:
+        """What a new kernel must beat."""
+        today = self.today
+        return self._side("recipe", self._files({})) if self.recipe else today
+
+    def only(self, files: Sequence[Path]) -> Side:
+        """With these files and no others, which a side that has been built may amount to."""
+        sites = {path.parent.name for path in files}
+        for side, own in (self.today, self.merged), (self.base, self._files({})):
+            is_same = all(any(_are_alike(path, other) for other in own) for path in files)
+            if is_same and sites == {site for site, hits in side.hits.items() if hits}:
+                return side
+        return self._side("the best free way", files)
+
+    def _side(self, name: str, files: Sequence[Path]) -> Side:
+        if name not in self._built:
+            self._built[name] = self.verifier.add(name, files)
+        return self._built[name]
 
     def having(self, bindings: Mapping[str, Path]) -> Side:
         """As the model would be after merging these sites' bindings."""
-        self.build_base()
-        key = tuple(bindings.values())
-        if key not in self._built:
-            self._built[key] = self.verifier.add(JOINER.join(bindings), self._files(bindings))
-        return self._built[key]
+        base = self.base
+        return self._side(JOINER.join(bindings), self._files(bindings)) if bindings else base
 
     def fill_caches(self, bindings: Mapping[str, Path]) -> None:
         """Compiles a side in a worker of its own. To build it for the race then takes a fraction as long."""
@@ -49,7 +64,9 @@ class Sides:
 
     def _files(self, bindings: Mapping[str, Path]) -> list[Path]:
         """In `apply`'s order."""
-        places = {path.parts[-3:]: path for path in (*self.merged, *bindings.values())}
+        places = {
+            path.parts[-3:]: path for path in (*self.merged, *filter(None, [self.recipe]), *bindings.values())
+        }
         return [path for _, path in sorted(places.items())]
 
     def close(self) -> None:
@@ -57,3 +74,7 @@ class Sides:
         if self._verifier:
             self._verifier.close()
         self._verifier, self._built = None, {}
+
+
+def _are_alike(path: Path, other: Path) -> bool:
+    return path.parts[-3:] == other.parts[-3:] and path.read_bytes() == other.read_bytes()

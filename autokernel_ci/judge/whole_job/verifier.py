@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +29,7 @@ from autokernel_ci.sandbox.workers import Worker
 
 SAMPLE_SECONDS = 0.05  # a sample is the median of as many steps as fit in this
 MOST_STEPS = 20
+SETTLES_ITSELF_SECONDS = 1.0  # a step this long sets the card's clocks in its own first part
 WRONG = "wrong outputs"  # the kind of a rejection that no noise or busy card explains
 _WARM_UP_SECONDS = 1800  # torch.compile of a large model
 RESIZED = (
@@ -51,6 +52,8 @@ class Side:
     comparison: Comparison
     hits: dict[str, int] = field(default_factory=dict)
     unused: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # why parts of recipes did not compile
+    first_step_seconds: float = 0  # of one core's work
 
 
 @dataclass
@@ -68,7 +71,8 @@ class Verifier:
         """With nothing `expected`, it only times."""
         self.latest = ""  # the side that the worker last ran, which is to blame if it fails
         self._worker, self._expected, self._seed, self._run = worker, expected, seed, run
-        self._runs: dict[str, str] = {}  # of each side
+        self._is_compiled: dict[str, bool] = {}  # by its user, for each side
+        self._seconds: dict[str, float] = {}  # of each side's last step
         self._first: dict[str, Outcome] = {}  # of each side that passed on the original's choices
         self._has_kernels = False
         self._rng = random.Random(seed)
@@ -84,6 +88,14 @@ class Verifier:
     def close(self) -> None:
         self._worker.end()
 
+    @property
+    def deadline(self) -> float:
+        return self._worker.deadline
+
+    @deadline.setter
+    def deadline(self, deadline: float) -> None:
+        self._worker.deadline = deadline
+
     def least_seconds(self, sides: int) -> float:
         """About what the shortest race of so many sides takes."""
         return stats.MIN_PAIRS * (1 + sides) * sample_seconds(self._step_seconds, self._worker.server.device)
@@ -94,18 +106,22 @@ class Verifier:
     def inputs(self) -> str:
         return str(self._worker.call("inputs"))
 
-    def add(self, name: str, files: Sequence[Path], run: str | None = None) -> Side:
+    def sizes(self) -> dict[str, int]:
+        return {str(size): int(count) for size, count in self._worker.call("sizes").items()}
+
+    def add(self, name: str, files: Sequence[Path], is_eager: bool = False) -> Side:
         """Raises Rejected if the bindings take the worker down, after which it is of no use."""
-        self._runs[name], self._has_kernels = run or self._run, self._has_kernels or bool(files)
+        self._has_kernels |= bool(files)
         self.latest = name
-        reply = self._worker.call("add", name, list(files), self._runs[name], seconds=_WARM_UP_SECONDS)
+        reply = self._worker.call("add", name, list(files), is_eager, seconds=_WARM_UP_SECONDS)
+        self._is_compiled[name] = bool(reply["is_compiled"])
         self._first.pop(name, None)
         comparison = self._check(name)
         # Only a worker that no kernel has touched may say what is expected.
-        may_differ = comparison.is_wrong and run is None and compiles(self._run)
+        may_differ = comparison.is_wrong and not is_eager and compiles(self._run)
         if may_differ and not self._has_kernels:
             comparison = self._follow_compiled(name, comparison)
-        if comparison.is_wrong and not files and run is None and not (may_differ and self._has_kernels):
+        if comparison.is_wrong and not files and not is_eager and not (may_differ and self._has_kernels):
             error = (
                 f"with no kernel in it, the model differs between two processes: {comparison.fault}. "
                 "The factory must take its randomness from torch's, NumPy's or Python's global generator, "
@@ -113,13 +129,20 @@ class Verifier:
             )
             raise CannotRun(self._worker.server.hidden.explain_workload(error))
         self._step_seconds = max(self._step_seconds, self._step(name)[0] / 1e6)
-        return Side(name, comparison, dict(reply["hits"]), dict(reply["unused"]))
+        hits, unused, failures = (dict(reply[key]) for key in ("hits", "unused", "failures"))
+        return Side(name, comparison, hits, unused, failures, float(reply["first_step_seconds"]))
+
+    def check_against(self, expected: Expectations, side: Side) -> Comparison:
+        """For a worker that has only timed so far."""
+        self._expected = expected
+        self._step(side.name)
+        return self._check(side.name)
 
     def _follow_compiled(self, name: str, difference: Comparison) -> Comparison:
         assert self._expected is not None
         self._step(name)
         outcome = self._outcome()
-        if self._expected.compiled or self.add(f"{name} in eager", [], "eager").comparison.fault:
+        if self._expected.compiled or self.add(f"{name} in eager", [], is_eager=True).comparison.fault:
             return difference
         if not (moved := self._expected.eager.around(outcome)).is_moved:
             raise CannotRun(f"with no kernel in it, torch.compile makes the model wrong: {difference.fault}")
@@ -180,6 +203,25 @@ class Verifier:
                 )
         return speedups, doubts
 
+    def sample(self, side: Side) -> float:
+        with self._worker.alone():
+            return self._step(side.name, is_timed=True)[0]
+
+    def time_sizes(self, sides: Sequence[Side], seconds: float) -> dict[str, dict[str, list[float]]]:
+        """From the same rounds, each side's times at each size. The whole step's size is empty."""
+        names, sizes = list(dict.fromkeys(side.name for side in sides)), self.sizes()
+        times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
+        end = time.monotonic() + seconds
+        with self._worker.alone():
+            for number in range(USUAL_PAIRS):
+                if number >= stats.MIN_PAIRS and time.monotonic() > end:
+                    break
+                for name in self._rng.sample(names, len(names)):
+                    sample = self._step_by_size(name, sizes) if sizes else {"": self._step(name, True)[0]}
+                    for size, microseconds in sample.items():
+                        times[name][size].append(microseconds)
+        return times
+
     def _audit(self, name: str) -> None:
         comparison = self._check(name)
         if comparison.is_doubt:
@@ -214,19 +256,39 @@ class Verifier:
 
     def _step(self, name: str, is_timed: bool = False) -> tuple[float, float]:
         """Microseconds for a step by the worker's clock, and how many more the judge's clock saw."""
-        self.latest = name
-        count = min(max(int(SAMPLE_SECONDS / self._step_seconds), 1), MOST_STEPS) if is_timed else 1
-        self._worker.call("prepare", name, is_timed, seconds=_WARM_UP_SECONDS)
-        seconds = max(60, 20 * self._step_seconds) if self._step_seconds else _WARM_UP_SECONDS
-        start = time.perf_counter()
-        reported = self._worker.call("step", count, seconds=seconds)
-        seen = 1e6 * (time.perf_counter() - start)
-        are_times = isinstance(reported, list) and all(type(us) is float and us > 0 for us in reported)
-        if not are_times or len(reported) != count or not sum(reported) <= seen:
-            raise Rejected("FAIL", "the worker reports a time that the judge's clock rules out")
+        reported, count, seen = self._run_steps("step", name, is_timed)
+        self._believe(name, reported, count, seen)
         if is_timed:
             self._times[name].append(statistics.median(reported))
         return statistics.median(reported), (seen - sum(reported)) / count
+
+    def _step_by_size(self, name: str, sizes: Mapping[str, int]) -> dict[str, float]:
+        reported, count, seen = self._run_steps("step_by_size", name, is_timed=True)
+        try:
+            columns = {size: [step[size] for step in reported] for size in sizes}
+            columns[""] = [sum(step[size] * calls for size, calls in sizes.items()) for step in reported]
+        except (TypeError, LookupError):
+            raise Rejected("CRASH", "the worker sent something that is no time") from None
+        for column in columns.values():
+            self._believe(name, column, count, seen)
+        return {size: statistics.median(column) for size, column in columns.items()}
+
+    def _run_steps(self, method: str, name: str, is_timed: bool) -> tuple[Any, int, float]:
+        """The worker's reply, the number of steps, and their microseconds by the judge's clock."""
+        self.latest = name
+        count = min(max(int(SAMPLE_SECONDS / self._step_seconds), 1), MOST_STEPS) if is_timed else 1
+        settles = is_timed and self._seconds.get(name, 0) < SETTLES_ITSELF_SECONDS
+        self._worker.call("prepare", name, settles, seconds=_WARM_UP_SECONDS)
+        seconds = max(60, 20 * self._step_seconds) if self._step_seconds else _WARM_UP_SECONDS
+        start = time.perf_counter()
+        reported = self._worker.call(method, count, seconds=seconds)
+        return reported, count, 1e6 * (time.perf_counter() - start)
+
+    def _believe(self, name: str, reported: Any, count: int, seen: float) -> None:
+        are_times = isinstance(reported, list) and all(type(us) is float and us > 0 for us in reported)
+        if not are_times or len(reported) != count or not sum(reported) <= seen:
+            raise Rejected("FAIL", "the worker reports a time that the judge's clock rules out")
+        self._seconds[name] = seen / count / 1e6
 
     def _check(self, name: str) -> Comparison:
         """Of the last step, which was this side's."""
@@ -234,7 +296,7 @@ class Verifier:
             return Comparison()
         outcome, moved = self._outcome(), self._expected.compiled
         comparison = self._against_eager(name, outcome, self._expected.eager)
-        if comparison.fault and moved and compiles(self._runs[name]):
+        if comparison.fault and moved and self._is_compiled[name]:
             comparison = compare_compiled(outcome, moved)
         for site, error in self._worker.call("broken", name).items():
             comparison = replace(comparison, fault=f"the kernel for {site}: {error}")

@@ -1,8 +1,9 @@
 """Runs a whole workload with one set of bindings after another, inside the sandbox."""
 
+import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from autokernel_ci.judge.correctness.outcome import Outcome
 from autokernel_ci.judge.correctness.tamper import Seal
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
+from autokernel_ci.measure.sizes import Sizes
 from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.profiling.memory import resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
@@ -19,10 +21,10 @@ from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.errors import BindingWarning
-from autokernel_ci.runtime.tensors import named_tensors
 from autokernel_ci.sandbox.compiling import open_device
 
 SETTLE_SECONDS = 0.25
+WARM_UP_STEPS = 2  # more, so that a recipe's CUDA graphs are captured before its outputs are checked
 
 
 class JobWorker:
@@ -40,28 +42,35 @@ class JobWorker:
         self._memory: dict[str, tuple[int, Callable[[], list[Any]]]] = {}  # what a side keeps, and its step
         self._followed: set[str] = set()
         self._compiled: str | None = None  # the first side that was
+        self._uses_dynamo = False
+        self._sizes = Sizes(self._workload)
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         torch._dynamo.config.recompile_limit = 256
         warnings.simplefilter("ignore", BindingWarning)
         self._check_seal = Seal(self._workload.model).check  # bound before a kernel can replace it
 
     def check_process(self) -> None:
-        self._check_seal(self._compiled is not None)
+        self._check_seal(self._uses_dynamo)
 
-    def add(self, side: str, files: list[Path], run: str) -> dict[str, Any]:
-        """Applies the bindings and warms up. Returns each site's hits, and why others are unused."""
-        earlier = self._compiled if compiles(run) else None
-        self._compiled = self._compiled or (side if compiles(run) else None)
-        if compiles(run) and not compiles(self._workload.config.run):
-            _mark_varying_sizes(self._workload.inputs)
+    def add(self, side: str, files: list[Path], is_eager: bool = False) -> dict[str, Any]:
+        """Applies the recipes and bindings, and warms up. Returns their hits, and why others are unused."""
         before = self._between_steps()
         plan = match(self._workload.model, files, self._workload.config.outputs)
         plan.engage()
+        run = "eager" if is_eager else self._workload.run_with(plan)
+        earlier = self._compiled if compiles(run) else None
+        self._compiled = self._compiled or (side if compiles(run) else None)
+        self._uses_dynamo |= compiles(run) or bool(plan.recipes)
         # A replay allocates nothing, so a graph's memory is that of the step that it records.
         step = self._workload.runner(run)
         seed_everything(0)
+        started = _processor_seconds()
         step()
-        self._memory[side] = max(self._between_steps() - before, 0), step
+        seconds = _processor_seconds() - started
+        for _ in range(WARM_UP_STEPS if plan.recipes else 0):
+            self._reset()
+            step()
+        self._memory[side] = max(self._between_steps() - before, 0) + _in_graphs(plan), step
         self._sides[side] = plan, self._workload.recorded(step, self._pool) if replays(run) else step
         if earlier and files and self._recompiles(earlier):
             raise RuntimeError("it breaks the graph of torch.compile, which then gives up on code around it")
@@ -69,8 +78,13 @@ class JobWorker:
         self.step()
         self._followed.discard(side)
         unused = plan.unused_so_far()
-        hits = {kernel.binding.site: kernel.hits for kernel in plan.kernels}
-        return {"hits": {site: count for site, count in hits.items() if site not in unused}, "unused": unused}
+        return {
+            "hits": {site: count for site, count in plan.hits().items() if site not in unused},
+            "unused": unused,
+            "failures": {repr(part): why for each in plan.recipes for part, why in each.failures.items()},
+            "first_step_seconds": seconds,
+            "is_compiled": compiles(run),
+        }
 
     def _recompiles(self, side: str) -> bool:
         """Dynamo gives up on a function for the whole process. That slows the base, and flatters the rest."""
@@ -86,8 +100,9 @@ class JobWorker:
     def follow(self, side: str, script: Script, seed: int) -> Followed | str:
         """Outside any CUDA graph. Compiled code counts hits only as it is traced, so only the first time."""
         self.prepare(side)
-        kernels = [] if side in self._followed else self._sides[side][0].kernels
-        reply = follow_with_kernels(self._workload, self._memory[side][1], script, seed, kernels)
+        plan, step = self._sides[side][0], self._memory[side][1]
+        kernels = [] if side in self._followed else plan.kernels
+        reply = follow_with_kernels(self._workload, step, script, seed, kernels, plan.recipes)
         if not isinstance(reply, str):
             self._followed.add(side)
         return reply
@@ -116,6 +131,19 @@ class JobWorker:
                 self._reset()
             microseconds, self._results = time_step(self._run, self._device)
             times.append(microseconds)
+        return times
+
+    def sizes(self) -> dict[str, int]:
+        """Those that can be timed apart, with their counts. A CUDA graph replays all inputs at once."""
+        are_apart = len(self._sizes.counts) > 1 and not replays(self._workload.config.run)
+        return self._sizes.counts if are_apart else {}
+
+    def step_by_size(self, count: int) -> list[dict[str, float]]:
+        """As `step`, but the microseconds of a call at each size."""
+        times = []
+        for _ in range(count):
+            self._reset()
+            times.append(self._sizes.time(self._run)[1])
         return times
 
     def rest(self) -> None:
@@ -152,12 +180,11 @@ class JobWorker:
         return {"outcome": vars(Outcome.of(self._workload.outputs(self._results), seed))}
 
 
-def _mark_varying_sizes(inputs: Sequence[Any]) -> None:
-    """torch.compile would find them too, but only after a whole compilation for the first sizes alone."""
-    calls = list(map(named_tensors, inputs))
-    for call in calls:
-        for name, tensor in call.items():
-            shapes = [other[name].shape for other in calls if name in other and not other[name].is_nested]
-            for dim, sizes in enumerate(zip(*shapes, strict=False)):
-                if len(set(sizes)) > 1:
-                    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+def _in_graphs(plan: Plan) -> int:
+    """The bytes that recipes' CUDA graphs keep for their work, which no tensor holds."""
+    return sum(each.graphs.pool_bytes for each in plan.recipes if each.graphs)
+
+
+def _processor_seconds() -> float:
+    """With the compilers'. Unlike the wall clock, it leaves out the waits for the device."""
+    return sum(os.times()[:4])

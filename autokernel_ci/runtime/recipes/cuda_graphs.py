@@ -96,7 +96,7 @@ class Graphs:
     _pool: Any = None
     _stream: Any = None  # of the last replay
     _capture_stream: Any = None
-    _pool_bytes: int = 0
+    pool_bytes: int = 0
     _evictions: int = 0
     replayed: int = 0
 
@@ -166,7 +166,7 @@ class Graphs:
         seen = self._sightings[sighting] = self._sightings.get(sighting, 0) + 1
         if len(self._sightings) > MOST_SIGHTINGS:
             self._sightings.popitem(last=False)
-        held = self._pool_bytes + sum(replay.nbytes for replay in self._replays.values())
+        held = self.pool_bytes + sum(replay.nbytes for replay in self._replays.values())
         has_room = held < MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory
         return seen > 1 + self._evictions and has_room and torch.cuda.current_device() == self._device.index
 
@@ -184,7 +184,7 @@ class Graphs:
         except RuntimeError:  # nothing has run, since a capture only records
             code.give_up()
             return None
-        self._pool_bytes += max(torch.cuda.memory_reserved() - reserved, 0)
+        self.pool_bytes += max(torch.cuda.memory_reserved() - reserved, 0)
         nbytes = sum(x.untyped_storage().nbytes() for x in own.values())
         replay = self._replays[key] = _Replay(graph, list(own.values()), outputs, nbytes)
         if len(self._replays) > MOST_GRAPHS + len(self._guesses):

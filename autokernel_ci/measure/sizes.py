@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import itemgetter
 
 import numpy as np
 
+from autokernel_ci.measure.step_timer import time_step
 from autokernel_ci.project.factories import Inputs
 from autokernel_ci.project.step_results import named_values
 from autokernel_ci.project.workload import LoadedWorkload
@@ -32,6 +33,14 @@ class Sizes:
         """Each stretch of inputs of one size, in the step's order, since a call may rely on earlier ones."""
         for size, stretch in itertools.groupby(zip(self._names, self._inputs, strict=True), itemgetter(0)):
             yield size, [inputs for _, inputs in stretch]
+
+    def time(self, step: Callable[[], object]) -> tuple[float, dict[str, float]]:
+        """Microseconds for one step, and for its mean call at each size."""
+        times: dict[str, float] = defaultdict(float)
+        for size, inputs in self.in_turn():
+            with self.only(inputs):
+                times[size] += time_step(step, self._workload.device)[0]
+        return sum(times.values()), {size: us / self.counts[size] for size, us in times.items()}
 
     def inputs_of(self, size: str) -> list[Inputs]:
         return [inputs for name, inputs in zip(self._names, self._inputs, strict=True) if name == size]

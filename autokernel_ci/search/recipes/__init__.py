@@ -1,0 +1,1 @@
+"""Finds the best free way to run a job."""

@@ -1,0 +1,71 @@
+"""Chooses the recipe that a night's kernels are searched and judged under."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from autokernel_ci.judge.whole_job.job_judge import JobJudge
+from autokernel_ci.project.plans import RecipePlan
+from autokernel_ci.project.records import RecipeChoice
+from autokernel_ci.project.workload import LoadedWorkload
+from autokernel_ci.runtime.recipe import Recipe
+from autokernel_ci.search.recipes.race import Entrant, RecipeRace, name_of
+from autokernel_ci.search.recipes.structure import find_structure
+from autokernel_ci.search.recipes.ways import combined, first_ways
+
+OPTION_MARGIN = 1.005  # that an option must gain, to be worth its longer compile
+# Times from two processes differ by this much for no reason. So a recipe must lead by it to be proposed,
+# and to replace one that has been.
+PROCESS_MARGIN = 1.02
+log = logging.getLogger(__name__)
+
+
+def choose_recipe(
+    judge: JobJudge,
+    workload: LoadedWorkload,
+    merged: Sequence[Path],
+    known: Recipe | None,
+    deadlines: tuple[float, float],
+) -> tuple[RecipePlan, RecipeChoice | None]:
+    """The best free way, and the same as a choice if it beats the job with what is `merged`.
+
+    `known` is the recipe that is proposed already, or else merged.
+    """
+    log.info("%s: looking for the best free way", workload.name)
+    structure = find_structure(workload)
+    ways = first_ways(workload, structure)
+    today, plain = Entrant(None, merged), Entrant(None)
+    with closing(RecipeRace(judge, structure, *deadlines)) as race:
+        first, *others = (Entrant(way) for way in dict.fromkeys([*filter(None, [known]), *ways]))
+        race.enter([first, today, *others, *[plain] * bool(merged)])
+        times = {each.recipe: each.microseconds for each in race.ranked if each.recipe}
+        bases = [each.recipe for each in race.entrants if each.recipe and each.first_recipe in ways[:2]]
+        if times and (way := combined(times, bases, OPTION_MARGIN)):
+            race.enter([Entrant(way)])
+        right = race.final()
+    tried = {name_of(each.recipe): each.outcome for each in race.entrants if each is not plain}
+    plain = plain if merged else today
+    if not right:
+        return RecipePlan(tried=tried, is_searched=bool(times) and plain.microseconds < math.inf), None
+    best = min(right, key=lambda each: each.microseconds * _handicap(each, known))
+    assert best.recipe is not None
+    is_free_way = best.microseconds < plain.microseconds
+    plan = RecipePlan(tried=tried, is_searched=True, best_free=best.recipe.dumps() if is_free_way else None)
+    log.info("%s: the best free way is %s", workload.name, name_of(best.recipe if is_free_way else None))
+    if best.microseconds * PROCESS_MARGIN >= today.microseconds:
+        return plan, None
+    # The workers share their caches, so one that compiled a part of the same work may have taken longer.
+    alike = [each for each in race.ranked if each.side and _is_part_of(each.recipe, best.recipe)]
+    seconds = max(each.side.first_step_seconds for each in alike if each.side)
+    return plan, RecipeChoice(text=best.recipe.dumps(), first_step_seconds=seconds, tried=tried)
+
+
+def _handicap(entrant: Entrant, known: Recipe | None) -> float:
+    assert entrant.recipe is not None
+    return 1 / PROCESS_MARGIN if entrant.recipe == known else OPTION_MARGIN ** len(entrant.recipe.options)
+
+
+def _is_part_of(recipe: Recipe | None, other: Recipe) -> bool:
+    return recipe is not None and recipe.parts == other.parts and recipe.options <= other.options

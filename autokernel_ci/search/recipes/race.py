@@ -1,0 +1,171 @@
+"""Compiles a job's recipes side by side, each in a worker of its own, and times them in turns.
+
+These times only choose. What a pull request claims is measured later, in one process.
+"""
+
+import functools
+import logging
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autokernel_ci.judge.whole_job.job_judge import JobJudge
+from autokernel_ci.judge.whole_job.verifier import Side, Verifier
+from autokernel_ci.project.formatting import duration
+from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.recipe import Recipe
+from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.search.recipes.structure import Structure
+from autokernel_ci.search.recipes.ways import without
+
+FIRST_SAMPLES = 2
+FINAL_ROUNDS = 5
+FINALISTS = 3
+NEAR = 1.1  # a way that takes so much longer than the best is out
+MOST_DESCENTS = 3  # into a part that is not one graph
+NOT_READY = "it was not ready in time"
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Entrant:
+    """One way to run the job. With no recipe, it is the job as it runs with these `files`."""
+
+    recipe: Recipe | None
+    files: Sequence[Path] = ()
+    verifier: Verifier | None = None  # while it is in the race
+    side: Side | None = None
+    times: list[float] = field(default_factory=list)
+    fault: str = ""
+
+    def __post_init__(self) -> None:
+        self.first_recipe = self.recipe  # before any part of it was found not to be one graph
+
+    @property
+    def microseconds(self) -> float:
+        return statistics.median(self.times) if self.times and not self.fault else math.inf
+
+    @property
+    def outcome(self) -> str:
+        return self.fault or duration(self.microseconds)
+
+    def leave(self, fault: str = "") -> None:
+        if self.verifier:
+            self.verifier.close()
+        self.verifier, self.fault = None, self.fault or fault
+
+
+class RecipeRace:
+    """Compiling ends at `ready_by`, or if no recipe is ready then, at `deadline`."""
+
+    def __init__(self, judge: JobJudge, structure: Structure, ready_by: float, deadline: float) -> None:
+        self._judge, self._structure, self._ready_by, self._deadline = judge, structure, ready_by, deadline
+        self.entrants: list[Entrant] = []
+        self._building: set[Verifier] = set()
+
+    def close(self) -> None:
+        for entrant in self.entrants:
+            entrant.leave()
+
+    @property
+    def ranked(self) -> list[Entrant]:
+        """The recipes that have been timed, from the fastest."""
+        timed = [each for each in self.entrants if each.recipe and each.microseconds < math.inf]
+        return sorted(timed, key=lambda each: each.microseconds)
+
+    def enter(self, entrants: Sequence[Entrant]) -> None:
+        """Earlier ones get a worker first. Meanwhile the job's expected outputs are computed."""
+        queue = self._judge.pool.queue
+        self.entrants += entrants
+        tasks = [queue.start(functools.partial(self._try, each, n)) for n, each in enumerate(entrants)]
+        expecting = queue.start(self._judge.expect_if_possible, math.inf)
+        queue.results(tasks)
+        queue.results([expecting])
+
+    def final(self) -> list[Entrant]:
+        """Times those that are left again, in turns, and checks their outputs. The right ones, ranked."""
+        racing = [each for each in self.entrants if each.verifier]
+        for _ in range(FINAL_ROUNDS if len(racing) > 1 else 0):
+            for entrant in random.sample(racing, len(racing)):
+                if entrant.verifier and time.monotonic() < self._deadline:
+                    self._attempt(entrant, self._sample)
+        for entrant in self.ranked:
+            if entrant.verifier:
+                self._attempt(entrant, self._check)
+        return [each for each in self.ranked if each.verifier]
+
+    def _try(self, entrant: Entrant, priority: int) -> None:
+        pool = self._judge.pool
+        with pool.slots.take(self._judge.worker_bytes, priority):
+            self._attempt(entrant, self._build)
+        log.info("  %s: %s", name_of(entrant.recipe), entrant.outcome)
+        ranked = self.ranked
+        for place, each in enumerate(ranked):
+            if place >= FINALISTS or each.microseconds > NEAR * ranked[0].microseconds:
+                each.leave()
+        for verifier in self._building:
+            verifier.deadline = self._compile_by
+
+    @property
+    def _compile_by(self) -> float:
+        return self._ready_by if self.ranked else self._deadline
+
+    def _attempt(self, entrant: Entrant, work: Callable[[Entrant], None]) -> None:
+        try:
+            work(entrant)
+        except OutOfTime:
+            entrant.leave(NOT_READY)
+        except (Rejected, CannotRun) as error:
+            entrant.leave(str(error))
+
+    def _build(self, entrant: Entrant) -> None:
+        deadline = self._compile_by if entrant.recipe else self._deadline
+        verifier = entrant.verifier = self._judge.verifier(deadline, checks=False)
+        if entrant.recipe:
+            verifier.deadline = self._compile_by  # which may have moved while the worker started
+            self._building.add(verifier)
+        entrant.side = self._side_of(entrant, verifier)
+        self._building.discard(verifier)
+        verifier.deadline = math.inf
+        for _ in range(FIRST_SAMPLES):
+            self._sample(entrant)
+
+    def _side_of(self, entrant: Entrant, verifier: Verifier) -> Side:
+        if entrant.recipe is None:
+            return verifier.add("today", entrant.files)
+        for attempt in range(MOST_DESCENTS + 1):
+            recipe = entrant.recipe
+            side = verifier.add(f"recipe {attempt}", [self._judge.staged(recipe)])
+            failed = {part: cause for part in recipe.parts if (cause := side.failures.get(repr(part)))}
+            if not failed and side.hits.get(recipe.site):
+                return side
+            entrant.recipe = without(recipe, failed, self._structure)
+            is_covered = self._structure.blocks and recipe.parts == self._structure.whole
+            if not failed or not entrant.recipe.parts or is_covered or recipe.static_cache:
+                break
+        entrant.recipe = recipe
+        cause = next((f"{part} is not one graph: {cause}" for part, cause in failed.items()), "")
+        raise Rejected("FAIL", cause or side.unused.get(recipe.site, "it took none of the job's calls"))
+
+    def _sample(self, entrant: Entrant) -> None:
+        assert entrant.verifier and entrant.side
+        entrant.times.append(entrant.verifier.sample(entrant.side))
+        entrant.verifier.rest()
+
+    def _check(self, entrant: Entrant) -> None:
+        assert entrant.verifier and entrant.side
+        if fault := self._judge.check(entrant.verifier, entrant.side).fault:
+            raise Rejected("FAIL", f"its outputs are not the job's: {fault}")
+        entrant.verifier.rest()
+
+
+def name_of(recipe: Recipe | None) -> str:
+    if recipe is None:
+        return "as it runs today"
+    parts = ", ".join(dict.fromkeys(map(str, recipe.parts)))
+    options = ["a static cache"] * bool(recipe.static_cache) + sorted(recipe.options)
+    return f"{parts} compiled" + f", with {', '.join(options)}" * bool(options)
