@@ -9,8 +9,7 @@ from autokernel_ci.cli.running import Report, cause_of
 from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.project.formatting import dollars, interval, percent
 from autokernel_ci.project.nothing_tried import tried_nothing
-from autokernel_ci.project.records import Night, RunAdvice, WorkloadOutcome
-from autokernel_ci.reporting.advice import advice_words
+from autokernel_ci.project.records import Night, WorkloadOutcome
 from autokernel_ci.reporting.night import failure_summary
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -21,7 +20,7 @@ SHOWN_SHARE = 0.005
 
 
 def tell_workload(report: Report, workload: WorkloadOutcome, cut_short: bool = False) -> None:
-    together, advice = workload.together, workload.run_advice
+    together = workload.together
     report.data.setdefault("sites", []).extend(
         {"id": site.id, "outcome": site.outcome, "cost": site.cost and site.cost.model_dump()}
         for site in workload.sites
@@ -33,7 +32,7 @@ def tell_workload(report: Report, workload: WorkloadOutcome, cut_short: bool = F
             "interval": together and [together.low, together.high],
             "figures": workload.figures and workload.figures.model_dump(),
             "drift": workload.drift,
-            "run_advice": advice and _advice_data(advice),
+            "run_advice": None,  # recipes took its place, and scripts may still read the key
         }
     )
     shown = [
@@ -42,8 +41,7 @@ def tell_workload(report: Report, workload: WorkloadOutcome, cut_short: bool = F
     report.table(["site", "share", "outcome"], shown, (1,))
     nothing = "the search was cut short; see above" if cut_short else "nothing made the whole model faster"
     verdict = f"{interval(together)} with all that was found" if together else nothing
-    advised = [advice_words(advice, together is not None)] if advice else []
-    report.lines += ["", *(f"{workload.name}: {words}." for words in (verdict, *advised, *workload.drift))]
+    report.lines += ["", *(f"{workload.name}: {words}." for words in (verdict, *workload.drift))]
     costs = [site.cost for site in workload.sites if site.cost]
     if tokens := sum(cost.input_tokens + cost.output_tokens for cost in costs):
         amount = sum(cost.dollars or 0 for cost in costs)
@@ -51,28 +49,28 @@ def tell_workload(report: Report, workload: WorkloadOutcome, cut_short: bool = F
     report.lines.append("")
 
 
-def _advice_data(advice: RunAdvice) -> dict[str, object]:
-    speedup = advice.speedup
-    return {"run": advice.run, "speedup": speedup.ratio, "interval": [speedup.low, speedup.high]}
-
-
 def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence[Night]) -> None:
     improvements = report.data.setdefault("improvements", [])
-    for branch in delivery.kernels:
+    for branch in delivery.branches:
         gain = branch.members[0]
-        speedup = gain.model_speedup
+        speedup, over_free = gain.over_today, gain.over_free
         improvements.append(
             {
                 "branch": branch.name,
+                "kind": gain.subject,
                 "site": gain.site,
                 "sites": gain.sites,
                 "speedup": speedup.ratio,
                 "interval": [speedup.low, speedup.high],
+                "over_best_free": over_free and over_free.ratio,
                 "report": str(branch.report),
             }
         )
         report.lines += [
             f"Branch {branch.name}: {interval(speedup)} on the whole model",
+            *[f"  with its recipe, on top of which it gains {interval(gain.own_speedup)}"]
+            * gain.carries_recipe,
+            *([f"  over the best free way: {interval(over_free)}"] if over_free else []),
             *[f"  proved together, not alone: {', '.join(gain.sites)}"] * (len(gain.sites) > 1),
             f"  report: {branch.report}",
         ]
@@ -85,7 +83,7 @@ def tell_delivery(report: Report, delivery: "Delivery", nights: Sequence[Night])
     if delivery.published is not None:
         report.data["pull_requests"] = [vars(item) for item in delivery.published]
         report.lines += [f"{item.branch}: {item.action}, {item.url}" for item in delivery.published]
-    elif delivery.kernels:
+    elif delivery.branches:
         report.lines.append("With no GITHUB_TOKEN, each pull request's text is beside its report.")
 
 

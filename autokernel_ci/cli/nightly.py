@@ -106,7 +106,7 @@ def _publish_from(source: Path, delivery: "Delivery", report: Report) -> None:
     delivery.failures += artifacts.failures
     delivery.data_branch.fetch()
     for night in artifacts.nights:
-        delivery.commit(night.improvements, night.commit)
+        delivery.commit(night.gains, night.commit)
         delivery.commit_maintenance(night)
         for workload in night.workloads:
             tell_workload(report, workload, bool(night.failures))

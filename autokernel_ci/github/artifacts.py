@@ -11,7 +11,8 @@ from autokernel_ci.project.git import Repository
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 from autokernel_ci.project.plans import NightPlan, Turn
-from autokernel_ci.project.records import Night
+from autokernel_ci.project.recipe_check import checked_recipe
+from autokernel_ci.project.records import JobGain, Night
 from autokernel_ci.runtime.errors import CannotRun
 
 
@@ -64,11 +65,26 @@ def _read(repository: Repository, handoff: Handoff, artifacts: Artifacts) -> Non
             for member in members:
                 if member.device != device or member.site not in turns:
                     raise CannotRun(f"{member.device}/{member.site} had no turn in this night")
+                _check_recipe(member, plan)
             check_bundle(members)
             accepted += [handoff.with_files(member) for member in members]
         except CannotRun as error:
             failures.append(str(error))
-    artifacts.nights.append(night.extended(failures).model_copy(update={"improvements": accepted}))
+    recipes = []
+    for recipe in night.recipes:
+        try:
+            _check_recipe(recipe, plan)
+            recipes.append(recipe)
+        except CannotRun as error:
+            failures.append(str(error))
+    checked = {"improvements": accepted, "recipes": recipes}
+    artifacts.nights.append(night.extended(failures).model_copy(update=checked))
+
+
+def _check_recipe(gain: JobGain, plan: NightPlan) -> None:
+    is_planned = gain.device == plan.night.device and any(gain.workload == w.name for w in plan.workloads)
+    if checked_recipe(gain) and not is_planned:
+        raise CannotRun(f"the recipe of {gain.device}/{gain.site} is for no workload of this night")
 
 
 def _night(handoff: Handoff, plan: NightPlan, turns: dict[str, Turn], failures: list[str]) -> Night:

@@ -1,4 +1,4 @@
-"""The branch for a kernel or a bundle: one commit, with each kernel's binding, sources and report."""
+"""The branch for a recipe, a kernel or a bundle: one commit, with the files that run and their reports."""
 
 import re
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from pathlib import Path
 from autokernel_ci.project.bundles import check_bundle
 from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.records import Improvement
+from autokernel_ci.project.recipe_check import checked_recipe
+from autokernel_ci.project.records import Improvement, JobGain, RecipeImprovement
 from autokernel_ci.project.results import parse_results
 from autokernel_ci.project.stored import parse_record
 from autokernel_ci.reporting.documents import pull_request_text, report_files
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.runtime.store import stored_files
+from autokernel_ci.runtime.recipe import SUFFIX, recipe_site
+from autokernel_ci.runtime.store import RECIPE_FILE, stored_files
 
 PREFIX = "autokernel/"
 NAME = re.compile(rf"{PREFIX}[\w-][\w.-]*/[\w-][\w.-]*")  # device, then site
@@ -23,7 +25,7 @@ KINDS = ("kernels", "reports")  # each has a folder for every site
 @dataclass(frozen=True)
 class Branch:
     name: str
-    members: Sequence[Improvement]
+    members: Sequence[JobGain]
     report: Path  # a copy of the first member's
 
 
@@ -32,13 +34,15 @@ def branch_name(device: str, site: str) -> str:
 
 
 def create_branch(
-    repository: Repository, root: Path, base: str, members: Sequence[Improvement], out: Path
+    repository: Repository, root: Path, base: str, members: Sequence[JobGain], out: Path
 ) -> Branch:
-    """Commits one kernel, or a whole bundle, on `base`.
+    """Commits a recipe, one kernel or a whole bundle on `base`.
 
     Each report is copied to `out/<site>/`, with the pull request's text beside it.
     """
     check_bundle(members)
+    for member in members:
+        checked_recipe(member)
     first, (title, body) = members[0], pull_request_text(members, None)
     files: dict[str, bytes] = {}
     folders: list[str] = []
@@ -51,10 +55,13 @@ def create_branch(
         (out / member.site).mkdir(parents=True, exist_ok=True)
         for file, content in (report | text).items():
             (out / member.site / file).write_bytes(content)
-        files |= _kernel_files(repository, root, member)
+        if isinstance(member, Improvement):
+            files |= _kernel_files(repository, root, member)
         files |= {f"{reports}/{file}": content for file, content in report.items()}
         folders += [kernels, reports]
-    step = first.model_speedup
+    if first.recipe and (first.carries_recipe or isinstance(first, RecipeImprovement)):
+        files[_recipe_file(repository, root, first.device, first.workload)] = first.recipe.text.encode()
+    step = first.over_today
     message = (
         f"{title}\n\nOne step went from {duration(step.before_us)} to {duration(step.after_us)} "
         f"(99% interval: {times(step.low)} to {times(step.high)}).\n"
@@ -72,6 +79,19 @@ def _kernel_files(repository: Repository, root: Path, member: Improvement) -> di
     return {str(repository.relative(root) / "kernels" / path): content for path, content in stored.items()}
 
 
+def _recipe_file(repository: Repository, root: Path, device: str, workload: str) -> str:
+    branch = branch_name(device, recipe_site(workload))
+    return f"{folder_of(repository, root, 'kernels', branch)}/{RECIPE_FILE}"
+
+
+def read_recipe_text(
+    repository: Repository, root: Path, commit: str, device: str, workload: str
+) -> str | None:
+    """The workload's `recipe.json` in `commit`, if it has one. The text has not been checked."""
+    content = repository.read_file(commit, _recipe_file(repository, root, device, workload))
+    return None if content is None else content.decode(errors="replace")
+
+
 def folder_of(repository: Repository, root: Path, kind: str, branch: str) -> str:
     """The folder of the site that names `branch`, under `kernels` or `reports`, as git names it."""
     if not NAME.fullmatch(branch):
@@ -79,13 +99,16 @@ def folder_of(repository: Repository, root: Path, kind: str, branch: str) -> str
     return str(repository.relative(root) / kind / branch.removeprefix(PREFIX))
 
 
-def read_report(repository: Repository, commit: str, folder: str) -> Improvement:
+def read_report(repository: Repository, commit: str, folder: str) -> JobGain:
     def read(name: str) -> bytes:
         content = repository.read_file(commit, f"{folder}/{name}")
         if content is None:
             raise CannotRun(f"{folder}/{name} is not on the branch; was it made with another root?")
         return content
 
-    improvement = parse_record(Improvement, read("improvement.json"), f"{folder}/improvement.json")
+    record = read("improvement.json"), f"{folder}/improvement.json"
+    if folder.endswith(SUFFIX):
+        return parse_record(RecipeImprovement, *record)
+    improvement = parse_record(Improvement, *record)
     experiments = parse_results(read("results.tsv"), f"{folder}/results.tsv")
     return improvement.model_copy(update={"experiments": experiments})

@@ -15,7 +15,7 @@ from autokernel_ci.project.actions_files import append_to
 from autokernel_ci.project.bundles import group_by_branch
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.records import Improvement, Night
+from autokernel_ci.project.records import JobGain, Night
 from autokernel_ci.reporting.night import night_summary
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -24,7 +24,7 @@ from autokernel_ci.runtime.errors import CannotRun
 class Delivery:
     repository: Repository
     project: Project
-    kernels: list[Branch] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
     maintenance: list[str] = field(default_factory=list)
     published: list[Published] | None = None  # None without a token
     failures: list[str] = field(default_factory=list)
@@ -35,18 +35,18 @@ class Delivery:
         self._obsolete: dict[str, str] = {}
         self._commits: list[str] = []
 
-    def commit(self, improvements: Sequence[Improvement], base: str) -> None:
-        """Makes a branch on the commit `base` for each kernel that was proved alone, and for each bundle."""
+    def commit(self, improvements: Sequence[JobGain], base: str) -> None:
+        """Makes a branch on the commit `base` for each recipe, each kernel proved alone and each bundle."""
         for members in group_by_branch(improvements):
             out = self.project.scratch("reports", members[0].device)
             try:
-                self.kernels.append(create_branch(self.repository, self.project.root, base, members, out))
+                self.branches.append(create_branch(self.repository, self.project.root, base, members, out))
             except CannotRun as error:
                 saved = out / members[0].site
                 self.failures.append(f"{error}. Its report is in {saved}" if saved.is_dir() else str(error))
 
     def commit_maintenance(self, night: Night) -> None:
-        """Makes the branches that unbind a kernel or accept a baseline, and notes obsolete pull requests.
+        """Makes the branches that unbind or that accept a baseline, and notes obsolete pull requests.
 
         Call it only for a night that ran with no uncommitted changes.
         """
@@ -77,7 +77,7 @@ class Delivery:
     def publish_own(self) -> None:
         """Publishes the branches that this delivery made, if there is a token."""
         if find_token():
-            self.publish([*(branch.name for branch in self.kernels), *self.maintenance])
+            self.publish([*(branch.name for branch in self.branches), *self.maintenance])
 
     def publish(self, branches: Sequence[str] | None) -> None:
         settings = self.project.config.pull_requests

@@ -1,4 +1,4 @@
-"""Maintenance branches bring no kernel: they remove one, or accept a device's figures as its baseline."""
+"""Maintenance branches remove a kernel or a recipe, or accept a device's figures as its baseline."""
 
 import hashlib
 import re
@@ -15,6 +15,12 @@ from autokernel_ci.reporting.gate_report import LABEL
 from autokernel_ci.reporting.markdown import code, plain, prose
 from autokernel_ci.runtime.errors import CannotRun
 
+_AFTER_UNBINDING = {
+    "kernel": "`apply` runs your own code there again",
+    "recipe": "the job runs as your own code runs it, and the kernels that were judged under this recipe no "
+    "longer run. If you removed a `torch.compile` line or a CUDA graph capture for the recipe, put it back",
+}
+
 
 def unbind_name(device: str, site: str) -> str:
     return f"{PREFIX}unbind/{device}/{site}"
@@ -25,18 +31,18 @@ def baseline_name(device: str) -> str:
 
 
 def unbind_branch(repository: Repository, project: Project, night: Night, unbinding: Unbinding) -> str:
-    own = branch_name(night.device, unbinding.site)
+    own, subject = branch_name(night.device, unbinding.site), unbinding.subject
     folders = [folder_of(repository, project.root, kind, own) for kind in KINDS]
     tree = repository.git("ls-tree", night.commit, "--", folders[0])
     if not tree:
         raise CannotRun(f"there is no {folders[0]} to unbind")
     body = [
-        f"The merged kernel for {code(unbinding.site)} has to go: {prose(unbinding.reason, 2000)}",
-        "With this change, `apply` runs your own code there again. A later night may find a new kernel.",
+        f"The merged {subject} for {code(unbinding.site)} has to go: {prose(unbinding.reason, 2000)}",
+        f"With this change, {_AFTER_UNBINDING[subject]}. A later night may find a new {subject}.",
         f"If the gate finds the model slower without it, add the label `{LABEL}`.",
         _setup(night),
     ]
-    title = f"Unbind the kernel for {plain(unbinding.site)} on {plain(night.device_name)}"
+    title = f"Unbind the {subject} for {plain(unbinding.site)} on {plain(night.device_name)}"
     # Figures and seeds differ from night to night, so they are left out of the cause.
     cause = [tree, re.split("[:0-9]", unbinding.reason)[0], repr(night.versions)]
     name = unbind_name(night.device, unbinding.site)
@@ -90,7 +96,7 @@ def wants_baseline(night: Night, previous: Night | None) -> bool:
 
 def obsolete_branches(night: Night, previous: Night | None) -> dict[str, str]:
     """The branches whose cause this night has shown to be gone, with the reason."""
-    reason = "the kernel is right and faster again"
+    reason = "it is right and faster again"
     lapsed = {unbind_name(night.device, site): reason for site in night.cleared}
     measured = {workload.name for workload in night.workloads if workload.figures}
     before = _drifted(previous) if previous else set()

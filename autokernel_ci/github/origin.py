@@ -11,7 +11,7 @@ from autokernel_ci.github import copies
 from autokernel_ci.github.api import TO_PUBLISH, GitHub
 from autokernel_ci.github.branches import PREFIX
 from autokernel_ci.github.proposal import (
-    KernelProposal,
+    GainProposal,
     Proposal,
     conflicts,
     device_of,
@@ -55,17 +55,17 @@ class Origin:
             self._closed[branch] = pulls
         return pulls
 
-    def open_kernels(self) -> dict[str, KernelProposal]:
-        """What each open kernel pull request proposes, by branch."""
+    def open_gains(self) -> dict[str, GainProposal]:
+        """What each open pull request for a kernel or a recipe proposes, by branch."""
         found = {}
         for branch in self.open:
             with suppress(CannotRun):  # it is of another root, or of a later release
-                if device_of(branch) and isinstance(proposal := self.proposal_on(branch), KernelProposal):
+                if device_of(branch) and isinstance(proposal := self.proposal_on(branch), GainProposal):
                     found[branch] = proposal
         return found
 
     def declined(self, device: str | None, branches: Iterable[str]) -> dict[str, PullRequest]:
-        """The kernel pull requests that a person closed, under the branch name of each of their sites.
+        """The kernels' and recipes' pull requests that a person closed, under each site's branch name.
 
         GitHub finds a pull request by its branch, which only a bundle's first site names. So this looks at
         `branches`, and also at those of the pull requests that were closed most recently.
@@ -75,8 +75,10 @@ class Origin:
         for branch in dict.fromkeys([*branches, *recent]):
             if (pulls := self.pulls(branch)) and self.was_declined(pulls[0]):
                 proposal = self.proposal_of(pulls[0])
+                if self.has_recipe_of(proposal):  # it was closed as needless, not as unwanted
+                    continue
                 found |= dict.fromkeys(
-                    proposal.branches if isinstance(proposal, KernelProposal) else [branch], pulls[0]
+                    proposal.branches if isinstance(proposal, GainProposal) else [branch], pulls[0]
                 )
         return found
 
@@ -87,6 +89,12 @@ class Origin:
     def is_merged(self, commit: str, pulls: Sequence[PullRequest]) -> bool:
         merged = (pull.head.sha for pull in pulls if pull.merged_at)
         return commit in merged or self.repository.contains(self.default, commit)
+
+    def has_recipe_of(self, proposal: Proposal | None) -> bool:
+        """Whether it proposes a recipe that the default branch has, as when a kernel has carried it there."""
+        if not (isinstance(proposal, GainProposal) and proposal.is_recipe):
+            return False
+        return proposal.is_in(self.repository, self.default)
 
     def has_persons_commit(self, branch: str, pulls: Sequence[PullRequest] = ()) -> bool:
         tip = self.tips.get(branch)

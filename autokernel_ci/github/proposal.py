@@ -14,7 +14,8 @@ from autokernel_ci.github.branches import KINDS, NAME, PREFIX, branch_name, fold
 from autokernel_ci.github.copies import message_of
 from autokernel_ci.project.bundles import check_bundle
 from autokernel_ci.project.git import Repository
-from autokernel_ci.project.records import Improvement, Speedup
+from autokernel_ci.project.recipe_check import checked_recipe
+from autokernel_ci.project.records import Improvement, JobGain, RecipeImprovement, Speedup
 from autokernel_ci.reporting.documents import MAX_BODY, MAX_TITLE, pull_request_text
 from autokernel_ci.runtime.errors import CannotRun
 
@@ -24,14 +25,19 @@ _CAUSE = re.compile(r"\nAutokernel-News: *(\S+)\s*\Z")
 
 
 @dataclass(frozen=True)
-class KernelProposal:
-    """One kernel, or a bundle of them."""
+class GainProposal:
+    """A recipe, one kernel, or a bundle of kernels."""
 
     commit: str
-    members: Sequence[Improvement]
+    members: Sequence[JobGain]
     branches: Sequence[str]  # the name that each member's branch would have alone; the first is in use
     trees: Mapping[str, str | None]  # by path, git's id of each member's folder under `kernels`
     report_folders: Sequence[str]
+    recipe: str | None  # the digest of the recipe that it is, or that it was judged under
+
+    @property
+    def is_recipe(self) -> bool:
+        return isinstance(self.members[0], RecipeImprovement)
 
     @property
     def sites(self) -> list[str]:
@@ -42,22 +48,31 @@ class KernelProposal:
         return self.members[0].model_speedup
 
     def is_same_change(self, other: "Proposal | None") -> bool:
-        """Whether both hold the same kernels, in any order and with any figures."""
-        return isinstance(other, KernelProposal) and self.trees == other.trees
+        """Whether both hold the same kernels and recipe, in any order and with any figures."""
+        return isinstance(other, GainProposal) and (self.trees, self.recipe) == (other.trees, other.recipe)
 
     def repeats(self, other: "Proposal | None") -> bool:
         """Whether both come from one measurement, as when a night is published twice."""
-        is_same = isinstance(other, KernelProposal) and self.members == other.members
+        is_same = isinstance(other, GainProposal) and self.members == other.members
         return is_same and self.is_same_change(other)
 
     def supersedes(self, other: "Proposal") -> bool:
-        assert isinstance(other, KernelProposal)
-        return not self.is_same_change(other) and clearly_better(self.speedup, [other.speedup])
+        assert isinstance(other, GainProposal)
+        return not self.is_same_change(other) and self.outgains([other])
 
-    def overlaps(self, other: "KernelProposal") -> bool:
+    def outgains(self, others: Sequence["GainProposal"]) -> bool:
+        """Whether it is clearly better than `others` together.
+
+        Gains on top of different recipes do not compare, so then the gains over today's way decide.
+        """
+        if all(other.recipe == self.recipe for other in others):
+            return clearly_better(self.speedup, [other.speedup for other in others])
+        return clearly_better(self.members[0].over_today, [other.members[0].over_today for other in others])
+
+    def overlaps(self, other: "GainProposal") -> bool:
         """Whether they share a site, or a site of one runs inside a site of the other."""
         return any(
-            ours.site in (theirs.site, *theirs.overlaps) or theirs.site in ours.overlaps
+            ours.site in (theirs.site, *_overlaps(theirs)) or theirs.site in _overlaps(ours)
             for ours in self.members
             for theirs in other.members
         )
@@ -104,7 +119,11 @@ class MaintenanceProposal:
         return title[:MAX_TITLE], f"{body.strip()[:MAX_BODY]}\n\n<!-- autokernel-ci: {self.commit} -->\n"
 
 
-Proposal = KernelProposal | MaintenanceProposal
+Proposal = GainProposal | MaintenanceProposal
+
+
+def _overlaps(gain: JobGain) -> list[str]:
+    return gain.overlaps if isinstance(gain, Improvement) else []
 
 
 def is_maintenance(branch: str) -> bool:
@@ -116,7 +135,7 @@ def is_our_name(branch: str) -> bool:
 
 
 def device_of(branch: str) -> str | None:
-    """None unless it is a kernel's branch."""
+    """None unless it is a kernel's or a recipe's branch."""
     return branch.split("/")[1] if NAME.fullmatch(branch) and not is_maintenance(branch) else None
 
 
@@ -137,7 +156,8 @@ def read_proposal(repository: Repository, root: Path, branch: str, commit: str) 
     members = [first, *(read_report(repository, commit, folder) for folder in reports[1:])]
     check_bundle(members)
     trees = {path: repository.object_id(f"{commit}:{path}") for path in kernels}
-    return KernelProposal(commit, members, names, trees, reports)
+    recipe = checked_recipe(first)
+    return GainProposal(commit, members, names, trees, reports, recipe.digest if recipe else None)
 
 
 def clearly_better(ours: Speedup, theirs: Sequence[Speedup]) -> bool:

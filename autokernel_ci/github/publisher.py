@@ -1,7 +1,7 @@
 """The rules for when a branch is pushed, and when its pull request is opened, updated or closed."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Literal
@@ -10,12 +10,12 @@ from urllib.parse import quote
 from github.PullRequest import PullRequest
 
 from autokernel_ci.github.branches import PREFIX
+from autokernel_ci.github.carried_recipes import Disagreement, disagreement, obsolete_by_recipe
 from autokernel_ci.github.copies import is_ours
 from autokernel_ci.github.origin import Origin
 from autokernel_ci.github.proposal import (
-    KernelProposal,
+    GainProposal,
     Proposal,
-    clearly_better,
     conflicts,
     device_of,
     is_our_name,
@@ -35,7 +35,7 @@ Action = Literal[
     "already merged",
     "left closed",  # a person closed its pull request, or we closed one for this very result
     "left alone",  # the remote branch holds a person's commit, or a person reopened an obsolete one
-    "held back",  # not pushed: `max-open` is reached, or another pull request covers the same code
+    "held back",  # not pushed: there is no room, or another pull request has its code or another recipe
     "closed",  # as obsolete
 ]
 
@@ -43,23 +43,45 @@ Action = Literal[
 class Publisher:
     def __init__(self, origin: Origin, settings: PullRequests, obsolete: Mapping[str, str]) -> None:
         self._origin, self._settings, self._repository = origin, settings, origin.repository
-        self._obsolete = _with_bundles(obsolete, origin.open_kernels() if obsolete else {})
+        self._obsolete = _with_bundles(obsolete, origin.open_gains() if obsolete else {})
         # Pull requests that we set out to open. One that fails keeps its place, for the next attempt.
-        self._admitted: dict[str, KernelProposal] = {}
+        self._admitted: dict[str, GainProposal] = {}
+        self._retired: set[str] = set()  # the branches that we have tried to close
         self.done: dict[str, tuple[str, Action]] = {}  # by branch: an address, and what happened
         self.failures: list[str] = []
 
     def publish(self, branches: Sequence[str]) -> None:
-        """Closes or replaces obsolete pull requests first, to free their sites, then goes by gain."""
+        """Recipes go first, since what becomes of them decides which kernels may be open."""
         proposals = {}
         for branch in branches:
             with self._attempt(branch):
                 proposals[branch] = self._read(branch)
-        obsolete = [branch for branch in self._obsolete if branch in self._origin.open]
-        for branch in obsolete:
-            if branch not in proposals:
+        recipes = {
+            name: ours
+            for name, ours in proposals.items()
+            if isinstance(ours, GainProposal) and ours.is_recipe
+        }
+        self._retire_obsolete(besides=proposals)
+        if recipes:
+            self._offer_all(recipes)
+            self._retire_obsolete(besides=proposals)
+        self._offer_all({name: ours for name, ours in proposals.items() if name not in recipes})
+
+    def _retire_obsolete(self, besides: Collection[str]) -> None:
+        """Frees the sites and places of obsolete pull requests, except those that may be replaced."""
+        try:
+            self._obsolete = obsolete_by_recipe(self._origin) | self._obsolete
+        except CannotRun as error:
+            self.failures.append(f"could not check the recipes of the open pull requests: {error}")
+        for branch in self._obsolete:
+            if branch in self._origin.open and branch not in besides and branch not in self._retired:
+                self._retired.add(branch)
                 with self._attempt(branch):
                     self._retire(branch)
+
+    def _offer_all(self, proposals: Mapping[str, Proposal]) -> None:
+        """Replaces obsolete pull requests first, to free their sites, then goes by gain."""
+        obsolete = self._obsolete.keys() & self._origin.open.keys()
         for branch in sorted(proposals, key=lambda name: (name not in obsolete, -_gain(proposals[name]))):
             with self._attempt(branch):
                 self._offer(branch, proposals[branch])
@@ -109,15 +131,26 @@ class Publisher:
                 "it would bring along commits of yours that are not on origin's "
                 f"{origin.github.default_branch}; push or merge those first"
             )
+        elif found := disagreement(origin, ours):
+            self._withhold(branch, found)
         elif branch in origin.open:
             self._update(branch, ours)
-        elif not isinstance(ours, KernelProposal) or self._admit(branch, ours):
+        elif not isinstance(ours, GainProposal) or self._admit(branch, ours):
             self._open(branch, ours, pulls)
+
+    def _withhold(self, branch: str, found: Disagreement) -> None:
+        if branch in self._origin.open and branch in self._obsolete:
+            self._retire(branch, keep_local=True)
+        else:
+            log.info("%s is not pushed: %s", branch, found.reason)
+            self._note(branch, "held back" if found.pull.state == "open" else "left closed", found.pull)
 
     def _closed_for(self, ours: Proposal, pulls: Sequence[PullRequest]) -> PullRequest | None:
         """The closed pull request that rules out a new one for `ours`."""
         origin = self._origin
-        if isinstance(ours, KernelProposal):
+        if origin.has_recipe_of(ours):
+            return None
+        if isinstance(ours, GainProposal):
             if pulls and not pulls[0].merged_at and ours.repeats(origin.proposal_of(pulls[0])):
                 return pulls[0]
             return self._declined(ours.branches)
@@ -189,7 +222,7 @@ class Publisher:
             self._note(branch, "left alone")
             return None
 
-    def _admit(self, branch: str, ours: KernelProposal) -> bool:
+    def _admit(self, branch: str, ours: GainProposal) -> bool:
         """Whether it may have a new pull request. One that replaces another needs no room."""
         origin, others = self._origin, self._overlapping(branch, ours)
         for name, other in others.items():
@@ -214,7 +247,7 @@ class Publisher:
 
     def _may_take_sites(self, branch: str, ours: Proposal, head: Proposal, head_is_unusable: bool) -> bool:
         """Whether an open pull request may move from `head` to `ours`, which can hold other sites."""
-        if not (isinstance(ours, KernelProposal) and isinstance(head, KernelProposal)):
+        if not (isinstance(ours, GainProposal) and isinstance(head, GainProposal)):
             return True
         added = [name for name in ours.branches if name not in head.branches]
         if self._declined(added) or self._unreadable(ours):
@@ -224,51 +257,52 @@ class Publisher:
             return True
         return self._beats(ours, others, besides=[] if head_is_unusable else [head])
 
-    def _overlapping(self, branch: str, ours: KernelProposal) -> dict[str, KernelProposal]:
+    def _overlapping(self, branch: str, ours: GainProposal) -> dict[str, GainProposal]:
         """The other pull requests, open or about to be, that cannot stay open beside `ours`."""
         waiting = {name: other for name, other in self._admitted.items() if name not in self.done}
         return {
             name: other
-            for name, other in (waiting | self._origin.open_kernels()).items()
+            for name, other in (waiting | self._origin.open_gains()).items()
             if name != branch and device_of(name) == device_of(branch) and ours.overlaps(other)
         }
 
-    def _unreadable(self, ours: KernelProposal) -> str | None:
+    def _unreadable(self, ours: GainProposal) -> str | None:
         """The branch of a member's site, if it has an open pull request that cannot be compared."""
-        unreadable = self._origin.open.keys() - self._origin.open_kernels().keys()
+        unreadable = self._origin.open.keys() - self._origin.open_gains().keys()
         return next((name for name in ours.branches if name in unreadable), None)
 
-    def _takes_over(self, ours: KernelProposal, other: KernelProposal) -> bool:
+    def _takes_over(self, ours: GainProposal, other: GainProposal) -> bool:
         """Whether they share a site, and only `other` conflicts with the default branch."""
         return not set(ours.sites).isdisjoint(other.sites) and self._mends_conflict(ours, other)
 
     def _beats(
         self,
-        ours: KernelProposal,
-        others: Mapping[str, KernelProposal],
-        besides: Sequence[KernelProposal] = (),
+        ours: GainProposal,
+        others: Mapping[str, GainProposal],
+        besides: Sequence[GainProposal] = (),
     ) -> bool:
         """Whether `others` may be closed for `ours`. The gain of one that it takes over does not count."""
         mergeable = [other for other in others.values() if not self._takes_over(ours, other)]
         closable = (name in self._origin.open and self._origin.may_close(name) for name in others)
-        gains = [other.speedup for other in (*mergeable, *besides)]
-        return clearly_better(ours.speedup, gains) and all(closable)
+        return ours.outgains([*mergeable, *besides]) and all(closable)
 
     def _close_overlapping(self, branch: str, head: Proposal) -> None:
         """Called only once the better one is open, so that a failure in between loses neither."""
-        if not isinstance(head, KernelProposal):
+        if not isinstance(head, GainProposal):
             return
         if (others := self._overlapping(branch, head)) and self._beats(head, others):
             subject = f"the {'bundle' if len(head.sites) > 1 else 'kernel'} for {', '.join(head.sites)}"
             for name, other in others.items():
                 advantage = f"gains more, {times(head.speedup.ratio)} against {times(other.speedup.ratio)}"
+                if head.recipe != other.recipe:
+                    advantage = "gains more under another recipe"
                 if self._takes_over(head, other):
                     advantage = "does not conflict with the default branch"
                 reason = f"{subject} covers the same code and {advantage}"
                 self._note(name, "closed", self._origin.close(name, reason, self._origin.open[branch]))
 
 
-def _with_bundles(obsolete: Mapping[str, str], opened: Mapping[str, KernelProposal]) -> dict[str, str]:
+def _with_bundles(obsolete: Mapping[str, str], opened: Mapping[str, GainProposal]) -> dict[str, str]:
     """`obsolete` names each site by its own branch. A bundle is obsolete as soon as one member is."""
     reasons = dict(obsolete)
     for branch, proposal in opened.items():
@@ -279,4 +313,4 @@ def _with_bundles(obsolete: Mapping[str, str], opened: Mapping[str, KernelPropos
 
 
 def _gain(proposal: Proposal) -> float:
-    return proposal.speedup.ratio if isinstance(proposal, KernelProposal) else 0
+    return proposal.speedup.ratio if isinstance(proposal, GainProposal) else 0

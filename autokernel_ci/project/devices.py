@@ -3,7 +3,7 @@
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from autokernel_ci.runtime.errors import CannotRun
+
+MODEL_LIBRARIES = ("transformers", "peft", "diffusers")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -116,4 +118,16 @@ def software_versions(device: torch.device) -> dict[str, str]:
         versions |= {"triton": metadata.version("triton"), "cuda": str(torch.version.cuda)}
     else:
         versions["threads"] = str(torch.get_num_threads())
+    return versions
+
+
+def library_versions() -> dict[str, str]:
+    """Of the installed libraries that hold users' model code.
+
+    These are not among `software_versions`, a change in which starts every site's search afresh.
+    """
+    versions = {}
+    for name in MODEL_LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return versions

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationInfo
 
 from autokernel_ci.project.runs import Run
 from autokernel_ci.runtime.kernel_file import Scalar
+from autokernel_ci.runtime.recipe import SUFFIX
 
 Correctness = Literal["PASS", "FAIL", "TIMEOUT", "CRASH"]
 # How a reason starts when the verdict says nothing against the kernel.
@@ -185,6 +186,34 @@ class JobGain(Record):
     original_error: float  # the same without it
     notes: list[str]  # caveats for the reviewer
 
+    @property
+    def sites(self) -> list[str]:
+        """The sites that share its pull request."""
+        return [self.site]
+
+    @property
+    def subject(self) -> str:
+        return _subject_of(self.site)
+
+    @property
+    def carries_recipe(self) -> bool:
+        """Whether it is a kernel whose pull request adds its recipe too."""
+        return self.subject == "kernel" and self.recipe is not None and not self.recipe.is_merged
+
+    @property
+    def over_today(self) -> Speedup:
+        """What merging its pull request gains, with any recipe that it carries."""
+        return self.evidence.step.over_today if self.evidence else self.model_speedup
+
+    @property
+    def over_free(self) -> Speedup | None:
+        return self.evidence.step.over_free if self.evidence else None
+
+    @property
+    def own_speedup(self) -> Speedup:
+        """Without the gain of a recipe that it carries, so that a list of gains counts that once."""
+        return self.model_speedup if self.carries_recipe else self.over_today
+
 
 class RecipeImprovement(JobGain):
     """A recipe that made a job faster."""
@@ -221,10 +250,18 @@ class Improvement(Winner, JobGain):
 
 
 class Unbinding(Record):
-    """A merged kernel that has become wrong, or slower than the original."""
+    """A merged kernel or recipe that has become wrong, or slower than the original."""
 
     site: Slug
     reason: str
+
+    @property
+    def subject(self) -> str:
+        return _subject_of(self.site)
+
+
+def _subject_of(site: str) -> str:
+    return "recipe" if site.endswith(SUFFIX) else "kernel"
 
 
 class Figures(Record):
@@ -279,6 +316,10 @@ class Night(Record):
     accept_baseline: bool = False  # the user asked for its figures to become the baseline
     notes: list[str] = []
     failures: list[str] = []  # why the night is not what it should have been
+
+    @property
+    def gains(self) -> list[JobGain]:
+        return [*self.recipes, *self.improvements]
 
     def extended(
         self, failures: Iterable[str] = (), notes: Iterable[str] = (), obsolete: Mapping[str, str] = {}

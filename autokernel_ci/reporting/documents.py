@@ -1,14 +1,17 @@
-"""An improvement's report, and the text of the pull request for a kernel or a bundle."""
+"""An improvement's report, and the text of the pull request for a recipe, a kernel or a bundle."""
 
 import json
+import math
 import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import quote
 
 from autokernel_ci.project import formatting
-from autokernel_ci.project.records import Improvement
+from autokernel_ci.project.recipe_check import checked_recipe
+from autokernel_ci.project.records import Evidence, Improvement, JobGain, SizeGain
 from autokernel_ci.project.results import format_results
 from autokernel_ci.project.stored import dump_record
 from autokernel_ci.reporting.markdown import Markdown, plain
@@ -22,44 +25,58 @@ MAX_ROWS = 64  # of any table or list; the committed files hold the rest
 MAX_EXPERIMENTS = 25
 
 
-def report_files(improvement: Improvement) -> dict[str, bytes]:
+def report_files(gain: JobGain) -> dict[str, bytes]:
     """The files of a report's folder, by name."""
-    progress = Progress.of(improvement.experiments)
-    return {
-        "report.md": _render("report.md.jinja", [improvement], None, MAX_ROWS).encode(),
-        "roofline.svg": roofline_image(improvement),
-        **({"progress.svg": progress_image(progress)} if progress.last else {}),
-        "results.tsv": format_results(improvement.experiments).encode(),
-        "improvement.json": dump_record(improvement),
+    files = {
+        "report.md": _render("report.md.jinja", [gain], None, MAX_ROWS).encode(),
+        "improvement.json": dump_record(gain),
     }
+    if isinstance(gain, Improvement):
+        progress = Progress.of(gain.experiments)
+        files |= {
+            "roofline.svg": roofline_image(gain),
+            **({"progress.svg": progress_image(progress)} if progress.last else {}),
+            "results.tsv": format_results(gain.experiments).encode(),
+        }
+    return files
 
 
-def pull_request_text(members: Sequence[Improvement], link_base: str | None) -> tuple[str, str]:
-    """The title and the body, for one kernel or for all the members of a bundle.
+def pull_request_text(members: Sequence[JobGain], link_base: str | None) -> tuple[str, str]:
+    """The title and the body, for a recipe, for one kernel or for all the members of a bundle.
 
     `link_base` is the address of the first member's report folder on GitHub,
     `https://host/owner/name/blob/COMMIT/FOLDER`. Without it, links are relative to that folder.
     """
-    template, rows = "bundle.md.jinja" if len(members) > 1 else "pull_request.md.jinja", MAX_ROWS
-    while len(body := _render(template, members, link_base, rows)) > MAX_BODY and rows > 1:
+    rows = MAX_ROWS
+    while len(body := _render("pull_request.md.jinja", members, link_base, rows)) > MAX_BODY and rows > 1:
         rows //= 2
     return headline(members[0]), body[:MAX_BODY]
 
 
-def headline(improvement: Improvement) -> str:
+def headline(gain: JobGain) -> str:
     workload, device, *sites = (
-        re.sub(r"[`<>]", "", plain(name, 60))
-        for name in (improvement.workload, improvement.device_name, *improvement.sites)
+        re.sub(r"[`<>]", "", plain(name, 60)) for name in (gain.workload, gain.device_name, *gain.sites)
     )
-    gain = formatting.times(improvement.model_speedup.ratio)
-    means = f"a kernel for {sites[0]}"
+    means = "a recipe" if gain.subject == "recipe" else f"a kernel for {sites[0]}"
     if len(sites) > 1:
         means = f"{len(sites)} kernels proved together: {', '.join(sites)}"
-    title = f"Make {workload} {gain} faster on {device} with {means}"
-    return title if len(title) <= MAX_TITLE else f"{title[: MAX_TITLE - 1]}…"
+    if gain.carries_recipe:
+        means = f"a recipe and {means}"
+    title = f"Make {workload} {formatting.times(gain.over_today.ratio)} faster on {device} with {means}"
+    ending = _second_figure(gain)
+    room = MAX_TITLE - len(ending)
+    return (title if len(title) <= room else f"{title[: room - 1]}…") + ending
 
 
-def _render(template: str, members: Sequence[Improvement], link_base: str | None, rows: int) -> str:
+def _second_figure(gain: JobGain) -> str:
+    """The end of a title, which keeps a gain that was there for free from passing for a kernel's."""
+    figure = formatting.times((gain.over_free or gain.own_speedup).ratio)
+    if figure == formatting.times(gain.over_today.ratio):
+        return ""
+    return f" ({figure[:12]} over {'the best free way' if gain.over_free else 'the recipe alone'})"
+
+
+def _render(template: str, members: Sequence[JobGain], link_base: str | None, rows: int) -> str:
     """The template sees the first member's fields, which hold the whole-model figures of them all."""
     first = members[0]
 
@@ -72,13 +89,18 @@ def _render(template: str, members: Sequence[Improvement], link_base: str | None
             folder = f"{folder.rpartition('/')[0]}/{quote(site)}"
         return Markdown(f"{folder}/{name}{query}")
 
-    candidates = [row for row in first.experiments if row.experiment > 0]
-    outputs = next((member.outputs for member in members if member.outputs), None)
+    kernels = [member for member in members if isinstance(member, Improvement)]
+    outputs = next((kernel.outputs for kernel in kernels if kernel.outputs), None)
+    recipe = checked_recipe(first)
     page = markdown_templates().get_template(template)
     return page.render(
-        dict(first),
-        members=members,
+        dict(first) | (_search_figures(kernels[0], rows) if kernels else {}),
+        gain=first,
+        kernels=kernels,
         sites=first.sites,
+        evidence=first.evidence or Evidence(step=SizeGain(size="", count=1, over_today=first.over_today)),
+        recipe_words=recipe.describe() if recipe else [],
+        payback_steps=_payback_steps(first),
         notes=list(dict.fromkeys(note for member in members for note in member.notes)),
         headline=headline(first),
         # The line starts with our own words, so nothing in it can close the code fence.
@@ -87,12 +109,25 @@ def _render(template: str, members: Sequence[Improvement], link_base: str | None
         apply_call=_apply_call(outputs),
         link=link,
         rows=rows,
-        tried=len(candidates),
-        kept=sum(row.kept for row in candidates),
-        verdicts=Counter(row.correctness for row in candidates),
-        shown=top_experiments(first.experiments, min(rows, MAX_EXPERIMENTS)),
-        total=len(first.experiments),
     )
+
+
+def _search_figures(kernel: Improvement, rows: int) -> dict[str, Any]:
+    candidates = [row for row in kernel.experiments if row.experiment > 0]
+    return {
+        "tried": len(candidates),
+        "kept": sum(row.kept for row in candidates),
+        "verdicts": Counter(row.correctness for row in candidates),
+        "shown": top_experiments(kernel.experiments, min(rows, MAX_EXPERIMENTS)),
+        "total": len(kernel.experiments),
+    }
+
+
+def _payback_steps(gain: JobGain) -> int | None:
+    """After how many steps the time saved equals what compiling the recipe took."""
+    saved_us = gain.over_today.before_us - gain.over_today.after_us
+    steps = 1e6 * gain.recipe.first_step_seconds / saved_us if gain.recipe and saved_us > 0 else 0
+    return math.ceil(steps) if 0 < steps < math.inf else None
 
 
 def _apply_call(outputs: Sequence[str] | None) -> str:

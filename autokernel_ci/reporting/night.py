@@ -1,6 +1,7 @@
 """A night's step summary."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
@@ -29,14 +30,14 @@ def night_summary(
     failed += [(night.device_name, failure) for night in nights for failure in night.failures]
     failed.sort(key=lambda entry: not tried_nothing(entry[1]))
     drifted = [(night, workload) for night in nights for workload in night.workloads if workload.drift]
-    advised = [(night, workload) for night in nights for workload in night.workloads if workload.run_advice]
-    gains = [members[0] for night in nights for members in group_by_branch(night.improvements)]
+    gains = [members[0] for night in nights for members in group_by_branch(night.gains)]
     unbound = [(night, unbinding) for night in nights for unbinding in night.unbindings]
+    to_remove = Counter(unbinding.subject for _, unbinding in unbound)
     news = [
         count(len(failed), "failure") if failed else "",
         f"drift in {count(len(drifted), 'workload')}" if drifted else "",
         count(len(gains), "improvement") if gains else "no improvement",
-        f"{count(len(unbound), 'kernel')} to remove" if unbound else "",
+        f"{' and '.join(count(n, subject) for subject, n in to_remove.items())} to remove" if unbound else "",
     ]
     if nights and all(any(map(tried_nothing, night.failures)) for night in nights):
         news = [failed[0][1]]
@@ -45,8 +46,7 @@ def night_summary(
         "news": ", ".join(filter(None, news)),
         "failed": failed,
         "drifted": drifted,
-        "advised": advised,
-        "gains": sorted(gains, key=lambda gain: -gain.model_speedup.ratio),
+        "gains": sorted(gains, key=lambda gain: (gain.subject != "recipe", -gain.own_speedup.ratio)),
         "unbound": unbound,
         "obsolete": [(night, *entry) for night in nights for entry in night.obsolete.items()],
         "pull": lambda *parts: _link(pulls.get("/".join(("autokernel", *parts)), "")),

@@ -7,7 +7,6 @@ import jinja2
 
 from autokernel_ci.project import formatting
 from autokernel_ci.project.records import Speedup
-from autokernel_ci.reporting.advice import advice_words
 from autokernel_ci.reporting.markdown import Markdown, code, one_line, prose
 
 MAX_HTML_TEXT = 1000
@@ -16,6 +15,7 @@ _FIGURES = {
     "count": formatting.count,
     "dollars": formatting.dollars,
     "duration": formatting.duration,
+    "interval": formatting.interval,
     "megabytes": formatting.megabytes,
     "number": formatting.number,
     "percent": formatting.percent,
@@ -40,7 +40,7 @@ def _environment(**options: Any) -> jinja2.Environment:
 @functools.cache
 def markdown_templates() -> jinja2.Environment:
     environment = _environment(finalize=prose)
-    environment.filters.update(advice=advice_words, cells=_cells, code=code, prose=prose, unbroken=_unbroken)
+    environment.filters.update(cells=_cells, code=code, prose=prose, unbroken=_unbroken)
     return environment
 
 

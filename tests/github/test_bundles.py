@@ -11,6 +11,7 @@ from made_up_nights import speedup
 from publishing import (
     ROOT,
     commit_to_main,
+    delivery_in,
     fresh_clone,
     kernel_files,
     night,
@@ -23,9 +24,7 @@ from publishing import (
 from autokernel_ci.cli.night_report import tell_delivery
 from autokernel_ci.cli.running import Report
 from autokernel_ci.github.artifacts import read_artifacts
-from autokernel_ci.github.delivery import Delivery
 from autokernel_ci.nightly.review import Reviews
-from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.handoff import Handoff
 from autokernel_ci.project.plans import NightPlan
 from autokernel_ci.project.records import Unbinding
@@ -38,10 +37,6 @@ def members(sites, after=48_000, source="first", **changes):
     """A step goes from 51,200 µs to `after`, with a kernel for each letter of `sites`."""
     found = bundle_record(*sites, model_speedup=speedup(51_200, after), **changes)
     return [gain.model_copy(update={"files": kernel_files(f"{gain.site} {source}")}) for gain in found]
-
-
-def delivery_in(repository, **config):
-    return Delivery(repository, Project(repository.top, Config.model_validate({"root": ROOT} | config)))
 
 
 def bundle(repository, sites, *arguments, **changes):

@@ -5,16 +5,21 @@ from datetime import UTC, datetime, timedelta
 
 from autokernel_ci.project.records import (
     Cost,
+    Evidence,
     Experiment,
     Figures,
     Improvement,
     Night,
+    RecipeChoice,
+    RecipeImprovement,
     Roofline,
     SiteOutcome,
+    SizeGain,
     Speedup,
     Unbinding,
     WorkloadOutcome,
 )
+from autokernel_ci.runtime.recipe import Part, Recipe
 
 START = datetime(2026, 1, 5, 2, 17, tzinfo=UTC)
 # Name, family, share, FLOPs, bytes, and microseconds before and after.
@@ -68,6 +73,46 @@ def improvement(**changes):
 def bundle(*sites, **changes):
     """The members of a bundle, which all carry its whole-model figures."""
     return [improvement(site=site, bundle=list(sites), **changes) for site in sites]
+
+
+def recipe_choice(*options, workload="prefill", device="h100", owner="Block", **changes):
+    recipe = Recipe(workload, device, "inference", (Part(owner, "layers.*", (1024,)),), frozenset(options))
+    tried = {"compiled whole": "31.0 ms", "compiled by block": "25.6 ms"}
+    return RecipeChoice(**{"text": recipe.dumps(), "first_step_seconds": 64, "tried": tried} | changes)
+
+
+def evidence(today, free, after):
+    """A step has two short inputs, which take an eighth of it each, and a long one."""
+
+    def row(size, count, share):
+        over_free = free and speedup(free * share, after * share)
+        over_today = speedup(today * share, after * share)
+        return SizeGain(size=size, count=count, over_today=over_today, over_free=over_free)
+
+    sizes = [row("int64[1, 128]", 2, 0.125), row("int64[4, 2048]", 1, 0.75)]
+    return Evidence(step=row("", 1, 1), sizes=sizes, free_way="compiled by block" if free else "")
+
+
+def recipe_gain(*options, after=25_600, **changes):
+    """A recipe that takes a step from 51,200 µs to `after`."""
+    shared = improvement().model_dump(include=set(RecipeImprovement.model_fields) - {"kind"})
+    own = {
+        "site": "prefill.recipe",
+        "model_speedup": speedup(51_200, after),
+        "evidence": evidence(51_200, after, after),
+        "recipe": recipe_choice(*options),
+    }
+    return RecipeImprovement(**shared | own).model_copy(update=changes)
+
+
+def on_recipe(*options, after=20_480, is_merged=False):
+    """The fields of a kernel that takes a step from that recipe's 25,600 µs to `after`."""
+    return {
+        "model_speedup": speedup(25_600, after),
+        "evidence": evidence(25_600 if is_merged else 51_200, 25_600, after),
+        "recipe": recipe_choice(*options, is_merged=is_merged),
+        "compile_speedup": None,
+    }
 
 
 def search(count, before=260.0, after=26.0, floor=22.2):

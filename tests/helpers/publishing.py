@@ -11,6 +11,7 @@ from made_up_nights import improvement, speedup
 
 from autokernel_ci.github import api
 from autokernel_ci.github.branches import create_branch
+from autokernel_ci.github.delivery import Delivery
 from autokernel_ci.github.pull_requests import publish
 from autokernel_ci.github.pull_status import read_pull_status
 from autokernel_ci.project.config import Config, Project, PullRequests
@@ -58,6 +59,10 @@ def night(repository, site="rmsnorm", after=43_500, file="kernel.py", source=Non
     files = kernel_files(source or after, file)
     found = improvement(**{"site": site, "model_speedup": speedup(51_200, after), "files": files} | changes)
     return create_branch(repository, repository.top / ROOT, "HEAD", [found], repository.top.parent / "out")
+
+
+def delivery_in(repository, **config):
+    return Delivery(repository, Project(repository.top, Config.model_validate({"root": ROOT} | config)))
 
 
 def run(repository, branches=None, obsolete=None, **settings):

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import matplotlib
 import pytest
-from made_up_nights import bundle, experiments, improvement, night, night_saying, search, speedup
-from markdown_it import MarkdownIt
+from made_up_nights import bundle, experiments, improvement, night, night_saying, on_recipe, search, speedup
+from rendered_text import HOSTILE, tags
 
 from autokernel_ci.project.formatting import duration, times
 from autokernel_ci.project.records import Cost, Improvement, Night, Roofline
@@ -14,10 +14,6 @@ from autokernel_ci.reporting.documents import pull_request_text, report_files
 from autokernel_ci.reporting.night import night_summary
 
 LINK = "https://github.example/acme/models/blob/abc/reports/h100/rmsnorm"
-HOSTILE = (
-    "=1+1\t@octocat closes #1 GH-2 https://x.example/issues/3 </details><img src=x> a|b \\| ``` `c`\n"
-    "::error::no\r\n# big [link](u) **bold** _it_ &#64;team <!--"
-)
 
 
 def with_text(text, copies=1, rows=3):
@@ -30,37 +26,30 @@ def with_text(text, copies=1, rows=3):
     )
 
 
-def tags(markdown):
-    return re.findall(r"<(/?\w+|!--)", MarkdownIt("commonmark").enable("table").render(markdown))
-
-
 def test_the_first_screen_holds_what_a_reviewer_decides_on():
-    gain = improvement(
-        site="prefill.rmsnorm", eager_speedup=speedup(51_200, 56_100), peak_mb=4830, original_peak_mb=5210
-    )
+    gain = improvement(site="prefill.rmsnorm", peak_mb=4830, original_peak_mb=5210)
     title, body = pull_request_text([gain], LINK)
-    first, folded = body.split("<details>", 1)
+    first, folded = body.replace("&nbsp;", " ").split("<details>", 1)
     assert title == "Make prefill 1.18× faster on NVIDIA H100 with a kernel for prefill.rmsnorm"
-    assert "| 51.2 ms | 43.5 ms | **1.18×** | 1.17× to 1.19× |" in first
-    assert "`torch.compile` alone | 51.2 ms | 45.3 ms | 1.13× |" in first
-    assert "eager with no kernels | 51.2 ms | 56.1 ms | 0.91× |" in first and "at 1.29× the speed" in first
-    assert "4.72 GiB with this kernel, 5.09 GiB without it (−7.3%)" in first
-    assert "3.1e-03 with this kernel, 4.2e-03 without" in first
+    assert "| **The whole step** | 51.2 ms | 43.5 ms | 1.18× (1.17× to 1.19×) |\n" in first
+    assert "5.09 GiB today, and 4.72 GiB with this PR (−7.3%)" in first
+    assert "3.1e-03 with this PR, and 4.2e-03 for your own code" in first
+    assert "dimension is 2048" in first and "torch 2.11.0" in first
     assert f"({LINK}/roofline.svg?raw=true)" in first
     assert "\nautokernel-ci verify prefill\n" in first and "Another process used the card." in first
-    for detail in ("2 tried, 1 kept", "bfloat16[4, 2048, 2048]", "dimension is 2048", "2.11.0", "3.02 TB/s"):
+    for detail in ("2 tried, 1 kept", "bfloat16[4, 2048, 2048]", "3.02 TB/s"):
         assert detail in folded
     for file in ("progress.svg?raw=true", "results.tsv", "report.md"):
         assert f"({LINK}/{file})" in folded
 
 
-def test_a_bundle_s_first_screen_has_a_row_for_each_kernel_and_claims_no_gain_for_one_alone():
+def test_a_bundle_has_a_row_for_each_kernel_and_claims_no_gain_for_one_alone():
     norm, rotary = bundle("norm", "rotary", peak_mb=4830, compile_speedup=speedup(51_200, 43_400))
     changes = {"site_speedup": speedup(300, 100), "kind": "region", "outputs": ["loss"], "notes": ["Hot."]}
     rotary = rotary.model_copy(update=changes)
     title, body = pull_request_text([norm, rotary], LINK.replace("rmsnorm", "norm"))
     assert title == "Make prefill 1.18× faster on NVIDIA H100 with 2 kernels proved together: norm, rotary"
-    assert "proved together, and not for any of them alone" in body and body.count("| **1.18×** |") == 1
+    assert "proved together, and not for any of them alone" in body and body.count("| 1.18× (") == 1
     rows = [line for line in body.splitlines() if line.startswith("| [")]
     assert [("| 10.00× |" in row, "| 3.00× |" in row) for row in rows] == [(True, False), (False, True)]
     assert f"({LINK.replace('rmsnorm', 'rotary')}/report.md)" in rows[1]
@@ -82,7 +71,7 @@ def test_a_bundle_of_hostile_text_keeps_its_structure_and_its_size():
     shown = re.sub(r"\(https://github\.example/[\w%/.-]+\)", "", body)  # without our own links' addresses
     assert not re.search(r"@\w|#\d|GH-\d|://x|^::", f"{title}\n{shown}", re.MULTILINE)
     title, body = text("&" * 190, 200)
-    assert len(title) <= 256 and len(body) <= 60_000 and body.rstrip().endswith("</sub>")
+    assert len(title) <= 256 and len(body) <= 60_000 and body.rstrip().endswith("/improvement.json)")
 
 
 def test_a_search_with_no_candidates_has_no_progress_plot_and_no_link_to_one():
@@ -101,17 +90,19 @@ def test_files_and_experiments_are_neither_written_to_json_nor_read_from_it():
     assert (read.files, read.experiments) == ({}, [])
 
 
-def test_torch_compile_is_reported_frankly():
-    def body(compiled, **changes):
-        return pull_request_text([improvement(compile_speedup=compiled, **changes)], None)[1]
+def test_the_last_line_says_what_a_binding_needs():
+    def last_line(**changes):
+        body = pull_request_text([improvement(**changes)], None)[1]
+        return next(line for line in body.splitlines() if line.startswith("Once merged"))
 
-    assert "alone | | | not measured" in body(None)
-    assert "alone | | | not measured" not in body(None, run="compile")
-    assert "alone is faster:** it gains more" in body(speedup(51_200, 30_000))
-    assert "about as fast" in body(speedup(51_200, 43_400))
-    assert "at 1.15× the speed" in body(speedup(51_200, 50_000))
-    together = body(speedup(51_200, 30_000), together_speedup=speedup(51_200, 25_000))
-    assert "is faster** than this kernel alone, but not than" in together
+    for changes in ({}, {"kind": "region", **on_recipe()}):
+        assert last_line(**changes).endswith("passed to `autokernel_ci.apply(model)`.")
+    assert last_line(kind="region", outputs=["loss"]).endswith(
+        '`autokernel_ci.apply(model, outputs=["loss"])`, and only under `torch.compile`. '
+        "The model's other outputs are dropped under `torch.compile`."
+    )
+    odd = last_line(outputs=["`<img>\n@octocat"])
+    assert "<img" not in odd and "@octocat" not in odd and odd.endswith("under `torch.compile`.")
 
 
 def test_the_pull_request_and_the_report_state_the_cost():

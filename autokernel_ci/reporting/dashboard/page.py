@@ -7,7 +7,14 @@ from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from autokernel_ci.project.bundles import group_by_branch
-from autokernel_ci.project.records import Experiment, Night, SiteOutcome, WorkloadOutcome
+from autokernel_ci.project.records import (
+    Experiment,
+    Improvement,
+    JobGain,
+    Night,
+    SiteOutcome,
+    WorkloadOutcome,
+)
 from autokernel_ci.reporting.dashboard.sites import of_peak, progress_chart, roofline_chart
 from autokernel_ci.reporting.dashboard.timeline import measurements, memory_chart, spend_chart, step_chart
 from autokernel_ci.reporting.night import sites_that_matter
@@ -67,9 +74,9 @@ def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[E
     ]
     problems = ((night, problem, problem) for night in nights for problem in dict.fromkeys(_problems(night)))
     gains = (
-        (night, frozenset((gain.site, gain.backend, str(gain.values)) for gain in members), members)
+        (night, frozenset(map(_identity, members)), members)
         for night in nights
-        for members in group_by_branch(night.improvements)
+        for members in group_by_branch(night.gains)
     )
     return {
         "slug": slug,
@@ -83,6 +90,12 @@ def _device(slug: str, nights: list[Night], experiments: Mapping[str, Sequence[E
         "spend": Spend.of(nights),
         "spend_chart": spend_chart(nights),
     }
+
+
+def _identity(gain: JobGain) -> tuple[object, ...]:
+    """The same for every night that finds this kernel or recipe again."""
+    kernel = (gain.backend, str(gain.values)) if isinstance(gain, Improvement) else ()
+    return gain.site, gain.recipe and gain.recipe.text, *kernel
 
 
 def _workload(name: str, nights: list[Night]) -> View:
@@ -144,7 +157,7 @@ def _problems(night: Night) -> list[tuple[str, str]]:
     return [
         *(("Failure", failure) for failure in night.failures),
         *(("Drift", f"{workload.name}: {text}") for workload in night.workloads for text in workload.drift),
-        *(("Kernel to remove", f"{gone.site}: {gone.reason}") for gone in night.unbindings),
+        *((f"{gone.subject.title()} to remove", f"{gone.site}: {gone.reason}") for gone in night.unbindings),
     ]
 
 

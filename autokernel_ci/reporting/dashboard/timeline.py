@@ -130,7 +130,9 @@ def spend_chart(nights: Sequence[Night]) -> tuple[str, str] | None:
 
 def _change(before: Night, old: Figures, after: Night, new: Figures) -> str:
     changes = [f"run = {new.run}"] * (old.run != new.run) + ["other inputs"] * (old.inputs != new.inputs)
-    changes += [f"{name} {now}" for name, now in after.versions.items() if before.versions.get(name) != now]
+    changes += [
+        f"{name} {now}" for name, now in after.versions.items() if before.versions.get(name, now) != now
+    ]
     return ", ".join(changes)
 
 
