@@ -47,7 +47,7 @@ def test_each_gain_is_a_pull_request(night):
         (pull,) = (pull for pull in night.server.pulls if pull.head == improvement["branch"])
         assert 1 < improvement["interval"][0] <= improvement["speedup"] <= improvement["interval"][1]
         assert f"{improvement['speedup']:.2f}"[:3] in pull.title and improvement["site"] in pull.title
-        assert "with all of this night's kernels" in pull.body
+        assert "With all that this night found" in pull.body
         assert night.server.tip(pull.head) == night.repository.git("rev-parse", pull.head)
         assert Path(improvement["report"]).with_name("pull_request.md").is_file()
 
