@@ -8,10 +8,9 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from autokernel_ci.project.config import Project
 from autokernel_ci.runtime.errors import describe
-from benchmarks.model_contender import Contender, WrongOutputs
-from benchmarks.model_peers import Absent
+from benchmarks.model_contender import Contender
+from benchmarks.model_patches import Absent
 
 ABSENT = "-"
 
@@ -25,12 +24,12 @@ class Failed(Exception):
 
 
 class Process:
-    def __init__(self, project: Project, workload: str, name: str, device: str, seconds: float) -> None:
-        """`seconds` is the limit for each call."""
+    def __init__(self, seconds: float, *arguments: Any) -> None:
+        """`seconds` is the limit for each call. The `arguments` are those of `Contender`."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])  # which must not touch CUDA
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, project, workload, name, device))
+        self._process = context.Process(target=_serve, args=(theirs, *arguments))
         self._process.start()
         theirs.close()
         self._seconds = seconds
@@ -65,18 +64,16 @@ class Process:
         self._pipe.close()
 
 
-def _serve(pipe: Connection, project: Project, workload: str, name: str, device: str) -> None:
+def _serve(pipe: Connection, *arguments: Any) -> None:
     os.dup2(2, 1)  # the table has stdout to itself
     gc.freeze()  # or each collection would copy the pages of torch's objects
     try:
-        contender = Contender(project, workload, name, device)
+        contender = Contender(*arguments)
         while True:
             method, args = pipe.recv()
             pipe.send(getattr(contender, method)(*args))
     except Absent as error:
         pipe.send(Failed(ABSENT, str(error)))
-    except WrongOutputs as error:
-        pipe.send(Failed("wrong", f"its outputs are not eager's: {error}"))
     except Exception as error:
         traceback.print_exc()
         pipe.send(Failed("failed", describe(error, 300)))

@@ -1,18 +1,18 @@
 """The table of whole models, on a CPU and with no compiler."""
 
 from multiprocessing import forkserver
+from pathlib import Path
 
 import pytest
-import torch
-from binding_helpers import CPU, profiled, workload_of
-from torch import nn
+from binding_helpers import CPU, profiled
 
-from autokernel_ci.project.config import WorkloadConfig, load_project
+from autokernel_ci.project.config import load_project
 from autokernel_ci.project.factories import import_factory
-from benchmarks.model_peers import eager, find_blocks
-from benchmarks.model_process import Failed
-from benchmarks.model_race import Entry, run_races
-from benchmarks.model_table import notes, row
+from benchmarks import model_table
+from benchmarks.model_plan import read_plan
+from benchmarks.model_process import ABSENT, Failed
+from benchmarks.model_race import Entry, far_behind, run_races
+from benchmarks.model_report import contender_rows, summary
 
 MODEL = """
 import torch
@@ -45,7 +45,7 @@ def race(tmp_path_factory):
 
     def run(line):
         profile.bind(folder, "Bend", source=KERNEL.format(line))
-        (done,) = run_races(load_project(folder), ["w"], ["ours", "eager"], "cpu", limit=60, seconds=0)
+        (done,) = run_races([read_plan("w:ours,eager", load_project(folder))], "cpu", limit=60, seconds=0)
         return done.entries
 
     return run
@@ -56,7 +56,6 @@ def test_a_binding_engages_in_ours_alone(race):
     assert [len(entry.times) for entry in entries.values()] == [10, 10]
     assert entries["ours"].sites == ["w.Bend"] and entries["eager"].sites == []
     assert entries["eager"].peak > 16 * 16 * 4
-    assert row("w", entries).endswith(" over eager |")
 
 
 @pytest.mark.parametrize(
@@ -65,37 +64,67 @@ def test_a_binding_engages_in_ours_alone(race):
 def test_a_bad_contender_gets_no_time_and_harms_no_other(race, line, cell):
     entries = race(line)
     assert entries["ours"].times == [] and len(entries["eager"].times) == 10
-    assert row("w", entries).startswith(f"| w | {cell} | ") and row("w", entries).endswith(" | - |")
+    assert next(contender_rows("w", entries)).startswith(f"| w | ours | {cell} | ")
+    assert list(summary({"w": entries}))[-1].endswith(f" | {cell}, `ours` | - |")
 
 
-def test_the_row_names_the_best_peer_and_marks_what_is_unlike():
+def timed(ms, rounds=10):
+    return Entry([ms * 1e3] * rounds, 2**30)
+
+
+def test_ours_is_held_against_the_fastest_free_way_at_full_precision():
     entries = {
-        "eager": Entry([9e3] * 10, 2**31),
-        "liger": Entry([3e3] * 10, 2**30, uncaptured="it waits"),
-        "ours": Entry([2e3] * 10, 2**30),
+        "eager": timed(9, rounds=3),
+        "blocks": timed(3),
+        "fp8+blocks": timed(1),
+        "ours": timed(2),
+        "ours+graph": timed(1),
+        "liger": Entry(failure=Failed(ABSENT, "it is not installed")),
     }
-    assert row("w", entries) == (
-        "| w | 9.00 ±0.0% (2 GiB) | 3.00 ±0.0% (1 GiB, no graph) | 2.00 ±0.0% (1 GiB, no binding) "
-        "| 1.50× ±0.0% over liger |"
+    assert list(summary({"w": entries}))[1] == (
+        "| w | 9.00 | 3.00 ±0.0%, `blocks` | 2.00 ±0.0%, `ours` | 1.50× ±0.0% |"
     )
-    liger, ours = notes("w", entries)
-    assert "it waits" in liger and "no binding engages" in ours
-    entries["liger"] = Entry(failure=Failed("wrong", "it is off"))
-    assert row("w", entries).endswith("| 4.50× ±0.0% over eager, with a peer out |")
+    eager, _, fp8, ours, _, liger = contender_rows("w", entries)
+    assert eager == "| w | eager | 9.00 | 0.33× | 1 |  | far behind, so it took 3 turns |"
+    assert "fewer bits" in fp8 and "no kernel runs" in ours and "not installed" in liger
+    entries["blocks"] = Entry(failure=Failed("wrong", "it is off"))
+    assert list(summary({"w": entries}))[1].endswith("| 4.50×, with blocks out |")
 
 
-def test_blocks_are_found_by_structure():
-    def pair():
-        return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+def test_the_mean_is_geometric_and_says_which_jobs_it_lacks():
+    noisy = Entry([1e3 * 1.1**sign for sign in (1, -1) * 5])
+    results = {
+        "a": {"eager": timed(8), "ours": noisy},
+        "b": {"eager": timed(2), "ours": timed(1)},
+        "c": {"eager": timed(2), "ours": Entry(failure=Failed("failed", "it died"))},
+    }
+    _, first, *_, mean = summary(results)
+    assert first.endswith("| 8.00× ±9.5% |")
+    assert mean == "| geometric mean of 2 of 3 |  |  |  | 4.000× ±4.8% |"
 
-    stack, norm, last = nn.ModuleList([pair(), pair()]), nn.LayerNorm(2), nn.Linear(2, 2)
-    body = nn.ModuleDict({"lm_head": nn.Embedding(2, 2), "a": stack, "b": norm, "c": nn.ReLU()})
-    layers = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
-    assert find_blocks(nn.ModuleDict({"d": body, "e": last})) == [*stack, norm, last]
-    assert find_blocks(nn.ModuleDict({"layers": layers})) == []
+
+def test_only_a_free_way_that_cannot_win_stops_taking_turns():
+    stalled = Entry([9e3, 2e3, 9e3])
+    entries = {"eager": timed(9), "whole": timed(2), "blocks": stalled, "ours": timed(9), "fp8": timed(0.1)}
+    assert far_behind(entries) == {"eager"}
 
 
-def test_peers_return_only_what_the_workload_reads():
-    workload = workload_of(nn.Identity())
-    workload.config = WorkloadConfig(factory="test:model", outputs=["loss"])
-    assert list(eager(workload)({"loss": torch.ones(()), "logits": torch.ones(2)})) == ["loss"]
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bird", "there is no job 'bird'"),
+        ("gpt2@0x8", "is not like"),
+        ("vae@2x8", "vae@2x8: it has one batch and length only"),
+        ("qwen3 --tiny", "it has no tiny size"),
+        ("chat:statik", "there is no switch 'statik'"),
+        ("chat --contenders fitted", "fitted does nothing without static"),
+        ("dit:whole+blocks", "either whole or blocks"),
+        ("jobs dit", "once at each size"),
+        ("dit --root nowhere", "there is no folder nowhere"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_anything_runs(arguments, message, capsys, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    with pytest.raises(SystemExit, match="2"):
+        model_table.main(arguments.split())
+    assert message in capsys.readouterr().err
