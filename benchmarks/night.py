@@ -5,10 +5,7 @@ python -m benchmarks.night dit | lora [--minutes 7]
 
 import argparse
 import json
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,36 +13,24 @@ from pathlib import Path
 import pynvml
 
 from autokernel_ci.project.results import read_results
+from benchmarks.night_repository import make_repository, start_night
 
-JOBS = {
-    "dit": 'run = "compile"',
-    "lora": 'step = "train"\nautocast = "bfloat16"\noutputs = ["loss"]',
+JOBS: dict[str, dict[str, object]] = {
+    "dit": {"factory": "benchmarks.jobs:dit", "run": "compile"},
+    "lora": {"factory": "benchmarks.jobs:lora", "step": "train", "autocast": "bfloat16", "outputs": ["loss"]},
 }
 SAMPLE_SECONDS = 0.1
 SAMPLES_A_COLUMN = 100  # of the timeline
-
-
-def make_repository(folder: Path, job: str) -> None:
-    (folder / "benchmarks").mkdir()
-    for name in "jobs.py", "workloads.py":
-        shutil.copy(Path(__file__).with_name(name), folder / "benchmarks")
-    entry = f'[tool.autokernel.workloads.{job}]\nfactory = "benchmarks.jobs:{job}"\n{JOBS[job]}\n'
-    (folder / "pyproject.toml").write_text(entry)
-    person = ["-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
-    for command in ["init", "--quiet"], ["add", "."], [*person, "commit", "--quiet", "-m", "Add a job"]:
-        subprocess.run(["git", *command], cwd=folder, check=True)
 
 
 def run_night(folder: Path, minutes: float) -> list[int]:
     """Returns samples of the percentage of time in which the first card ran a kernel, as NVML counts it."""
     pynvml.nvmlInit()
     card, busy = pynvml.nvmlDeviceGetHandleByIndex(0), []
-    command = [sys.executable, "-m", "autokernel_ci", "nightly", "--minutes", str(minutes), "--json"]
-    with (folder.parent / "report.json").open("w") as report:
-        night = subprocess.Popen(command, cwd=folder, stdout=report)
-        while night.poll() is None:
-            busy.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
-            time.sleep(SAMPLE_SECONDS)
+    night = start_night(folder, minutes, folder.parent / "report.json")
+    while night.poll() is None:
+        busy.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+        time.sleep(SAMPLE_SECONDS)
     print(f"{pynvml.nvmlDeviceGetName(card)}: exit status {night.returncode}")
     return busy
 
@@ -56,7 +41,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=7)
     options = parser.parse_args()
     (folder := Path(tempfile.mkdtemp(prefix="autokernel-night-"), options.job)).mkdir()
-    make_repository(folder, options.job)
+    make_repository(folder, {options.job: JOBS[options.job]})
     started = time.monotonic()
     busy = run_night(folder, options.minutes)
     seconds, report = time.monotonic() - started, json.loads((folder.parent / "report.json").read_text())
