@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import autokernel_ci
-from benchmarks.workloads import TINY_SHAPE, TINY_CONFIG, bert, llama_1b, with_loss
+from benchmarks.workloads import TINY_CONFIG, TINY_SHAPE, bert, llama_1b, with_loss
 
 Batch = dict[str, Any]
 

@@ -155,6 +155,14 @@ def test_dropping_a_mask_is_wrong_only_where_it_is_needed(job, is_needed, conten
     assert bool(contender(job, "nomask").fault(tmp_path / "expected.pt")[0]) == is_needed
 
 
+def test_wrong_experts_do_not_pass_for_a_tipped_choice(contender, tmp_path, monkeypatch):
+    contender("moe", "eager").write_expected(tmp_path / "expected.pt")
+    own = contender("moe", "nomask")
+    assert own.fault(tmp_path / "expected.pt")[0] == ""
+    monkeypatch.setattr(F, "silu", torch.tanh)
+    assert "choices fed back in" in own.fault(tmp_path / "expected.pt")[0]
+
+
 def test_compiling_waits_for_memory_and_hides_no_other_error(contender, monkeypatch):
     own = contender("gpt2", "ours")
     steps = mock.Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory"), (1.0, []), TypeError("bad")])
