@@ -179,6 +179,6 @@ def verify(
             night, conclusions = verify_arrived(project, chosen, source, target, deadline, accept_baseline)
         for conclusion in conclusions:
             tell_workload(report, conclusion.outcome, conclusion.cut_short)
-        report.data["proposals"] = [improvement.site for improvement in night.improvements]
+        report.data["proposals"] = [gain.site for gain in night.gains]
         report.lines += night.notes
         fail_night(report, *night.failures)

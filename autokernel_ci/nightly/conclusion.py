@@ -12,7 +12,7 @@ from autokernel_ci.measure.card import CardWatch, machine_versions
 from autokernel_ci.nightly.verification import Findings, Gain
 from autokernel_ci.nightly.whole_job import WholeJob
 from autokernel_ci.project.baselines import comparable_baseline, drifts
-from autokernel_ci.project.devices import software_versions
+from autokernel_ci.project.devices import library_versions, software_versions
 from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.plans import NO_TIME, SiteFacts, Turn, WorkloadPlan, words_for
 from autokernel_ci.project.records import (
@@ -38,7 +38,7 @@ def begin_night(device: torch.device, commit: str) -> Night:
         commit=commit,
         device=device_slug(device),
         device_name=device_name(device),
-        versions=software_versions(device) | machine_versions(device),
+        versions=software_versions(device) | library_versions() | machine_versions(device),
     )
 
 
@@ -207,8 +207,8 @@ def _unbindings(found: Findings, turns: Mapping[str, Turn]) -> list[Unbinding]:
 def _disproved(plan: WorkloadPlan, turns: Mapping[str, Turn], found: Findings) -> dict[str, str]:
     """The sites whose open pull request holds a kernel that has now been shown wrong, or no gain."""
     reasons, recipe = {}, recipe_site(plan.name)
-    if recipe in found.disproved and recipe in plan.proposed:
-        reasons[recipe] = found.refused[recipe]
+    if recipe in found.disproved:
+        reasons = dict.fromkeys(plan.carrying, f"its recipe does not hold: {found.refused[recipe]}")
     for site in plan.proposed.keys() & turns.keys():
         digest, turn = plan.proposed[site], turns[site]
         if digest in turn.overturned:

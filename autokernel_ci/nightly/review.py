@@ -13,10 +13,11 @@ from autokernel_ci.github.remote import find_token
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.git import Repository
+from autokernel_ci.project.records import JobGain
 from autokernel_ci.runtime.binding import Binding, parse_binding
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
-from autokernel_ci.runtime.recipe import Recipe
+from autokernel_ci.runtime.recipe import Recipe, parse_recipe
 from autokernel_ci.runtime.store import SOURCE_FILES, check_source, listed_sources, parse_document
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,9 @@ class Reviews:
     project: Project
     device: str
     notes: list[str] = field(default_factory=list)
-    orphans: dict[str, str] = field(default_factory=dict)  # open pull requests whose workload is gone
+    orphans: dict[str, str] = field(
+        default_factory=dict
+    )  # open pull requests whose workload or recipe is gone
 
     def read(self, sites: Sequence[str]) -> Review:
         if not find_token():
@@ -67,9 +70,13 @@ class Reviews:
         for site, claim in status.open.items():
             if claim.workload not in self.project.config.workloads and site not in status.blocked:
                 self.orphans[site] = "its workload is no longer in the config"
+        self.orphans |= status.obsolete
         kernels = {site: self._kernel(site, commit) for site, commit in status.commits.items()}
         bundles = {site: claim.sites for site, claim in status.open.items()}
-        return Review(status.blocked, kernels, status.room, bundles).without(self.orphans.keys() & kernels)
+        recipes = {site: recipe for site, claim in status.open.items() if (recipe := _carried(claim))}
+        return Review(status.blocked, kernels, status.room, bundles, recipes).without(
+            self.orphans.keys() & kernels
+        )
 
     def _kernel(self, site: str, commit: str) -> tuple[Candidate, Binding] | None:
         folder = folder_of(self.repository, self.project.root, "kernels", branch_name(self.device, site))
@@ -89,3 +96,10 @@ class Reviews:
             if content is not None:
                 files[name] = content
         return files
+
+
+def _carried(claim: JobGain) -> Recipe | None:
+    """The recipe that merging its pull request would add."""
+    with suppress(ValueError):
+        return parse_recipe(claim.recipe.text) if claim.recipe and not claim.recipe.is_merged else None
+    return None

@@ -110,13 +110,13 @@ class Survey:
             name=self.profile.workload,
             sites=[self._facts(site) for site in self.profile.sites],
             recipes=self.recipes,
+            carrying=[site for site, each in self._review.recipes.items() if each == self._recipe],
             skipped=self.scheduler.skipped,
             proposed={
                 site: kernel[0].digest
                 for site, kernel in self._review.open.items()
                 if kernel and site in self._sites
-            }
-            | {site: each.digest for site, each in self._review.recipes.items() if site == each.site},
+            },
         )
 
     def _facts(self, site: Site) -> SiteFacts:
@@ -168,6 +168,8 @@ class Survey:
             and (self.recipes.is_searched or carried.site in self._review.blocked)
         ):
             return "it carries a recipe that is no longer proposed"
+        if carried and carried != self._recipe:  # tonight's sites are not those under its recipe
+            return ""
         if site not in self._sites:
             return "the model no longer has this site"
         if obstacle := obstacle_at(self._sites[site], self._workload):

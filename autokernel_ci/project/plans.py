@@ -66,6 +66,7 @@ class WorkloadPlan(Record):
     name: Slug
     sites: list[SiteFacts]  # by share
     recipes: RecipePlan = RecipePlan()
+    carrying: list[str] = Field(default_factory=list)  # the sites whose open pull requests add that recipe
     skipped: dict[str, str] = Field(default_factory=dict)  # why a site gets no turn
     proposed: dict[str, str] = Field(default_factory=dict)  # by site, the digest in its open pull request
 

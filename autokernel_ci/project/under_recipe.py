@@ -25,7 +25,10 @@ from autokernel_ci.runtime.tensors import named_tensors
 def merged_recipe(project: Project, workload: LoadedWorkload) -> Recipe | None:
     """The workload's own, if it still fits the model."""
     path = recipe_path(project.root / "kernels", device_slug(workload.device), workload.name)
-    found = [running.recipe for running in match(workload.model, [path] * path.exists()).recipes]
+    found = [
+        running.recipe
+        for running in match(workload.model, [path] * path.exists(), workload.config.outputs).recipes
+    ]
     return next((recipe for recipe in found if recipe.step == workload.config.step), None)
 
 

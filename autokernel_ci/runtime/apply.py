@@ -152,7 +152,7 @@ class Plan:
 
     def add(self, kernel: BoundKernel, modules: Iterable[nn.Module]) -> None:
         self.kernels.append(kernel)
-        kind, outputs = kernel.binding.target.kind, kernel.binding.outputs
+        kind = kernel.binding.target.kind
         for module in modules:
             bound = self.modules.get(module, swap.Attached())
             if kind == "function":
@@ -162,12 +162,16 @@ class Plan:
             else:
                 forwards = (*bound.forwards, ModuleKernel(kernel))
                 self.modules[module] = replace(bound, forwards=forwards)
+        self._return_only(kernel.binding.outputs)
+
+    def _return_only(self, outputs: tuple[str, ...] | None) -> None:
         if outputs:
             root = getattr(self.model, "_orig_mod", self.model)  # inside what torch.compile returns
             self.modules[root] = replace(self.modules.get(root, swap.Attached()), outputs=outputs)
 
     def add_recipe(self, running: RunningRecipe, owners: Mapping[Part, Sequence[nn.Module]]) -> None:
         self.recipes.append(running)
+        self._return_only(running.recipe.outputs)
         for part, modules in owners.items():
             for module in modules:
                 bound = self.modules.get(module, swap.Attached())
@@ -234,10 +238,15 @@ def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None
                     f"it is for {binding.device}, and the model is on {devices[0]}",
                     "move the model before apply, or run a night on this device",
                 )
+            if binding.outputs and set(binding.outputs) != set(outputs or ()):
+                raise _NoMatch(
+                    f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})",
+                    "pass that, if you read no other output",
+                )
             if isinstance(binding, Recipe):
                 plan.add_recipe(RunningRecipe(binding, path), _of_its_size(binding, found))
             else:
-                _add_kernel(plan, path, binding, modules.replaceable(found[0], binding), outputs)
+                _add_kernel(plan, path, binding, modules.replaceable(found[0], binding))
         except _NoMatch as error:
             plan.unused[binding.site], plan.remedies[binding.site] = str(error), error.remedy
         except Exception as error:
@@ -268,14 +277,7 @@ def _of_its_size(recipe: Recipe, found: Sequence[list[nn.Module]]) -> dict[Part,
     return owners
 
 
-def _add_kernel(
-    plan: Plan, path: Path, binding: Binding, owners: list[nn.Module], outputs: Sequence[str] | None
-) -> None:
-    if binding.outputs and set(binding.outputs) != set(outputs or ()):
-        raise _NoMatch(
-            f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})",
-            "pass that, if you read no other output",
-        )
+def _add_kernel(plan: Plan, path: Path, binding: Binding, owners: list[nn.Module]) -> None:
     under = [running for running in plan.recipes if running.digest == binding.recipe]
     if binding.recipe and not under:
         raise _NoMatch("it was judged under a recipe that is not in use", Reason.RECIPE.remedy)

@@ -47,6 +47,7 @@ class Recipe:
     parts: tuple[Part, ...]
     options: frozenset[str] = field(default_factory=frozenset)
     static_cache: int = 0  # if it is for `generate`: the most tokens in a row of its cache
+    outputs: tuple[str, ...] | None = None  # the compiled model returns no others, so `apply` must get these
 
     @property
     def site(self) -> str:
@@ -65,6 +66,8 @@ class Recipe:
         words = [f"torch.compile runs {', '.join(dict.fromkeys(map(str, self.parts)))}"]
         if self.static_cache:
             words.append(f"generate decodes with a static cache, for up to {self.static_cache:,} tokens")
+        if self.outputs:
+            words.append(f"the model returns only {', '.join(self.outputs)}")
         return words + [meaning for name, meaning in OPTIONS.items() if name in self.options]
 
     def dumps(self) -> str:
@@ -83,7 +86,8 @@ class Recipe:
             "step": self.step,
             "compile": parts,
             "options": [name for name in OPTIONS if name in self.options],
-        } | ({"static_cache": self.static_cache} if self.static_cache else {})
+            **{key: value for key in ("static_cache", "outputs") if (value := getattr(self, key))},
+        }
 
 
 def recipe_site(workload: str) -> str:
@@ -114,7 +118,8 @@ def parse_recipe(content: bytes | str) -> Recipe:
             for part in data["compile"]
         )
         names = data["workload"], data["device"], data["step"]
-        return _checked(Recipe(*names, parts, frozenset(data["options"]), data.get("static_cache", 0)))
+        more = data.get("static_cache", 0), tuple(data.get("outputs", ())) or None
+        return _checked(Recipe(*names, parts, frozenset(data["options"]), *more))
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from error
     except (TypeError, AttributeError) as error:
@@ -124,8 +129,8 @@ def parse_recipe(content: bytes | str) -> Recipe:
 def _checked(recipe: Recipe) -> Recipe:
     names = [recipe.workload, recipe.device, *(x for part in recipe.parts for x in (part.owner, part.path))]
     counts = [recipe.static_cache, *(count for part in recipe.parts for count in part.parameters)]
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError("workload, device, class and path must be strings")
+    if not all(isinstance(name, str) for name in [*names, *(recipe.outputs or ())]):
+        raise TypeError("workload, device, class, path and outputs must be strings")
     if not all(type(count) is int and count >= 0 for count in counts):
         raise TypeError("parameters and static_cache must be whole numbers")
     if recipe.step not in ("inference", "train"):

@@ -101,6 +101,8 @@ class CompiledPart:
             if backend.started() > started:  # the call itself raised, and may have had effects
                 self._keep(step, index)
                 raise
+            if "out of memory" in str(error):  # a later call may have room
+                return Refusal(Reason.NOT_ONE_GRAPH, _cause(error))
             return self._fail(_cause(error))
         if result is DECLINED:
             return self._fail("torch.compile is turned off")

@@ -10,6 +10,7 @@ first, on the guess that this call is like the last. If the guess was wrong, its
 
 import contextlib
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -25,15 +26,18 @@ from autokernel_ci.runtime.tensors import leaves
 MOST_GRAPHS = 32  # for one recipe, besides one for each of its modules
 MOST_SIGHTINGS = 4096  # that are remembered
 MEMORY_SHARE = 1 / 8  # of the device's. Once a recipe's graphs have taken this, no more are captured
+QUIET_SECONDS = 2.0  # after its last call, a thread is taken to have left the model alone
 _address = torch.Tensor.data_ptr
 
 
 @dataclass
-class _Traits:
-    """What one run of the compiled code showed."""
+class _Roles:
+    """Of a graph's inputs, by their positions."""
 
-    written: list[int]  # of its inputs
-    may_capture: bool
+    copied: list[int]
+    read: list[int]  # where they lie
+    written: list[int]  # these are among those that are read
+    numbers: list[int]
 
 
 @dataclass
@@ -91,6 +95,9 @@ class Graphs:
     _guesses: "weakref.WeakKeyDictionary[Any, _Guess | None]" = field(
         default_factory=weakref.WeakKeyDictionary
     )
+    _callers: "weakref.WeakKeyDictionary[threading.Thread, float]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     _call: _Call | None = None
     _device: torch.device | None = None
     _pool: Any = None
@@ -103,6 +110,7 @@ class Graphs:
     @contextlib.contextmanager
     def call(self, place: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
         """Around one call of a module, which `place` stands for."""
+        self._callers[threading.current_thread()] = time.monotonic()
         call = self._call = _Call(place, leaves(torch.Tensor, (args, kwargs)))
         if (guess := self._guesses.get(place)) and _fits(guess, call.tensors):
             copied = [call.tensors[position] for position in guess.positions]
@@ -125,32 +133,32 @@ class Graphs:
         written = [index for index, fake in enumerate(fakes) if _version(fake)]
         return lambda compiled: _Captured(self, compiled, written)
 
-    def run(self, code: "_Captured", traits: _Traits, inputs: Sequence[Any]) -> Any:
+    def run(self, code: "_Captured", roles: _Roles, inputs: Sequence[Any]) -> Any:
         assert self._call is not None
         call = self._call
-        own = {id(x): index for index, x in enumerate(call.tensors) if _can_copy(x)}
-        slots = [index for index in code.tensors if id(inputs[index]) in own and index not in traits.written]
-        copied = [inputs[index] for index in slots]
-        read = [inputs[index] for index in code.tensors if index not in slots]
+        copied, read, numbers = (
+            [inputs[i] for i in each] for each in (roles.copied, roles.read, roles.numbers)
+        )
         addresses = list(map(_address, read))
-        numbers = [inputs[index] for index in code.numbers]
-        key = (code, *slots, None, *addresses, *numbers, *map(_kind, copied))
+        key = (code, *addresses, *numbers, *map(_kind, copied))
         if (replay := self._replays.get(key)) is None:
             call.started = None
-            if not self._is_worth_capturing(key) or not (replay := self._capture(code, inputs, slots, key)):
+            if not self._is_worth_capturing(key) or not (replay := self._capture(code, inputs, roles, key)):
                 return code.compiled(*inputs)
         self._replays.move_to_end(key)
         if call.started is None or call.started[0] is not replay or call.started[1] != list(map(id, copied)):
             self._start(replay, copied)
         self.replayed += 1
-        if traits.written:
-            torch.autograd.graph.increment_version([inputs[index] for index in traits.written])
-        elif not any(id(x) in own for x in read):
-            positions = [own[id(x)] for x in copied]
-            call.guess = _Guess(
-                replay, positions, list(map(_kind, call.tensors)), list(map(weakref.ref, read)), addresses
-            )
+        if roles.written:
+            torch.autograd.graph.increment_version([inputs[index] for index in roles.written])
+        elif (own := {id(x): index for index, x in enumerate(call.tensors)}).keys() >= set(map(id, copied)):
+            positions, kinds = [own[id(x)] for x in copied], list(map(_kind, call.tensors))
+            call.guess = _Guess(replay, positions, kinds, list(map(weakref.ref, read)), addresses)
         return replay.results()
+
+    def is_given(self, tensor: torch.Tensor) -> bool:
+        """As an argument of the call that is under way."""
+        return self._call is not None and any(tensor is given for given in self._call.tensors)
 
     def _start(self, replay: _Replay, tensors: Sequence[torch.Tensor]) -> None:
         stream = torch.cuda.current_stream(self._device)
@@ -168,21 +176,32 @@ class Graphs:
             self._sightings.popitem(last=False)
         held = self.pool_bytes + sum(replay.nbytes for replay in self._replays.values())
         has_room = held < MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory
-        return seen > 1 + self._evictions and has_room and torch.cuda.current_device() == self._device.index
+        is_current = torch.cuda.current_device() == self._device.index
+        return seen > 1 + self._evictions and has_room and is_current and not self._would_disturb()
 
-    def _capture(
-        self, code: "_Captured", inputs: Sequence[Any], slots: list[int], key: Any
-    ) -> _Replay | None:
+    def _would_disturb(self) -> bool:
+        """Before torch 2.13, a thread that draws a random number during another's capture gets an error."""
+        since = time.monotonic() - QUIET_SECONDS
+        others = (last for thread, last in self._callers.items() if thread is not threading.current_thread())
+        return torch.__version__ < "2.13" and any(last > since for last in others)
+
+    def _capture(self, code: "_Captured", inputs: Sequence[Any], roles: _Roles, key: Any) -> _Replay | None:
         self._pool = self._pool if self._replays else torch.cuda.graph_pool_handle()
         self._capture_stream = self._capture_stream or torch.cuda.Stream()
         try:
             with torch.inference_mode(False):
-                own = {i: inputs[i].new_empty_strided(inputs[i].shape, inputs[i].stride()) for i in slots}
+                own = {
+                    i: inputs[i].new_empty_strided(inputs[i].shape, inputs[i].stride()) for i in roles.copied
+                }
             graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
-            with _capturing(graph, self._pool, self._capture_stream):
-                outputs = code.compiled(*(own.get(index, x) for index, x in enumerate(inputs)))
+            with torch.cuda.stream(self._capture_stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    outputs = code.compiled(*(own.get(index, x) for index, x in enumerate(inputs)))
+                finally:
+                    graph.capture_end()
         except RuntimeError:  # nothing has run, since a capture only records
-            code.give_up()
+            code.roles = None
             return None
         self.pool_bytes += max(torch.cuda.memory_reserved() - reserved, 0)
         nbytes = sum(x.untyped_storage().nbytes() for x in own.values())
@@ -199,52 +218,30 @@ class _Captured:
 
     def __init__(self, graphs: Graphs, compiled: Callable[..., Any], written: list[int]) -> None:
         self.compiled, self._graphs, self._written = compiled, graphs, written
-        self._traits: _Traits | None = None
-        self.tensors: list[int] = []
-        self.numbers: list[int] = []
+        self.roles: _Roles | None = None  # None if it cannot be captured
+        self._has_run = False
 
     def __call__(self, *inputs: Any) -> Any:
-        if self._traits is None:
-            return self._first_run(inputs)
-        if self._traits.may_capture:
-            return self._graphs.run(self, self._traits, inputs)
-        return self.compiled(*inputs)
-
-    def give_up(self) -> None:
-        self._traits = _Traits([], may_capture=False)
+        if self.roles:
+            return self._graphs.run(self, self.roles, inputs)
+        return self.compiled(*inputs) if self._has_run else self._first_run(inputs)
 
     def _first_run(self, inputs: Sequence[Any]) -> Any:
-        self.tensors = [index for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
-        self.numbers = [index for index in range(len(inputs)) if index not in self.tensors]
-        generator = torch.cuda.default_generators[inputs[self.tensors[0]].device.index]
+        tensors = {index: x for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+        generator = torch.cuda.default_generators[next(iter(tensors.values())).device.index]
         versions, offset = list(map(_version, inputs)), generator.get_offset()
-        outputs = self.compiled(*inputs)
-        changed = {index for index in self.tensors if _version(inputs[index]) != versions[index]}
-        storages = {inputs[index].untyped_storage()._cdata for index in self.tensors}
-        are_new = all(
-            x.is_cuda and x.untyped_storage()._cdata not in storages for x in leaves(torch.Tensor, outputs)
-        )
-        self._traits = _Traits(
-            sorted({*changed, *self._written}), are_new and generator.get_offset() == offset
-        )
+        outputs, self._has_run = self.compiled(*inputs), True
+        storages = {x.untyped_storage()._cdata for x in tensors.values()}
+        results = leaves(torch.Tensor, outputs)
+        if generator.get_offset() != offset:  # it draws random numbers
+            return outputs
+        if all(x.is_cuda and x.untyped_storage()._cdata not in storages for x in results):
+            written = [i for i, x in tensors.items() if i in self._written or _version(x) != versions[i]]
+            given = [i for i, x in tensors.items() if self._graphs.is_given(x) and _can_copy(x)]
+            copied = [index for index in given if index not in written]
+            numbers = [index for index in range(len(inputs)) if index not in tensors]
+            self.roles = _Roles(copied, [index for index in tensors if index not in copied], written, numbers)
         return outputs
-
-
-@contextlib.contextmanager
-def _capturing(graph: "torch.cuda.CUDAGraph", pool: Any, stream: Any) -> Iterator[None]:
-    """A capture locks the generator's state, so it gets a copy, and other threads can go on sampling."""
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    state = generator.graphsafe_get_state()
-    with torch.cuda.stream(stream):
-        generator.graphsafe_set_state(generator.clone_state())
-        try:
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-        finally:
-            generator.graphsafe_set_state(state)
-        try:
-            yield
-        finally:
-            graph.capture_end()
 
 
 def _fits(guess: _Guess, tensors: Sequence[torch.Tensor]) -> bool:

@@ -19,7 +19,10 @@ def first_ways(workload: LoadedWorkload, found: Structure) -> list[Recipe]:
     graphs = {GRAPHS} if on_gpu and not workload.trains else set()
     blank = Recipe(workload.name, device_slug(workload.device), workload.config.step, ())
     by_blocks = replace(blank, parts=found.blocks, options=frozenset({"drop-masks"}))
-    whole = replace(blank, parts=found.whole, options=by_blocks.options | graphs)
+    outputs = (
+        tuple(workload.config.outputs or ()) if workload.call is None else ()
+    )  # else they are the step's
+    whole = replace(blank, parts=found.whole, options=by_blocks.options | graphs, outputs=outputs or None)
     if found.generator:
         room = max(CACHE_HEADROOM * found.longest, LEAST_CACHE)
         static = replace(blank, parts=(found.generator,), options=frozenset(graphs), static_cache=room)
@@ -57,4 +60,4 @@ def without(recipe: Recipe, failed: Collection[Part], found: Structure) -> Recip
     parts = [
         new for part in recipe.parts for new in (found.inner.get(part, ()) if part in failed else [part])
     ]
-    return replace(recipe, parts=tuple(dict.fromkeys(parts)))
+    return replace(recipe, parts=tuple(dict.fromkeys(parts)), outputs=None)
