@@ -37,10 +37,12 @@ class Table:
 
         def gain(side: Side, size: str, count: int) -> SizeGain:
             today_us, own_us = times[today.name][size], times[side.name][size]
+            over_today = stats.speedup(today_us, own_us)
             over_free = stats.speedup(times[free.name][size], own_us) if free else None
-            return SizeGain(
-                size=size, count=count, over_today=stats.speedup(today_us, own_us), over_free=over_free
-            )
+            if over_free:  # so that a row has one time for the proposal
+                own = {"before_us": over_today.after_us * over_free.ratio, "after_us": over_today.after_us}
+                over_free = over_free.model_copy(update=own)
+            return SizeGain(size=size, count=count, over_today=over_today, over_free=over_free)
 
         return [
             Evidence(

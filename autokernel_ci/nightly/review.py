@@ -1,6 +1,7 @@
 """Tells the scheduler which sites have an open or a declined pull request."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,7 @@ class Review:
 
     blocked: Mapping[str, str] = field(default_factory=dict)  # by a person, with the reason
     open: Mapping[str, tuple[Candidate, Binding] | None] = field(default_factory=dict)  # None: unreadable
-    room: int = 1  # for new ones
+    room: float = math.inf  # for new ones
     bundles: Mapping[str, Sequence[str]] = field(default_factory=dict)  # all the sites of a site's open one
     recipes: Mapping[str, Recipe] = field(default_factory=dict)  # that open ones add, or carry
 

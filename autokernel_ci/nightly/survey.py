@@ -162,11 +162,7 @@ class Survey:
         if is_recipe:
             is_beaten = self.recipes.is_searched and not self.recipes.is_new
             return "it no longer makes the job faster" if is_beaten else ""
-        if (
-            carried
-            and carried != self._recipe
-            and (self.recipes.is_searched or carried.site in self._review.blocked)
-        ):
+        if carried and carried != self._recipe and self.recipes.is_searched:
             return "it carries a recipe that is no longer proposed"
         if carried and carried != self._recipe:  # tonight's sites are not those under its recipe
             return ""

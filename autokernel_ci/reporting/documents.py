@@ -90,8 +90,8 @@ def _render(template: str, members: Sequence[JobGain], link_base: str | None, ro
         return Markdown(f"{folder}/{name}{query}")
 
     kernels = [member for member in members if isinstance(member, Improvement)]
-    outputs = next((kernel.outputs for kernel in kernels if kernel.outputs), None)
     recipe = checked_recipe(first)
+    outputs = next((each.outputs for each in (*kernels, recipe) if each and each.outputs), None)
     page = markdown_templates().get_template(template)
     return page.render(
         dict(first) | (_search_figures(kernels[0], rows) if kernels else {}),
