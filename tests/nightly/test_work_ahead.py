@@ -5,7 +5,6 @@ import json
 import math
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +16,7 @@ from autokernel_ci.judge.whole_job import job_judge
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly import whole_job
 from autokernel_ci.project.config import Config, Project
-from autokernel_ci.project.plans import WorkloadPlan
+from autokernel_ci.project.plans import RecipePlan, WorkloadPlan
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.sandbox.pool import WorkerPool
 from autokernel_ci.sandbox.slots import ROOMY, Slots
@@ -80,10 +79,7 @@ def test_with_no_kernel_to_verify_no_outputs_are_computed(tmp_path):
 def test_a_compiled_job_is_built_with_its_winner_during_the_search_and_not_again(tmp_path):
     result, events = night(tmp_path, NORMS + WITHOUT_INDUCTOR, CONFIG + 'run = "compile"\n', slots=6)
     assert [gain["site"] for gain in result["improvements"]] == ["chat.Norm"], result["sites"]
-    assert events == [
-        *("expected outputs", "worker", "base", "chat.Norm", "verification"),
-        *("worker", "base", "run = eager"),
-    ]
+    assert events == ["expected outputs", "worker", "base", "chat.Norm", "verification"]
 
 
 def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(tmp_path, monkeypatch):
@@ -104,9 +100,11 @@ def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(tmp_pat
     files = {"kernel.py": b"", "binding.json": b"{}"}
     with WorkerPool(tmp_path, torch.device("cpu")) as pool:
         pool.slots = Slots(pool.queue, ROOMY)
-        judge = SimpleNamespace(pool=pool, run="compile", device="cpu", compute_expected=lambda: None)
-        job = whole_job.WholeJob(project, judge, math.inf, compares=False)
-        job.work_ahead(is_idle=False)
+        judge = SimpleNamespace(
+            pool=pool, run="compile", device="cpu", expect_if_possible=lambda: True, worker_bytes=0
+        )
+        job = whole_job.WholeJob(project, judge, RecipePlan(), math.inf, compares=False)
+        job.work_ahead()
         for site in "ab":
             job.expect(improvement(files=files).model_copy(update={"site": site}))
         pool.queue.wait_for_tasks()
@@ -120,14 +118,6 @@ def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(tmp_pat
         ("race", "b"),
         ("race", "c"),
     ]
-
-
-def test_another_way_of_running_is_timed_during_the_search_and_not_again(tmp_path):
-    config = CONFIG.replace("compare-compile = false", "")
-    result, events = night(tmp_path, NORMS + WITHOUT_INDUCTOR, config, slots=6)
-    assert events[0] == "expected outputs" and events.count("expected outputs") == 1
-    assert events.count("run = compile") == 1 and len(result["improvements"]) == 1
-    assert "`torch.compile` alone" in Path(result["improvements"][0]["report"]).read_text()
 
 
 @pytest.mark.parametrize("is_shipped", [True, False])
@@ -153,8 +143,10 @@ def test_a_winner_that_we_did_not_ship_meets_the_whole_job_only_in_a_new_sandbox
     winner = improvement(files={"kernel.py": b"", "binding.json": b"{}"})
     with WorkerPool(tmp_path, torch.device("cpu")) as pool:
         pool.slots = Slots(pool.queue, ROOMY)
-        job = whole_job.WholeJob(project, job_judge.JobJudge(project, "w", pool), math.inf, compares=False)
-        job.work_ahead(is_idle=False)
+        job = whole_job.WholeJob(
+            project, job_judge.JobJudge(project, "w", pool), RecipePlan(), math.inf, compares=False
+        )
+        job.work_ahead()
         job.expect(winner)
         pool.queue.wait_for_tasks()
         job.measure(WorkloadPlan(name="w", sites=[]), {winner.site: winner}, None)
