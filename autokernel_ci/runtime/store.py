@@ -19,7 +19,7 @@ from typing import Any
 from autokernel_ci.runtime.includes import standalone
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
-VERSION = 3
+VERSION = 4
 MAX_BINDING_BYTES = 1 << 20
 MAX_SOURCE_BYTES = 2 << 20  # twice a candidate's limit, for a checkout with CRLF
 SOURCE_FILES = (KERNEL_FILE, "kernel.cu", "kernel.cpp")
@@ -51,7 +51,7 @@ def parse_document(content: bytes) -> dict[str, Any]:
         raise ValueError("it lacks the key 'version'")
     if document["version"] not in range(1, VERSION + 1):
         raise ValueError(f"it has format {document['version']}; upgrade autokernel-ci to read it")
-    # Version 2 added `traces`, and version 3 `sources`, which may be absent.
+    # Version 2 added `traces`, and version 3 `sources`, which may be absent. A guard reads its own keys.
     return document | ({"traces": None} if document["version"] == 1 else {}) | {"version": VERSION}
 
 
