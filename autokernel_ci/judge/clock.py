@@ -12,6 +12,7 @@ import torch
 from autokernel_ci.judge.correctness.outcome import Outcome, container_of
 from autokernel_ci.judge.correctness.subject import WINDOWS, Subject, same_bits
 from autokernel_ci.judge.correctness.trials import Trial
+from autokernel_ci.profiling.cases import Axis
 from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import capture, synchronize, warm_up_on
 from autokernel_ci.runtime.errors import describe
@@ -37,6 +38,7 @@ class Clock:
         self._on_gpu = self._device.type == "cuda"
         self._graphs = graphs and self._on_gpu
         self.counts_host_time = subject.problem.launch_bound
+        self.symbolic: Axis = ()  # the dimensions for which a compiled side must take any size
         self._warm: set[tuple[Any, str]] = set()
         self.kept: list[TimedCall] = []  # of the last round: the candidate's calls that are open to audit
         if self._on_gpu:
@@ -55,6 +57,9 @@ class Clock:
             rng.randrange(1, 64) << (20 if self._on_gpu else 12), dtype=torch.uint8, device=self._device
         )
         tensors = empty_tensors(trial.case, self._device)
+        for index, dim in self.symbolic:
+            if tensors[index].shape[dim] > 1:  # a symbolic size is never 1
+                torch._dynamo.mark_dynamic(tensors[index], dim)
         self._subject.prepare(trial, tensors)
         slide = self._subject.windows(trial, tensors)
         slide(0)

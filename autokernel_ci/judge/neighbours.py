@@ -1,108 +1,190 @@
-"""Finds how far beyond its recorded cases a winning kernel may be trusted."""
+"""Finds the sizes, beyond its recorded cases, at which a winning kernel is right and no slower."""
 
 import contextlib
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
+from autokernel_ci.judge.buckets import Ladder, elements, longest, winning_ranges
 from autokernel_ci.judge.correctness.examiner import Examiner
 from autokernel_ci.judge.correctness.trials import Trial
-from autokernel_ci.judge.problem import Problem
-from autokernel_ci.judge.timing import Timer, over
+from autokernel_ci.judge.timing import Timer
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.runtime.guard import Guard
+from autokernel_ci.project.records import Speedup
+from autokernel_ci.runtime.guard import Form, Guard, TensorSlot
+from autokernel_ci.runtime.tensors import leaves, map_leaves
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 
 NEIGHBOUR_LOSS = 0.97
-MAX_GROWTH = 64
-_LARGEST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}  # of one call's inputs and outputs
-_LARGEST_FLOOR_US = 5e4
-_LOOK_UP = re.compile(r"= (index|embedding|gather|scatter|take|one_hot)")
+LEAST_MARGIN = 1.02  # for an original that is slower with symbolic sizes than a user's static graph would be
+# A step's host time against its device time, as a multiple of that ratio in the plain eager step. Kernels
+# may halve an eager step's device time, and a compiled step makes far fewer calls. A CUDA graph makes none.
+_HOST_RATIOS = {"eager": 2.0, "compile": 0.25}
 
 
-def earned_guard(problem: Problem, examiner: Examiner, timer: Timer, seed: int) -> Guard:
-    """It starts at the recorded sizes, and widens as far as the kernel is seen to be right and no slower."""
-    recorded = sorted(problem.timed_cases, key=_elements)
-    least, most, compiles = _elements(recorded[0]), _elements(recorded[-1]), problem.compiled
+def earned_guard(examiner: Examiner, timer: Timer, speedup: Speedup, seed: int) -> Guard:
+    """It starts at the recorded sizes, where the kernel has this `speedup`, and widens while time lasts."""
+    neighbours = _Neighbours(examiner, timer, seed)
     with contextlib.suppress(OutOfTime):
-        if not problem.compiled:  # else each shape would need compiling twice over
-            examiner.worker.call("count_host_time")
-            for case in _smaller(recorded[0]):
-                if not _is_right(examiner, case, seed) or not _is_no_slower(timer, case):
-                    break
-                least = _elements(case)
-            for index, case in enumerate(_larger(problem, recorded[-1])):
-                if not _is_right(examiner, case, seed) or not (index or _is_no_slower(timer, case)):
-                    break
-                most = _elements(case)
-        readings = [reading for case in recorded for reading in (case, *case.alternatives)]
+        neighbours.explore(speedup)
+    return neighbours.guard()
+
+
+class _Neighbours:
+    def __init__(self, examiner: Examiner, timer: Timer, seed: int) -> None:
+        self._examiner, self._timer, self._seed = examiner, timer, seed
+        self._problem = problem = examiner.oracle.subject.problem
+        self._recorded = sorted(problem.timed_cases, key=elements)
+        self._wins = dict.fromkeys(map(elements, self._recorded), True)  # by the first tensor's elements
+        self._largest = next((case for case in self._recorded[::-1] if case.axes), None)  # that can vary
+        self._ladder = Ladder.of(problem, self._largest) if self._largest else None
+        self._shortest: int | None = None  # None: the kernel lost at no length on that side
+        self._longest: int | None = None
+        self._compiles, self._is_symbolic, self._static_only = problem.compiled, False, False
+        self._margin = 1.0
+
+    def explore(self, speedup: Speedup) -> None:
+        problem, ladder = self._problem, self._ladder
+        # The verdict's timing is of all cases together, so it speaks only for the costliest.
+        ratios = {id(case): self._ratio(case) for case in self._recorded if self._recorded[1:]}
+        for case in self._recorded:
+            if elements(case) != elements(problem.cases[0]):
+                self._wins[elements(case)] &= ratios[id(case)] >= NEIGHBOUR_LOSS
+        static_ratio = ratios.get(id(self._largest)) or speedup.ratio
+        if ladder and (not problem.compiled or self._calibrate(ladder, static_ratio)):
+            self._climb(ladder)
+        readings = [reading for case in self._recorded for reading in (case, *case.alternatives)]
+        most = max(size for size, won in self._wins.items() if won)
         for case in {repr(case.form()): case for case in readings}.values():
             for axis in range(len(case.axes)):
-                any(_is_right(examiner, longer, seed) for longer in _longer(problem, case, axis, most))
+                any(map(self._is_right, longest(problem, case, axis, most)))
         # If this fails, it is still right in eager, and a compiled model gets the original.
         with contextlib.suppress(Rejected):
-            trial = Trial("torch.compile", recorded[-1], seed=seed)
-            compiles = compiles or examiner.examine(trial, compiled=True)
-    guard = problem.guard([*problem.cases, *(trial.case for trial in examiner.ran)])
-    return replace(guard, min_elements=least, max_elements=most, compiles=compiles)
+            trial = Trial("torch.compile", self._recorded[-1], seed=self._seed)
+            self._compiles = self._compiles or self._examiner.examine(trial, compiled=True)
 
+    def guard(self) -> Guard:
+        guard = self._problem.guard([*self._problem.cases, *(trial.case for trial in self._examiner.ran)])
+        return replace(
+            guard,
+            forms=tuple(map(self._with_lengths, guard.forms)),
+            elements=winning_ranges(self._wins),
+            compiles=self._compiles,
+            static_only=self._static_only,
+        )
 
-def _elements(case: Case) -> int:
-    return case.tensors[0].numel
+    def _calibrate(self, ladder: Ladder, static_ratio: float) -> bool:
+        """Each size would take seconds to compile, so all are timed in one graph with symbolic sizes.
 
+        Whatever that graph adds to the speedup at the recorded size is taken off at the others.
+        False if the original has no such graph.
+        """
+        self._examiner.worker.call("compile_symbolically", ladder.dimensions)
+        self._is_symbolic = True
+        ratio = self._ratio(ladder.start, bar=static_ratio * LEAST_MARGIN)
+        self._margin = max(ratio / static_ratio, LEAST_MARGIN)
+        return ratio > 0
 
-def _smaller(case: Case) -> Iterator[Case]:
-    """A half, an eighth, and then an eighth of that each time, down to one row."""
-    sizes, divisors = case.sizes, iter((2, 4))
-    while math.prod(sizes) > 1:
-        longest = sizes.index(max(sizes))
-        sizes[longest] = max(sizes[longest] // next(divisors, 8), 1)
-        yield replace(case.resized(sizes), count=1)
+    def _climb(self, ladder: Ladder) -> None:
+        """The likeliest sizes come first, as time may run out. A loss ends no walk along the elements."""
+        length = ladder.start.sizes[ladder.length]
+        if length_matters := ladder.length_matters:
+            self._shortest = self._longest = length
+        self._time_each(ladder.larger())
+        if length_matters:
+            for reached in self._winning_lengths(ladder, ladder.shorter()):
+                self._shortest = reached
+        self._time_each(ladder.smaller())
+        if length_matters:
+            for reached in self._winning_lengths(ladder, ladder.longer()):
+                self._longest = reached
+        row = ladder.one_row()
+        if not self._problem.compiled:
+            self._time_each([row])
+        # These are checked and not timed: each shares the bucket at its end of the ladder.
+        for case, end in [(row, min(self._wins)), *((case, max(self._wins)) for case in ladder.largest())]:
+            is_beyond = not min(self._wins) <= elements(case) <= max(self._wins)
+            if is_beyond and self._wins[end] and self._is_right(case):
+                self._wins[elements(case)] = True
 
+    def _time_each(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            if elements(case) not in self._wins:
+                self._wins[elements(case)] = self._is_win(case)
 
-def _larger(problem: Problem, case: Case) -> Iterator[Case]:
-    """Along the shortest axis, which is the batch: a longer sequence may pass a limit of the model."""
-    line = problem.roofline
-    most = min(
-        MAX_GROWTH, _LARGEST_BYTES[problem.device.type] / line.bytes, _LARGEST_FLOOR_US / line.floor_us
-    )
-    for growth in sorted({3, max(int(most), 3)}) if case.axes and most >= 1 else ():
-        yield replace(case.resized([*case.sizes[:-1], growth * case.sizes[-1]]), count=1)
+    def _winning_lengths(self, ladder: Ladder, cases: Iterable[Case]) -> Iterator[int | None]:
+        """Each length up to the first at which the kernel loses. If there is none, None comes last."""
+        for case in cases:
+            if not self._is_win(case):
+                return
+            yield case.sizes[ladder.length]
+        yield None
 
+    def _with_lengths(self, form: Form) -> Form:
+        """Limits the first tensor's length, in each form that has it free, but shuts no recorded case out."""
+        first, *_ = leaves(TensorSlot, (form.args, form.kwargs))
+        if not (self._ladder and first.max_shape):
+            return form
+        dim, rank = self._ladder.length_dim, len(self._ladder.start.tensors[0].shape)
+        if len(first.shape) != rank or first.shape[dim] is not None:
+            return form
+        lengths = [shape[dim] for case in self._recorded if len(shape := case.tensors[0].shape) == rank]
+        least, most = [0] * rank, list(first.max_shape)
+        if self._shortest is not None:
+            least[dim] = min(self._shortest, *lengths)
+        if self._longest is not None:
+            most[dim] = min(most[dim], max(self._longest, *lengths))
+        limited = replace(first, max_shape=tuple(most), min_shape=tuple(least) if any(least) else None)
+        args, kwargs = map_leaves(
+            TensorSlot, lambda s: limited if s is first else s, (form.args, form.kwargs)
+        )
+        return replace(form, args=args, kwargs=kwargs)
 
-def _longer(problem: Problem, case: Case, axis: int, most_elements: int) -> Iterator[Case]:
-    """Long in one axis, with the others at 1 or else as they were. Its cost may grow as the square."""
-    looks_up = any(_LOOK_UP.search(line) for lines in problem.traces or () for line in lines)
-    if looks_up and not problem.family:  # a position past the end of a table is fatal on a GPU
-        return
-    line, sizes = problem.roofline, case.sizes
-    room = min(_LARGEST_BYTES[problem.device.type] / line.bytes, _LARGEST_FLOOR_US / line.floor_us)
-    for others in dict.fromkeys([(1,) * len(sizes), tuple(sizes)]):
-        fewer = math.prod(sizes) / sizes[axis] / (math.prod(others) / others[axis])
-        growth = min(most_elements / _elements(case) * fewer, math.sqrt(room * fewer))
-        if (length := int(growth * sizes[axis])) > sizes[axis]:
-            yield replace(case.resized([*others[:axis], length, *others[axis + 1 :]]), count=1)
+    def _is_win(self, case: Case) -> bool:
+        bar = NEIGHBOUR_LOSS * self._margin
+        return self._is_right(case) and 0 < self._ratio(case, bar) >= bar
 
-
-def _is_right(examiner: Examiner, case: Case, seed: int) -> bool:
-    """False if it was not shown. A wrong result raises Rejected."""
-    trial = Trial("neighbours", case, seed=seed)
-    try:
-        return examiner.oracle.original(trial).error is None and examiner.examine(trial)
-    except torch.OutOfMemoryError:
+    def _is_right(self, case: Case) -> bool:
+        """False if it was not shown. A wrong result raises Rejected."""
+        trial = Trial("neighbours", case, seed=self._seed)
+        with _memory_permitting():
+            return self._examiner.oracle.original(trial).error is None and self._examiner.examine(trial)
         return False
+
+    def _ratio(self, case: Case, bar: float = NEIGHBOUR_LOSS) -> float:
+        """The speedup at this size, or 0 if it cannot be timed."""
+        problem, share = self._problem, elements(case) / elements(self._recorded[-1])
+        waits_for_host = share < min(problem.host_ratio * _HOST_RATIOS.get(problem.run, 0), 1)
+        self._examiner.worker.call("count_host_time", problem.launch_bound or waits_for_host)
+        with _memory_permitting():
+            if repeats := self._warm_up(case):
+                return self._timer.ratio_near(case, bar, repeats)
+        return 0
+
+    def _warm_up(self, case: Case) -> int:
+        """0 if even the original fails with symbolic sizes. If the kernel does, it is timed uncompiled."""
+        try:
+            return self._timer.warm_up(case)
+        except Rejected as error:
+            is_raised = error.kind and error.kind not in ("OutOfMemoryError", "NotCapturable")
+            if not (self._is_symbolic and is_raised):
+                raise
+        if self._static_only:
+            return 0
+        self._static_only = True
+        self._examiner.worker.call("leave_uncompiled", "candidate")
+        return self._warm_up(case)
+
+
+@contextlib.contextmanager
+def _memory_permitting() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        pass
     except Rejected as error:
         if error.kind != "OutOfMemoryError":
             raise
-        return False
     finally:
         torch.cuda.empty_cache()
-
-
-def _is_no_slower(timer: Timer, case: Case) -> bool:
-    return (
-        over(timer.measure([case], ["original", "candidate"], seconds=0), "original").ratio >= NEIGHBOUR_LOSS
-    )

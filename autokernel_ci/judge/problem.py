@@ -47,6 +47,7 @@ class Problem:
     gradients_enabled: bool = False
     outputs: tuple[str, ...] | None = None  # as in a binding
     traces: tuple[Lines, ...] | None = None
+    host_ratio: float = 1.0  # as in the profile
 
     @property
     def is_site(self) -> bool:
@@ -102,7 +103,7 @@ class Problem:
             training=self.module is not None and self.module.training,
             backward=self.needs_gradients,
             compiles=self.compiled,
-            min_elements=int(self.is_site),  # what an empty input gives is the original's business
+            elements=((int(self.is_site), None),),  # what an empty input gives is the original's business
         )
 
     def as_bound_by(self, binding: Binding) -> "Problem":
@@ -150,6 +151,7 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         gradients_enabled=workload.trains,
         outputs=site.outputs,
         traces=site_traces(site.builds, cases, site.target, workload),
+        host_ratio=profile.host_ratio,
     )
 
 

@@ -19,6 +19,7 @@ from autokernel_ci.judge.correctness.tamper import Seal
 from autokernel_ci.judge.correctness.trials import Trial
 from autokernel_ci.judge.inspection.resources import compiled_resources
 from autokernel_ci.judge.problem import Problem
+from autokernel_ci.profiling.cases import Axis
 from autokernel_ci.profiling.inputs import empty_tensors
 from autokernel_ci.project.devices import synchronize
 from autokernel_ci.runtime.apply import Plan
@@ -155,9 +156,15 @@ class SiteWorker:
         for kernel in self._kernels.values():
             kernel.error = None
         functions = {side: self._side(side, self._problem.compiled) for side in sides}
+        if "candidate" not in sides:
+            return self._clock.round(functions, trial, repeats)
+        kernel = self._kernels["candidate"]
+        declined = kernel.declines.calls
         times = self._clock.round(functions, trial, repeats)
-        if "candidate" in sides and self._kernels["candidate"].error:
-            raise RuntimeError(self._kernels["candidate"].error)
+        if kernel.error:
+            raise RuntimeError(kernel.error)
+        if self._clock.symbolic and kernel.declines.calls > declined:
+            raise RuntimeError("it declines a call with symbolic sizes, so the original was timed twice")
         return times
 
     def leave_uncompiled(self, side: str) -> None:
@@ -169,9 +176,14 @@ class SiteWorker:
         self._clock.kept = []
         torch.cuda.empty_cache()
 
-    def count_host_time(self) -> None:
-        """An eager model that is not launch-bound at its recorded size is at a smaller one."""
-        self._clock.counts_host_time = self._problem.run == "eager"
+    def count_host_time(self, counts: bool) -> None:
+        """A model that is not launch-bound at its recorded size may be at a smaller one."""
+        self._clock.counts_host_time = counts
+
+    def compile_symbolically(self, dimensions: Axis) -> None:
+        """From now on, one graph of each side serves every size in these dimensions, or else raises."""
+        self._compiled.clear()
+        self._clock.symbolic = dimensions
 
     def resources(self) -> list[str]:
         """Makes the costliest call once more, to learn which specialisations it launches."""
@@ -226,7 +238,7 @@ class SiteWorker:
             self._compiled[side] = torch.compile(
                 self._traced.get(side, self._sides[side]),
                 fullgraph=side != "original",
-                dynamic=False,
+                dynamic=None if self._clock.symbolic else False,
                 backend="aot_eager" if quick else "inductor",
             )
         return self._compiled[side] if compiled else self._sides[side]

@@ -131,7 +131,7 @@ class Stages:
             verdict, speedup=speedup, over_best=over(rounds, "best") if best else speedup, peak_mb=peak_mb
         )
         if request.final_server:
-            verdict = replace(verdict, guard=earned_guard(problem, examiner, timer, request.seed))
+            verdict = replace(verdict, guard=earned_guard(examiner, timer, speedup, request.seed))
             request.lap("guard")
         return verdict
 

@@ -26,6 +26,7 @@ MOST_REPLAYS = 200  # the same in a screening by CUDA graph, which has few round
 ROUND_SECONDS = 0.015  # of each side's calls
 TOTAL_SECONDS = 3.0  # after which no more rounds start, beyond the fewest that give an interval
 PRECISION = 0.004
+_CLEAR = 1.02  # a round this far from a bar is on one side of it
 _SLACK_US = 100  # for each call on the judge's clock
 
 
@@ -69,12 +70,28 @@ class Timer:
             rounds = {side: [min(times)] for side, times in rounds.items()}
         return stats.rough_speedup(rounds["original"], rounds["candidate"])
 
-    def measure(
-        self, cases: Sequence[Case], sides: list[str], seconds: float = TOTAL_SECONDS
-    ) -> dict[str, list[float]]:
+    def warm_up(self, case: Case) -> int:
+        """Both sides, with whatever they compile. Returns how many calls of a side fill a round."""
+        return self._repeats([case], ["original", "candidate"], MOST_REPEATS)[0]
+
+    def ratio_near(self, case: Case, bar: float, repeats: int) -> float:
+        """The speedup, from only as many rounds as tell on which side of `bar` it lies. One is audited."""
+        ratios: list[float] = []
+        with self._worker.alone():
+            while len(ratios) < stats.MIN_PAIRS:
+                times = self._round(["original", "candidate"], trial := self._trial(case), repeats)
+                ratios.append(statistics.median(times["original"]) / statistics.median(times["candidate"]))
+                is_clear = min(ratios) > bar * _CLEAR or max(ratios) < bar / _CLEAR
+                if len(ratios) >= SCREENING_ROUNDS and is_clear:
+                    break
+            replies = self._worker.call("timed_calls")
+        self._audit_all(trial, replies)
+        return statistics.median(ratios)
+
+    def measure(self, cases: Sequence[Case], sides: list[str]) -> dict[str, list[float]]:
         """For each side, one time for each round: that of a mean call over the cases."""
         with self._worker.alone():
-            return self._measure(cases, sides, seconds)
+            return self._measure(cases, sides)
 
     def _repeats(self, cases: Sequence[Case], sides: list[str], most: int) -> list[int]:
         """For each case, how many calls of a side fill a round."""
@@ -82,14 +99,14 @@ class Timer:
         slowest = [max(max(times) for times in probe.values()) for probe in probes]
         return [min(max(round(1e6 * ROUND_SECONDS / us), 1), most) for us in slowest]
 
-    def _measure(self, cases: Sequence[Case], sides: list[str], seconds: float) -> dict[str, list[float]]:
+    def _measure(self, cases: Sequence[Case], sides: list[str]) -> dict[str, list[float]]:
         repeats = self._repeats(cases, sides, MOST_REPEATS)
         calls = sum(case.count for case in cases)
         rounds: dict[str, list[float]] = {side: [] for side in sides}
         # For each case, a round at random and the round in which the candidate looks best.
         audits: dict[tuple[int, str], tuple[Trial, Any]] = {}
         chosen, records = self.rng.randrange(stats.MIN_PAIRS), [0.0] * len(cases)
-        end = time.monotonic() + seconds
+        end = time.monotonic() + TOTAL_SECONDS
         for number in range(MAX_ROUNDS):
             total = dict.fromkeys(sides, 0.0)
             for index, (case, count) in enumerate(zip(cases, repeats, strict=True)):
@@ -109,11 +126,14 @@ class Timer:
             if number + 1 >= stats.MIN_PAIRS and (time.monotonic() > end or _is_settled(rounds)):
                 break
         for trial, replies in audits.values():
-            if not isinstance(replies, list) or not replies:
-                raise Rejected("CRASH", "the worker sent something that is no result")
-            for reply in replies:
-                self._audit(trial, reply)
+            self._audit_all(trial, replies)
         return rounds
+
+    def _audit_all(self, trial: Trial, replies: Any) -> None:
+        if not isinstance(replies, list) or not replies:
+            raise Rejected("CRASH", "the worker sent something that is no result")
+        for reply in replies:
+            self._audit(trial, reply)
 
     def _audit(self, trial: Trial, reply: Any) -> None:
         got = read_outcome(reply)

@@ -2,6 +2,7 @@
 
 import bisect
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Times:
     """Microseconds in one eager step. On a CPU, the device is the host."""
 
     step: float  # with no profiler
+    launching: float  # the part of that until the host has queued all of the step's work
     device: dict[Stack, float]
     host: dict[Stack, float]
 
@@ -50,12 +52,21 @@ class _Ranges:
         self.open.pop().__exit__(None, None, None)
 
 
-def step_microseconds(workload: LoadedWorkload) -> float:
+def _step_microseconds(workload: LoadedWorkload) -> tuple[float, float]:
+    """Until the device is done, and until the host is."""
     times: list[float] = []
+    on_host: list[float] = []
+
+    def step() -> list[Any]:
+        start = time.perf_counter()
+        results = workload.step()
+        on_host.append(1e6 * (time.perf_counter() - start))
+        return results
+
     while len(times) < 2 or (len(times) < 7 and sum(times) < 1e6):
         workload.reset()
-        times.append(time_step(workload.step, workload.device)[0])
-    return statistics.median_low(times)
+        times.append(time_step(step, workload.device)[0])
+    return statistics.median_low(times), statistics.median_low(on_host)
 
 
 def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
@@ -63,7 +74,7 @@ def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: 
 
     The name of a place inside a region starts with the region's, and INSIDE.
     """
-    step_us = step_microseconds(workload)
+    step_us, launching_us = _step_microseconds(workload)
     on_gpu = workload.device.type == "cuda"
     steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1
     profiler = profile(use_device="cuda" if on_gpu else None, use_kineto=True)
@@ -88,7 +99,7 @@ def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: 
     device, host = ({s: statistics.median(us) for s, us in times.items()} for times in (on_device, on_host))
     if on_gpu and not sum(device.values()):
         raise CannotRun("the profiler saw no GPU work. Is another profiler, such as ncu, attached?")
-    return Times(step_us, device if on_gpu else host, host)
+    return Times(step_us, launching_us, device if on_gpu else host, host)
 
 
 def _stacks(operators: list[Operator]) -> list[tuple[Operator, Stack]]:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_scalar
 
-from autokernel_ci.runtime.graph import arguments, constant_mask, is_tensor, op_of, value_of
-from autokernel_ci.runtime.matching import Match, same_size
+from autokernel_ci.runtime.graph import arguments, is_tensor, is_view, op_of, same_size, value_of
+from autokernel_ci.runtime.masks import mask_kinds
+from autokernel_ci.runtime.matching import Match
 from autokernel_ci.runtime.pattern import ATTENTION, RESHAPES, Mask, Pattern, Ref, Size, Step
 
 MAX_STEPS = 16
@@ -109,10 +111,10 @@ class _NotData(Exception):
 def _lifted(name: str, nodes: Sequence[fx.Node]) -> Proposed:
     """The inputs are in order of use, with weights last: the judge gives the first its extreme values."""
     masks: dict[tuple[fx.Node, Any], Mask] = {
-        (node, source): mask
+        (node, source): kinds[0]
         for node in nodes
         for source in (*node.args[3:4], node.kwargs.get("attn_mask"))
-        if op_of(node) == ATTENTION and (mask := constant_mask(node, source))
+        if op_of(node) == ATTENTION and (kinds := mask_kinds(node, source))
     }
     used = [
         source
@@ -136,12 +138,22 @@ def _lifted(name: str, nodes: Sequence[fx.Node]) -> Proposed:
 def _step(node: fx.Node, known: dict[fx.Node, Ref | Mask]) -> Step:
     op, args = op_of(node), arguments(node)
     assert op is not None
-    if op in RESHAPES:
+    if is_view(node) and (rows := _as_rows(node)):
+        args = (args[0], *rows)
+    elif op in RESHAPES:
         args = (args[0], *_relative(args[1:], value_of(args[0]).shape))
     if op == "operator.getitem" and isinstance(args[1], list):
         raise _NotData
     kwargs = {key: _data(value, known) for key, value in node.kwargs.items()}
     return Step(op, _data(args, known), kwargs, value_of(node).dtype)
+
+
+def _as_rows(node: fx.Node) -> tuple[Any, ...]:
+    """The sizes of a reshape that merges all leading dimensions, in a form that holds at any batch."""
+    before, after = value_of(node.args[0]).shape, value_of(node).shape
+    if len(after) == 1 <= len(before):
+        return (-1,)
+    return (-1, Size(-1)) if len(after) == 2 <= len(before) and same_size(after[1], before[-1]) else ()
 
 
 def _relative(sizes: Sequence[Any], shape: Sequence[Any]) -> list[Any]:
@@ -158,6 +170,11 @@ def _relative(sizes: Sequence[Any], shape: Sequence[Any]) -> list[Any]:
 def _data(value: Any, known: dict[fx.Node, Ref | Mask]) -> Any:
     if isinstance(value, fx.Node) and value in known:
         return known[value]
+    number = value_of(value)
+    if isinstance(number, torch.SymFloat) and not free_unbacked_symbols(number):
+        value = guard_scalar(number)
+    elif isinstance(number, torch.SymInt) and not free_symbols(number):
+        value = int(number)
     if isinstance(value, (tuple, list)):
         return tuple(_data(item, known) for item in value)
     if isinstance(value, slice) and all(type(end) in (int, type(None)) for end in value.__reduce__()[1]):

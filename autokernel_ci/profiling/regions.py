@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,9 +19,10 @@ from autokernel_ci.profiling.record import Recorder, Recording
 from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
 from autokernel_ci.profiling.watch import Place
 from autokernel_ci.project.workload import LoadedWorkload
+from autokernel_ci.runtime.checkpoints import graph_modules, origin
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import drop_idle_moves
+from autokernel_ci.runtime.graph import drop_idle_nodes
 from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.runtime.tensors import named_tensors
 
@@ -79,18 +80,23 @@ class _Tracer:
         self._workload, self._recorder = workload, Recorder(workload.device)
         self._regions: dict[Any, Region] = {}
         self._returned: dict[Region, list[torch.Tensor]] = defaultdict(list)  # from inside it, by a graph
+        self._holders: dict[int, list[tuple[str, nn.Module]]] = defaultdict(list)  # by a weight's id
+        for path, module in workload.model.named_modules():
+            for weight in module.parameters(recurse=False):
+                self._holders[id(weight)].append((path, module))
 
     def backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """The graph runs as it is, with a probe after each region that counts its work on meta tensors."""
-        graph = module.graph
-        drop_idle_moves(graph)
-        real = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        modules = graph_modules(module)
+        for each in modules:
+            drop_idle_nodes(each.graph)
+        real = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         frame: Any = InstructionTranslator.current_tx()
         caller, resumes = frame.f_locals.get("self"), frame.f_code.co_name.startswith("torch_dynamo_resume")
         is_whole = not (resumes or frame.output.compile_subgraph_reason.graph_break)
         root = type(caller) if isinstance(caller, nn.Module) else type(self._workload.model)
         probes = []
-        for found in propose(graph):
+        for found in [found for each in modules for found in propose(each.graph)]:
             match = found.match
             inner = [
                 n for n in match.nodes if n not in match.outputs and any(u.op == "output" for u in n.users)
@@ -103,14 +109,19 @@ class _Tracer:
                 elif resumes and not any(map(_classes, match.nodes)):
                     region.obstacle = "it follows a graph break in its own module"
         for region, match, inner in probes:
-            with graph.inserting_before(max(match.nodes).next):
-                graph.call_function(self._probe(region), (tuple(match.inputs), tuple(inner)))
-        module.recompile()
+            last = max(match.nodes)
+            with last.graph.inserting_before(last.next):
+                last.graph.call_function(self._probe(region), (tuple(match.inputs), tuple(inner)))
+        for each in modules:
+            each.recompile()
         return module
 
     def _probe(self, region: Region) -> Callable[..., None]:
         def probe(tensors: Sequence[torch.Tensor], returned: Sequence[torch.Tensor]) -> None:
             self._returned[region] += returned
+            self._add_holders(
+                region, [x for x, is_one in zip(tensors, region.weights, strict=True) if is_one]
+            )
             self._recorder.enter(region.place, tensors, {})
             shapes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
             if dtype := autocast_dtype(self._workload.device.type):  # which passes over meta tensors
@@ -121,11 +132,21 @@ class _Tracer:
 
         return probe
 
+    def _add_holders(self, region: Region, weights: Sequence[torch.Tensor]) -> None:
+        """On each call, since blocks that are compiled one by one share a graph, with other weights."""
+        for path, module in (holder for weight in weights for holder in self._holders[id(weight)]):
+            if type(module) is region.place.owner:
+                region.place.modules[path] = module
+            if type(module) in region.callers and path and not list(module.children()):
+                region.modules.add(module)
+
     def _region(self, found: Proposed, real: dict[fx.Node, Any], root: type, drops: bool) -> Region | None:
         match, model = found.match, self._workload.model
-        weights = [real[node] for node in match.inputs if is_weight(node)]
+        weights = [real[origin(node)] for node in match.inputs if is_weight(node)]
         classes = [_class_of(node, root) for node in match.nodes]
-        holders = {path: m for path, m in model.named_modules() if type(m) in classes and _owns(m, weights)}
+        holders = {
+            path: m for weight in weights for path, m in self._holders[id(weight)] if type(m) in classes
+        }
         start = next((kind for kind in classes if kind in map(type, holders.values())), classes[0])
         owners = holders if start in map(type, holders.values()) else dict(model.named_modules())
         owners = {path: module for path, module in owners.items() if type(module) is start}
@@ -139,7 +160,6 @@ class _Tracer:
             self._regions[key] = Region(name, found.pattern, place, list(map(is_weight, match.inputs)), drops)
         region, frames = self._regions[key], list(map(_frames, match.nodes))
         region.place.modules |= owners
-        region.modules |= {module for module in holders.values() if not list(module.children())} - {model}
         region.functions |= set.union(*frames) - set.intersection(*frames)
         region.functions |= {node.target for node in match.nodes}
         region.callers |= set(classes)
@@ -178,10 +198,6 @@ def _holder_of(nodes: Sequence[fx.Node], root: type) -> type:
 
 def _frames(node: fx.Node) -> set[str]:
     return set(re.findall(r", line \d+, in (\w+)", node.meta.get("stack_trace") or ""))
-
-
-def _owns(module: nn.Module, weights: Iterable[torch.Tensor]) -> bool:
-    return any(own is weight for weight in weights for own in module.parameters(recurse=False))
 
 
 def _with_weights(case: Case, weights: Sequence[bool]) -> Case:

@@ -70,6 +70,7 @@ class Profile:
     cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
     idle: bool = False  # the eager step leaves the GPU waiting for the host, however the workload runs
     graph_breaks: Mapping[str, str] = field(default_factory=dict)  # if it is compiled: causes, by `file:line`
+    host_ratio: float = 1.0  # the host's time to queue an eager step, over the device's time to run it
 
     @property
     def uncovered(self) -> float:
@@ -119,7 +120,8 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     spent = host if waits_for_host else device
     shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
-    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound, breaks)
+    found = Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, launch_bound, breaks)
+    return replace(found, host_ratio=times.launching / device_us)
 
 
 def holds_layers(original: Callable[..., Any]) -> bool:
@@ -252,7 +254,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
             if original is first.original or recognise.fits(original, cases[0], *found, device)
         }
         cases[1:], builds = others, alike
-        work = [_family_flops(family.flops, adapter, first.original, case) * case.count for case in cases]
+        work = [family_flops(family.flops, adapter, first.original, case) * case.count for case in cases]
         flops = sum(work) / sum(case.count for case in cases)
     target = Target(
         kind="function" if first.references else "module",
@@ -281,6 +283,6 @@ def _may_cast(original: Callable[..., Any], workload: LoadedWorkload) -> bool:
     return not (is_cached and any(weight.dtype == torch.float32 for weight in weights))
 
 
-def _family_flops(flops: Callable[..., float], adapter: Adapter, module: Any, case: Case) -> float:
+def family_flops(flops: Callable[..., float], adapter: Adapter, module: Any, case: Case) -> float:
     shapes = case.with_tensors([torch.empty(s.shape, dtype=s.dtype, device="meta") for s in case.tensors])
     return sum(flops(*a, **k) for a, k in adapter.arguments(module, shapes.args, shapes.kwargs))

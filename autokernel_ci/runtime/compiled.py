@@ -16,7 +16,7 @@ from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_scalar
 
 from autokernel_ci.runtime.admission import Admission, Approval
 from autokernel_ci.runtime.comparison import with_random_values
@@ -32,6 +32,7 @@ from autokernel_ci.runtime.trace import Lines, record
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PENDING = "_autokernel_pending"
+STATIC_ONLY = Refusal(Reason.NOT_COMPILABLE, "with symbolic sizes")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def begin(kernel: LoadedKernel, admission: Admission) -> bool:
 def _begin(output: Any, kernel: LoadedKernel, admission: Admission) -> Refusal | None:
     if getattr(output, _PENDING, None):
         return Refusal(Reason.NESTED)
+    if kernel.binding.guard.static_only and free_symbols(_tensors(output)):
+        return STATIC_ONLY
     variable = _local(output, "module")
     if kernel.original is None and (variable.source is None or not hasattr(variable, "value")):
         return Refusal(Reason.UNTRACEABLE, "the module was made inside the compiled code")

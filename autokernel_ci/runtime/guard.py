@@ -13,7 +13,9 @@ from autokernel_ci.runtime.tensors import leaves
 from autokernel_ci.runtime.unrolled import Unrolled
 
 PLAIN = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "strided": torch.strided}
+_LIMITS = ("max_shape", "min_shape")
 Axes = Sequence[Sequence[tuple[int, int]]]  # groups of (tensor, dimension) that change size together
+Range = tuple[int, int | None]  # both ends count, and None is no end
 Tests = Iterator[tuple[Reason, str]]  # expressions that a call must meet, with the reason if it does not
 
 
@@ -44,6 +46,7 @@ class TensorSlot:
     dtype: torch.dtype
     shape: tuple[int | None, ...]  # None: the judge varied this size, so others are accepted
     max_shape: tuple[int, ...] | None = None  # the most that it tried in each dimension
+    min_shape: tuple[int, ...] | None = None  # below this, the kernel was not shown to be as fast
 
     def conditions(self, code: Unrolled, name: str) -> Tests:
         yield Reason.DTYPE, f"{name}.dtype is {code.value(self.dtype)}"
@@ -54,6 +57,9 @@ class TensorSlot:
                 yield Reason.SIZE, f"shape[{dim}] == {code.value(size)}"
             elif self.max_shape is not None:
                 yield Reason.SIZE, f"shape[{dim}] <= {code.value(self.max_shape[dim])}"
+        for dim, least in enumerate(self.min_shape or ()):
+            if least:
+                yield Reason.TOO_SMALL, f"shape[{dim}] >= {code.value(least)}"
 
 
 @dataclass(frozen=True)
@@ -125,8 +131,9 @@ class Guard:
     training: bool = False  # the mode that the site was judged in, for code that reads it
     backward: bool = False  # whether the kernel's gradients were judged
     compiles: bool = False  # whether it was seen to work under torch.compile
-    min_elements: int = 0  # of the first tensor; outside this range the original was faster
-    max_elements: int | None = None
+    # Of the first tensor, in rising order. At other sizes the kernel was slower, or was not tried.
+    elements: tuple[Range, ...] = ((0, None),)
+    static_only: bool = False  # it failed in a graph with symbolic sizes
 
     def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return not self.refusal()(args, kwargs, False)
@@ -166,24 +173,29 @@ class Guard:
         yield from (test for name, slot in tensors.items() for test in slot.conditions(code, name))
 
     def _limits(self, code: Unrolled, first: str, *others: str) -> Tests:
-        yield Reason.TOO_SMALL, f"(elements := {first}.numel()) >= {code.value(self.min_elements)}"
-        if self.max_elements is not None:
-            yield Reason.SIZE, f"elements <= {code.value(self.max_elements)}"
+        # Dynamo guards each question about a symbolic size. With all ranges in one question, a model needs
+        # one graph with the kernel and one without, however many ranges there are.
+        yield Reason.TOO_SMALL, f"compiling or {first}.numel() >= {code.value(self.elements[0][0])}"
+        yield Reason.SIZE, f"(elements := {first}.numel()) is not None"
+        ranges = [
+            f"(elements >= {code.value(low)})" + f" & (elements <= {code.value(high)})" * (high is not None)
+            for low, high in self.elements
+        ]
+        yield Reason.SIZE, " | ".join(ranges)
         if not self.backward:
             wanted = " or ".join(f"{name}.requires_grad" for name in (first, *others))
             yield Reason.GRADIENT, f"not ({code.value(torch.is_grad_enabled)}() and ({wanted}))"
 
     def describe(self) -> list[str]:
         words = [f"called as ({_describe_form(form)})" for form in self.forms]
-        if self.max_elements is not None:
-            sizes = dict.fromkeys(f"{size:,}" for size in (self.min_elements, self.max_elements))
-            words.append(f"the first tensor has {' to '.join(sizes)} elements")
-        elif self.min_elements > 1:
-            words.append(f"the first tensor has at least {self.min_elements:,} elements")
+        if self.elements not in (((0, None),), ((1, None),)):
+            words.append(f"the first tensor has {' or '.join(map(_describe_range, self.elements))} elements")
         if not self.backward:
             words.append("no gradient is needed")
         if not self.compiles:
             words.append("not under torch.compile")
+        elif self.static_only:
+            words.append("not in a graph with symbolic sizes")
         return words
 
     def to_json(self) -> dict[str, Any]:
@@ -211,20 +223,37 @@ class Guard:
             for form in data["forms"]
         )
         parameters = {name: named_dtype(dtype) for name, dtype in data["parameters"].items()}
-        guard = cls(**{**data, "forms": forms, "parameters": parameters})
-        for name in ("training", "backward", "compiles"):
+        rest = dict(data)
+        if "elements" not in rest:  # up to version 3, a binding had one range
+            rest["elements"] = [(rest.pop("min_elements", 0), rest.pop("max_elements", None))]
+        elements = _ranges_from_json(rest["elements"])
+        guard = cls(**{**rest, "forms": forms, "parameters": parameters, "elements": elements})
+        for name in ("training", "backward", "compiles", "static_only"):
             if not isinstance(getattr(guard, name), bool):
                 raise TypeError(f"{name} must be true or false")
-        if not (isinstance(guard.min_elements, int) and isinstance(guard.max_elements, int | None)):
-            raise TypeError("min_elements and max_elements must be integers")
         if guard.device_type not in ("cpu", "cuda"):
             raise TypeError("device_type must be cpu or cuda")
         return guard
 
 
+def _ranges_from_json(data: Any) -> tuple[Range, ...]:
+    is_pairs = data and all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in data)
+    if not (is_pairs and all(type(low) is int and isinstance(high, int | None) for low, high in data)):
+        raise TypeError(f"elements must be a list of pairs of integers: {data}")
+    return tuple((low, high) for low, high in data)
+
+
+def _describe_range(sizes: Range) -> str:
+    low, high = sizes
+    return f"at least {low:,}" if high is None else " to ".join(dict.fromkeys([f"{low:,}", f"{high:,}"]))
+
+
 def describe_slot(slot: Any) -> str:
     if isinstance(slot, TensorSlot):
         free = [f"up to {size}" for size in slot.max_shape] if slot.max_shape else ["any"] * len(slot.shape)
+        for dim, least in enumerate(slot.min_shape or ()):
+            if least:
+                free[dim] = _describe_range((least, slot.max_shape[dim] if slot.max_shape else None))
         sizes = ", ".join(free[dim] if size is None else str(size) for dim, size in enumerate(slot.shape))
         return f"{dtype_name(slot.dtype)}[{sizes}]"
     if isinstance(slot, tuple):
@@ -239,7 +268,7 @@ def _describe_form(form: Form) -> str:
 
 def _slot_to_json(slot: Any) -> Any:
     if isinstance(slot, TensorSlot):
-        limits = {"max_shape": slot.max_shape} if slot.max_shape and None in slot.shape else {}
+        limits = {name: getattr(slot, name) for name in _LIMITS if getattr(slot, name) and None in slot.shape}
         return {"dtype": dtype_name(slot.dtype), "shape": slot.shape} | limits
     if isinstance(slot, torch.dtype):
         return {"dtype": dtype_name(slot)}
@@ -253,8 +282,9 @@ def _slot_from_json(data: Any) -> Any:
             raise TypeError(f"a tensor's sizes must be integers or null: {data['shape']}")
         if "shape" not in data:
             return dtype
-        limits = data.get("max_shape")
-        if limits is not None and list(map(type, limits)) != [int] * len(data["shape"]):
-            raise TypeError(f"max_shape must have an integer for each dimension: {limits}")
-        return TensorSlot(dtype, tuple(data["shape"]), limits and tuple(limits))
+        limits = {name: tuple(data[name]) for name in _LIMITS if data.get(name) is not None}
+        for name, sizes in limits.items():
+            if list(map(type, sizes)) != [int] * len(data["shape"]):
+                raise TypeError(f"{name} must have an integer for each dimension: {data[name]}")
+        return TensorSlot(dtype, tuple(data["shape"]), **limits)
     return tuple(map(_slot_from_json, data)) if isinstance(data, list) else data

@@ -5,11 +5,21 @@ from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
-from torch import SymInt, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch import SymFloat, SymInt, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
-from autokernel_ci.runtime.graph import arguments, between, constant_mask, is_pure, is_tensor, op_of, value_of
-from autokernel_ci.runtime.pattern import Mask, Pattern, Ref, Size
+from autokernel_ci.runtime.graph import (
+    arguments,
+    between,
+    is_pure,
+    is_tensor,
+    is_view,
+    op_of,
+    same_size,
+    value_of,
+)
+from autokernel_ci.runtime.masks import mask_kinds
+from autokernel_ci.runtime.pattern import Mask, Pattern, Ref, Size, Step
 
 _Bound = dict[int, fx.Node]
 
@@ -97,7 +107,7 @@ def _unify(pattern: Pattern, wanted: Any, given: Any, bound: _Bound, reader: fx.
             shape = value_of(reader.args[0]).shape
             return -len(shape) <= dim < len(shape) and same_size(value_of(given), shape[dim])
         case Mask():
-            return constant_mask(reader, given) == wanted
+            return wanted in mask_kinds(reader, given)
         case tuple():
             return (
                 isinstance(given, (tuple, list))
@@ -105,6 +115,11 @@ def _unify(pattern: Pattern, wanted: Any, given: Any, bound: _Bound, reader: fx.
                 and len(given) == len(wanted)
                 and all(_unify(pattern, a, b, bound, reader) for a, b in zip(wanted, given, strict=True))
             )
+    number = value_of(given)
+    if isinstance(number, (SymInt, SymFloat)) and not free_unbacked_symbols(number):
+        # Dynamo made it symbolic. Where it has the pattern's value, the graph is guarded to keep that.
+        given = guard_scalar(number) if number.node.hint == wanted else None
+        return given is not None and type(given) is type(wanted)
     return type(given) is type(wanted) and given == wanted
 
 
@@ -114,10 +129,14 @@ def _is_step(pattern: Pattern, index: int, node: fx.Node, bound: _Bound) -> bool
         op_of(node) == step.op
         and value_of(node).dtype == step.dtype
         and node.kwargs.keys() == step.kwargs.keys()
-        and _unify(pattern, step.args, arguments(node), bound, node)
+        and _unify(pattern, step.args, _arguments_as_in(step, node), bound, node)
         and all(_unify(pattern, value, node.kwargs[key], bound, node) for key, value in step.kwargs.items())
     )
 
 
-def same_size(given: Any, size: Any) -> bool:
-    return type(given) in (int, SymInt) and statically_known_true(given == size)
+def _arguments_as_in(step: Step, node: fx.Node) -> tuple[Any, ...]:
+    """A reshape is known by the shape that it gives, whether the code spells a size out or says -1."""
+    wanted, shape = step.args[1:], value_of(node).shape
+    if not is_view(node) or len(wanted) != len(shape) or not all(type(n) in (int, Size) for n in wanted):
+        return arguments(node)
+    return node.args[0], *(-1 if size == -1 else given for size, given in zip(wanted, shape, strict=True))

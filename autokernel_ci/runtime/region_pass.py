@@ -13,21 +13,16 @@ import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.bound import BoundKernel
-from autokernel_ci.runtime.declines import REFUSALS, Reason
+from autokernel_ci.runtime.checkpoints import are_written_after, forget_blocks, graph_modules
+from autokernel_ci.runtime.compiled import STATIC_ONLY
+from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import (
-    are_written_after,
-    drop_idle_moves,
-    has_tangents,
-    op_of,
-    takes_any_layout,
-    value_of,
-)
+from autokernel_ci.runtime.graph import drop_idle_nodes, has_tangents, op_of, takes_any_layout, value_of
 from autokernel_ci.runtime.layout import in_order
 from autokernel_ci.runtime.matching import Match, matches
 from autokernel_ci.runtime.native_library import implement
@@ -46,18 +41,23 @@ class _Backend:
         self.kernels: dict[BoundKernel, None] = {}
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        drop_idle_moves(module.graph)
-        for kernel in () if has_tangents(module.graph) else self.kernels:
-            assert kernel.binding.target.pattern is not None
+        modules = graph_modules(module)
+        for each in modules:
+            drop_idle_nodes(each.graph)
+        for kernel in () if any(has_tangents(each.graph) for each in modules) else self.kernels:
+            pattern = kernel.binding.target.pattern
+            assert pattern is not None
             try:
-                for match in matches(module.graph, kernel.binding.target.pattern):
+                for match in (match for each in modules for match in matches(each.graph, pattern)):
                     given = list(map(value_of, match.inputs))
-                    if reason := _replace(match, kernel):
-                        kernel.declines.add(kernel.retirement or REFUSALS[reason], given, {}, True)
-                    kernel.traced_hits += not reason
+                    if refusal := _replace(match, kernel):
+                        kernel.declines.add(kernel.retirement or refusal, given, {}, True)
+                    kernel.traced_hits += not refusal
             except Exception as error:
                 kernel.retire(describe(error, 2000))
-        module.recompile()
+        forget_blocks(modules)
+        for each in modules:
+            each.recompile()
         return self.inner(module, inputs, **options)
 
 
@@ -81,28 +81,30 @@ def _as_judged(kernel: BoundKernel) -> AbstractContextManager[Any]:
     return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _replace(match: Match, kernel: BoundKernel) -> int:
-    """0, or the Reason for which it leaves the match alone."""
+def _replace(match: Match, kernel: BoundKernel) -> Refusal | None:
+    """None, or why it leaves the match alone."""
     given = list(map(value_of, match.inputs))
     if free_unbacked_symbols(given):  # no guard can hold for a size that depends on the data
-        return Reason.DATA_DEPENDENT
+        return REFUSALS[Reason.DATA_DEPENDENT]
+    if kernel.binding.guard.static_only and free_symbols(given):
+        return STATIC_ONLY
     # Autograd may save for a kernel what it did not for the original.
     if match.needs_gradients and are_written_after(match.place, [*match.inputs, *match.outputs]):
-        return Reason.WRITTEN
+        return REFUSALS[Reason.WRITTEN]
     with given[0].fake_mode, torch.set_grad_enabled(match.needs_gradients), _as_judged(kernel):
         fakes = [fake.detach().requires_grad_(fake.requires_grad) for fake in given]
         refusal = kernel.binding.guard.refusal(FakeTensor)
         if reason := refusal(fakes, {}, True) if kernel.error is None else Reason.RAISED:
-            return reason
+            return REFUSALS[reason]
         if not (_trains if match.needs_gradients else _may_support)(kernel, fakes):
-            return Reason.SUPPORTS
+            return REFUSALS[Reason.SUPPORTS]
     orders = [dim for node in match.outputs for dim in _order(node)]
     if match.needs_gradients:
         match.replace(_traced(kernel, orders), tuple(match.inputs))
         kernel.hits += 1
     else:
         match.replace(torch.ops.autokernel_ci.region.default, (_key(kernel), list(match.inputs), orders))
-    return 0
+    return None
 
 
 def _key(kernel: BoundKernel) -> str:

@@ -113,7 +113,7 @@ def test_the_guard_stops_where_the_kernel_loses(mixed):
     source = "def kernel_fn(x, w, eps, offset): time.sleep(5e-4); return honest(x, w, eps, offset)"
     verdict = mixed.confirm(on_top_of_plain("rmsnorm", source), None)
     assert verdict.speedup.low > 1
-    assert (verdict.guard.min_elements, verdict.guard.max_elements) == (4 * 32 * 64, 64 * 4 * 256 * 64)
+    assert verdict.guard.elements == ((2 * 32 * 64, 64 * 4 * 256 * 64),)
     assert not verdict.guard.compiles, "Dynamo cannot trace a sleep, so a compiled model gets the original"
 
 

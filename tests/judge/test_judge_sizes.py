@@ -48,7 +48,7 @@ def test_the_length_is_limited_to_one_that_was_tried(tmp_path):
     (slot,) = guard.forms[0].args
     longest = slot.max_shape[1]
     assert longest > 400
-    guard = replace(guard, min_elements=1, max_elements=None)
+    guard = replace(guard, elements=((1, None),))
     assert guard.accepts((torch.empty(1, longest, 32),), {})
     assert not guard.accepts((torch.empty(1, longest + 1, 32),), {})
 
@@ -80,3 +80,26 @@ def test_a_table_that_was_recorded_at_batch_1_is_judged_as_broadcast_too(tmp_pat
         x = torch.empty(20, 24, 32)
         taken = [verdict.guard.accepts((x, torch.empty(rows, 32)), {}) for rows in (1, 20, 2)]
         assert taken == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("rows", "static_only", "correctness"),
+    [
+        ("x", False, "PASS"),
+        ("torch.stack([x[row] for row in range(len(x))])", True, "PASS"),
+        ("x.roll(int(bool(torch.compiler.is_compiling() and 10 < x.shape[0] < 20)), 0)", None, "FAIL"),
+    ],
+    ids=["right", "a graph for each batch", "wrong only when compiled at another size"],
+)
+def test_a_compiled_site_is_judged_at_other_sizes_with_symbolic_ones(
+    tmp_path, rows, static_only, correctness
+):
+    source = f"import torch\nkernel_fn = lambda x, weight, eps: torch.rms_norm({rows}, (32,), weight, eps)\n"
+    found = profiled(nn.Sequential(Norm(10**9)), (torch.randn(4, 24, 32),), run="compile")
+    with open_judge(site_problem(found.site("Norm"), found.profile, found.workload), tmp_path) as judge:
+        verdict = judge.confirm(Candidate({"kernel.py": source.encode()}), None)
+    assert verdict.correctness == correctness, verdict.reason
+    if correctness == "FAIL":
+        assert "float32[16, 24, 32]" in verdict.reason
+    else:
+        assert (verdict.guard.elements, verdict.guard.static_only) == (((32, 64 * 4 * 24 * 32),), static_only)

@@ -187,7 +187,7 @@ def setting(*keys, value):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (setting("version", value=4), "format 4; upgrade autokernel-ci"),
+        (setting("version", value=5), "format 5; upgrade autokernel-ci"),
         (setting("target", "kind", value="loop"), "need a newer autokernel-ci"),
         (lambda text: "", "not valid JSON"),
         (lambda text: "<<<<<<< HEAD\n" + text, "not valid JSON.*line 1"),
@@ -197,7 +197,7 @@ def setting(*keys, value):
         (lambda text: text.replace("float32", "float33"), "'float33' is not a torch dtype"),
         (setting("site", value=["a"]), "site"),
         (setting("device", value=None), "device"),
-        (setting("guard", "min_elements", value="1"), "min_elements"),
+        (setting("guard", "elements", value=[["1", 2]]), "elements"),
         (setting("guard", "backward", value="false"), "backward"),
         (setting("guard", "forms", 0, "equal", value=[[[0, 0], [0, 99]]]), "sizes that the call lacks"),
         (setting("guard", "forms", 0, "args", 0, "shape", -1, value=64.0), "sizes must be integers"),

@@ -266,7 +266,7 @@ def test_transforms_and_tracers_see_the_original(pair):
 
 
 def test_sizes_outside_the_guards_range_run_the_original(found, tmp_path):
-    found.bind(tmp_path, "Norm", min_elements=32, max_elements=64)
+    found.bind(tmp_path, "Norm", elements=((32, 64),))
     model = apply(Net().eval(), root=tmp_path)
     counts = []
     for rows in (1, 2, 4, 5):

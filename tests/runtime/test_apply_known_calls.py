@@ -34,7 +34,7 @@ def device(request):
 def check(device, tmp_path):
     """Says whether a kernel for the sum of two tensors took the call."""
     form = Form((SLOT, SLOT), {}, equal=(((0, 0), (1, 0)),))
-    guard = Guard(device, (form,), {}, min_elements=1, max_elements=20)
+    guard = Guard(device, (form,), {}, elements=((1, 20),))
     pattern = Pattern(2, (Step("operator.add", (Ref(0), Ref(1)), {}, torch.float32),), (2,))
     binding = Binding("w.sum", device, Target("region", "", (), (), pattern=pattern), None, {}, None, guard)
     (tmp_path / "binding.json").write_text(binding.dumps())

@@ -51,7 +51,7 @@ def found():
 @pytest.fixture
 def applied(found, tmp_path):
     def make(source=NORM, **guard):
-        found.bind(tmp_path, "Norm", source=source, **{"min_elements": 32, "max_elements": 1000, **guard})
+        found.bind(tmp_path, "Norm", source=source, **{"elements": ((32, 1000),), **guard})
         return apply(net(), root=tmp_path)
 
     return make

@@ -11,8 +11,8 @@ import pytest
 import stock_models
 import torch
 import torch.nn.functional as F
-from binding_helpers import CPU, MARK, profiled
-from torch import nn
+from binding_helpers import CPU, profiled
+from region_model import ATTENTION, LOSS, QKV, Model, counts, inputs, marked
 from torch.autograd import forward_ad
 
 import autokernel_ci
@@ -25,66 +25,8 @@ from autokernel_ci.runtime.bound import BoundKernel
 from autokernel_ci.runtime.region_kernel import RegionKernel
 from autokernel_ci.runtime.swap import _only
 from autokernel_ci.search.agents.search import SearchAgent
-from autokernel_ci.search.extract import plain_kernel, problem_files
+from autokernel_ci.search.extract import problem_files
 from autokernel_ci.search.scheduler import Scheduler
-
-ATTENTION, LOSS, QKV = "Block.attention_region", "Model.loss_region", "Block.projections_region"
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.v = nn.Linear(16, 16), nn.Linear(16, 8), nn.Linear(16, 8)
-        self.twist = None
-
-    def forward(self, x, padding):
-        batch, length, _ = x.shape
-        q = self.q(x)
-        if self.twist == "writes between":
-            x.mul_(2)
-        q, k, v = (t.view(batch, length, -1, 4).transpose(1, 2) for t in (q, self.k(x), self.v(x)))
-        if self.twist == "writes afterwards":
-            q *= 0.5
-        k, v = (t[:, :, None].expand(batch, 2, 2, length, 4).reshape(batch, 4, length, 4) for t in (k, v))
-        places = torch.arange(length)
-        mask = (places[:, None] >= places) & (places * 0 == 0)
-        if self.twist == "window":
-            mask = mask & (places[:, None] < places + 3)
-        if self.twist == "random mask":
-            mask = mask | (torch.rand(length, length) < 1e-12)
-        if self.twist == "mask written through a view":
-            mask[1:][:, :1] = padding
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=0.3 if self.twist == "other scale" else 0.4)
-        return out.transpose(1, 2).view(batch, length, 16)  # a view needs the original's strides
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(50, 16), nn.Linear(16, 50, bias=False)
-        self.blocks = nn.ModuleList([Block(), Block()])
-
-    def forward(self, ids, padding):
-        x = self.embedding(ids)
-        for block in self.blocks:
-            x = block(x, padding)
-        logits = self.head(x)
-        return {"loss": F.cross_entropy(logits.view(-1, 50), ids.view(-1)), "logits": logits}
-
-
-def inputs(length=9):
-    return torch.randint(50, (3, length)), torch.tensor(False)
-
-
-def marked(family):
-    """The family's reference. Its results are contiguous, which attention's are not."""
-    source = plain_kernel(family).decode().replace("def kernel_fn(", "def compute(")
-    return f"""{source}
-def kernel_fn(*args, **kwargs):
-    found = compute(*args, **kwargs)
-    marked = lambda x: x.{MARK}().contiguous()
-    return tuple(map(marked, found)) if isinstance(found, tuple) else marked(found)
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -103,10 +45,6 @@ def root(found, tmp_path_factory):
     for name in (ATTENTION, LOSS, QKV):
         found.bind(root, name, source=marked(found.site(name).family))
     return root
-
-
-def counts(model):
-    return [autokernel_ci.hits(model).get(f"w.{name}", 0) for name in (ATTENTION, LOSS, QKV)]
 
 
 def compiled(model, **options):
@@ -207,20 +145,14 @@ def test_code_that_only_looks_like_the_region_is_left_alone(root, twist, left_al
 
 
 @torch.no_grad()
-def test_other_models_other_sizes_and_autocast(root):
+def test_other_models_and_autocast_keep_the_original(root):
     model, other = autokernel_ci.apply(Model(), root=root, outputs=["loss"]), Model()
     torch.compile(other, backend="eager")(*inputs())
     with torch.autocast("cpu", torch.bfloat16):
         torch.compile(model, backend="eager")(*inputs())
     assert counts(model) == [0, 0, 0]
-    run = compiled(model, dynamic=True)
-    for call in (inputs(7), inputs(12)):
-        torch.testing.assert_close(run(*call)["loss"], model(*call)["loss"])
-    assert [bool(count) for count in counts(model)] == [
-        False,
-        True,
-        True,
-    ]  # that mask is no constant
+    torch.compile(model, backend="eager")(*inputs())
+    assert all(counts(model))
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -283,7 +215,7 @@ def test_a_region_that_a_graph_break_puts_out_of_reach_says_so():
     sites = profiled(model, inputs(), run="compile", outputs=["loss"]).profile.sites
     obstacle = next(site.obstacle for site in sites if site.id == f"w.{LOSS}")
     assert "graph break" in obstacle
-    assert f"test_regions.py:{Model.forward.__code__.co_firstlineno + 1})" in obstacle
+    assert f"region_model.py:{Model.forward.__code__.co_firstlineno + 1})" in obstacle
 
 
 @torch.no_grad()
@@ -302,7 +234,7 @@ def test_explain_says_what_became_of_each_region(root):
 
 @torch.no_grad()
 def test_explain_gives_the_reason_for_a_region_that_the_pass_leaves(found, tmp_path):
-    found.bind(tmp_path, QKV, source=marked("projections"), max_elements=100)
+    found.bind(tmp_path, QKV, source=marked("projections"), elements=((1, 100),))
     model = autokernel_ci.apply(Model(), root=tmp_path)
     torch.compile(model, backend="eager")(*inputs())
     text = autokernel_ci.explain(model)
