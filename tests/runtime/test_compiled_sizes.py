@@ -4,10 +4,9 @@ import copy
 import json
 
 import pytest
-import stock_models
 import torch
 import torch.nn.functional as F
-from binding_helpers import CPU, MARK, plain_llama, profiled, workload_of
+from binding_helpers import MARK, plain_llama, profiled, workload_of
 from region_model import ATTENTION, LOSS, QKV, Model, counts, inputs, marked
 from torch import nn
 from torch.testing import assert_close
