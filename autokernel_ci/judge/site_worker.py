@@ -21,6 +21,7 @@ from autokernel_ci.judge.inspection.resources import compiled_resources
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.cases import Axis
 from autokernel_ci.profiling.inputs import empty_tensors
+from autokernel_ci.profiling.snapshots import snapshot
 from autokernel_ci.project.devices import synchronize
 from autokernel_ci.runtime.apply import Plan
 from autokernel_ci.runtime.bound import BoundKernel
@@ -113,7 +114,10 @@ class SiteWorker:
 
         kernel.hits, kernel.error = 0, None
         placement = Placement(trial.case.tensors, tensors)
+        objects = list(map(snapshot, trial.case.objects))
         outcome, result = self._subject.observe(function if compiled else watched, trial, tensors)
+        if list(map(snapshot, trial.case.objects)) != objects:
+            raise Misconduct("it changes a config or a function that it was given")
         if placement.moved():
             raise Misconduct("it changes the shape, the strides or the memory of an input")
         if not (canaries.intact() and watch.intact() and placement.gaps_intact()):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autokernel_ci.profiling.snapshots import Snapshot, snapshot
 from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.guard import Form, TensorSlot, is_plain
 from autokernel_ci.runtime.layout import contiguous_strides, span
@@ -57,7 +58,7 @@ def tensor(dtype: torch.dtype, *shape: int, **details: Any) -> TensorSpec:
 
 @dataclass(frozen=True)
 class Case:
-    """Arguments with a TensorSpec in each tensor's place."""
+    """Arguments with a TensorSpec in each tensor's place, and a Snapshot in a config's or a function's."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -70,6 +71,11 @@ class Case:
     @property
     def tensors(self) -> list[TensorSpec]:
         return leaves(TensorSpec, (self.args, self.kwargs))
+
+    @property
+    def objects(self) -> list[Any]:
+        """Its configs and functions."""
+        return [each.restored() for each in leaves(Snapshot, (self.args, self.kwargs))]
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Case":
         remaining = iter(tensors)
@@ -128,8 +134,8 @@ class Case:
             for index, spec in enumerate(self.tensors)
         ]
         case = self.with_tensors(slots)
-        kwargs = {name: _tuples(slot) for name, slot in case.kwargs.items()}
-        return Form(_tuples(case.args), kwargs, self.autocast, tuple(axis for axis in self.axes if axis[1:]))
+        kwargs = {name: _slot(value) for name, value in case.kwargs.items()}
+        return Form(_slot(case.args), kwargs, self.autocast, tuple(axis for axis in self.axes if axis[1:]))
 
     def __str__(self) -> str:
         words = [*map(_show, self.args), *(f"{name}={_show(value)}" for name, value in self.kwargs.items())]
@@ -146,7 +152,7 @@ class Case:
 
         args, kwargs = map_leaves(TensorSpec, plain, (self.args, self.kwargs))
         data = {"args": args, "kwargs": kwargs, "count": self.count, "autocast": self.autocast}
-        return map_leaves(torch.dtype, dtype_name, data)
+        return map_leaves(torch.dtype, dtype_name, map_leaves(Snapshot, _show, data))
 
 
 def with_residuals(alone: Case, with_sum: Case) -> list[Case]:
@@ -157,22 +163,31 @@ def with_residuals(alone: Case, with_sum: Case) -> list[Case]:
     ]
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, (tuple, list)) else value
+def _slot(value: Any) -> Any:
+    if isinstance(value, Snapshot):
+        return value.slot
+    return tuple(map(_slot, value)) if isinstance(value, (tuple, list)) else value
 
 
 def _show(value: Any) -> str:
     if isinstance(value, (tuple, list)):
         return f"({', '.join(map(_show, value))})"
-    return str(value) if isinstance(value, TensorSpec) else repr(value)
+    return str(value) if isinstance(value, TensorSpec) else repr(_slot(value))
 
 
 class NotReplayable(Exception):
     """A call holds something that cannot be made again from data."""
 
 
-def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any], autocast: torch.dtype | None) -> Case:
-    return Case(_describe(tuple(args)), {k: _describe(v) for k, v in kwargs.items()}, autocast=autocast)
+def describe_call(
+    args: Sequence[Any], kwargs: Mapping[str, Any], autocast: torch.dtype | None, objects: bool = False
+) -> Case:
+    """With `objects`, an argument may also be a config or a function."""
+
+    def argument(value: Any) -> Any:
+        return (objects and snapshot(value)) or _describe(value)
+
+    return Case(tuple(map(argument, args)), {k: argument(v) for k, v in kwargs.items()}, autocast=autocast)
 
 
 def _describe(value: Any) -> Any:

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from autokernel_ci.profiling.cases import Case, TensorSpec
+from autokernel_ci.profiling.snapshots import Snapshot
 from autokernel_ci.runtime.layout import writable
+from autokernel_ci.runtime.tensors import map_leaves
 
 Fill = Literal["real", "normal", "large", "tiny", "shifted", "negative", "outliers", "zeros", "nan", "masked"]
 Allocate = Callable[[int, torch.dtype], torch.Tensor]
@@ -86,11 +88,12 @@ def make_tensors(case: Case, device: torch.device, fill: Fill, seed: int) -> lis
 
 def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor]) -> Any:
     filled = case.with_tensors(tensors)
+    args, kwargs = map_leaves(Snapshot, Snapshot.restored, (filled.args, filled.kwargs))
     autocast = (
         torch.autocast(tensors[0].device.type, case.autocast) if case.autocast else contextlib.nullcontext()
     )
     with autocast:
-        return function(*filled.args, **filled.kwargs)
+        return function(*args, **kwargs)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -126,7 +126,7 @@ class _SiteOutputs:
             return True
         site = copy.deepcopy(self.wide).cpu() if isinstance(self.wide, nn.Module) else self.wide
         tensors = make_tensors(case, torch.device("cpu"), "normal", 1)
-        own = _numbers(self.wide, [*case.args, *case.kwargs.values()], int)
+        own = _numbers(self.wide, case, int)
         for label in dict.fromkeys([0, -100, *(n for n in own if abs(n) < 2**63)]):
             for tensor in tensors:
                 if tensor.dtype == torch.int64:
@@ -157,7 +157,7 @@ class _SiteOutputs:
         return Probe(
             tensors if len(tensors) == nested else [],
             [(Value("attr", name), weight) for name, weight in weights],
-            _numbers(self.wide, [value for _, value in arguments], float),
+            _numbers(self.wide, self.case, float),
             leaves(torch.Tensor, self.results[0]),
         )
 
@@ -201,8 +201,9 @@ def _agree(guess: Any, expected: Any, tolerance: float | None) -> bool:
     return bool((guess - expected).norm() <= tolerance * expected.norm())
 
 
-def _numbers(site: Callable[..., Any], arguments: Sequence[Any], kind: type) -> list[Any]:
-    values, functions = list(arguments), reachable(site, None)
+def _numbers(site: Callable[..., Any], case: Case, kind: type) -> list[Any]:
+    values, functions = [*case.args, *case.kwargs.values()], reachable(site, None)
+    values += [value for config in case.objects for value in getattr(config, "__dict__", {}).values()]
     for module in site.modules() if isinstance(site, nn.Module) else ():
         values += [*settings(module).values(), *getattr(vars(module).get("config"), "__dict__", {}).values()]
         functions += reachable(type(module).forward, type(module))

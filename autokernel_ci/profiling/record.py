@@ -13,6 +13,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from torch.utils.flop_counter import flop_registry
 
 from autokernel_ci.profiling.cases import MAX_CASES, Case, NotReplayable, describe_call, with_samples
+from autokernel_ci.profiling.snapshots import Snapshot, snapshot
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import uncompiled
 from autokernel_ci.project.workload import LoadedWorkload
@@ -99,6 +100,7 @@ class Recorder:
         self.meter = _Meter()
         self.recordings: dict[Place, Recording] = defaultdict(Recording)
         self.starts: list[tuple[float, int, int]] = []
+        self._objects: list[list[tuple[Any, Snapshot]]] = []  # of each call that is running, as it got them
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         recording, flops = self.recordings[place], self.meter.flops
@@ -112,7 +114,7 @@ class Recorder:
         floats = [tensor.dtype for tensor in [*tensors, *weights] if tensor.is_floating_point()]
         recording.dtype = recording.dtype or autocast or next(iter(floats), None)
         try:
-            case = describe_call(args, kwargs, autocast)
+            case = describe_call(args, kwargs, autocast, objects=True)
             if not tensors or any(tensor.device != self.device for tensor in tensors):
                 raise NotReplayable(f"it takes no tensor, or one that is not on {self.device}")
             is_new = _key(case) not in recording.cases and recording.has_room_for(case)
@@ -120,6 +122,7 @@ class Recorder:
         except NotReplayable as error:
             recording.obstacle = str(error)
         self.meter.flops = flops  # sampling is not the model's work
+        self._objects.append([(x, before) for x in (*args, *kwargs.values()) if (before := snapshot(x))])
         self.starts.append((flops, self.meter.draws, self.meter.products))
 
     def leave(self, place: Place, result: Any) -> None:
@@ -127,7 +130,10 @@ class Recorder:
         recording.flops += self.meter.flops - flops
         recording.products += self.meter.products - products
         recording.bytes += count_bytes(result)
-        if self.meter.draws > draws:
+        changed = [before.slot.kind for value, before in self._objects.pop() if snapshot(value) != before]
+        if changed:
+            recording.obstacle = f"it changes the {changed[0]} that it takes, and that cannot be restored"
+        elif self.meter.draws > draws:
             recording.obstacle = "it draws random numbers, as active dropout does"
         elif not named_tensors(result):
             recording.obstacle = recording.obstacle or "it returns no tensor"

@@ -85,6 +85,7 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
             place = functions.get((function, running[-1])) if running else None
             return function(*args, **kwargs) if place is None else reported(place, function, *args, **kwargs)
 
+        vars(watched)["_autokernel_watched"] = function
         return watched
 
     with ExitStack() as undo:

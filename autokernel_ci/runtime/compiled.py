@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable, VariableTracker
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_scalar
 
@@ -73,7 +73,10 @@ def _begin(output: Any, kernel: LoadedKernel, admission: Admission) -> Refusal |
     variable = _local(output, "module")
     if kernel.original is None and (variable.source is None or not hasattr(variable, "value")):
         return Refusal(Reason.UNTRACEABLE, "the module was made inside the compiled code")
-    args, kwargs = _arguments(output)
+    try:
+        args, kwargs = _arguments(output)
+    except NotImplementedError:
+        return Refusal(Reason.UNTRACEABLE, "an argument was made inside the compiled code")
     call = kernel.invocation(variable.value if kernel.original is None else None, args, kwargs)
     with unset_fake_temporarily():
         approval = admission.approval(with_random_values(call.with_stand_ins(_made_up)))
@@ -168,8 +171,19 @@ def _tensor_nodes(variable: Any) -> list[fx.Node]:
 
 
 def _arguments(output: Any) -> Any:
-    found = [_local(output, name).as_proxy() for name in ("args", "kwargs")]
-    return map_leaves(fx.Proxy, lambda proxy: _value(proxy.node), found)
+    args = tuple(map(_argument, _local(output, "args").items))
+    keywords = _local(output, "kwargs").keys_as_python_constant()
+    return args, {name: _argument(variable) for name, variable in keywords.items()}
+
+
+def _argument(variable: Any) -> Any:
+    """A config or a function from outside the graph stands for itself."""
+    variable = variable.realize()
+    if isinstance(variable, UserDefinedObjectVariable) and variable.source is not None:
+        return variable.value
+    if variable.is_python_constant():
+        return variable.as_python_constant()
+    return map_leaves(fx.Proxy, lambda proxy: _value(proxy.node), variable.as_proxy())
 
 
 def _value(node: fx.Node) -> Any:

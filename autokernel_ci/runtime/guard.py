@@ -9,6 +9,7 @@ import torch
 from autokernel_ci.runtime.declines import Reason
 from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
 from autokernel_ci.runtime.modes import is_transformed
+from autokernel_ci.runtime.objects import ObjectSlot
 from autokernel_ci.runtime.tensors import leaves
 from autokernel_ci.runtime.unrolled import Unrolled
 
@@ -64,7 +65,7 @@ class TensorSlot:
 
 @dataclass(frozen=True)
 class Form:
-    """One accepted call. A slot is a TensorSlot, a tuple of slots, or a constant that must be equal."""
+    """One accepted call. A slot is a TensorSlot, an ObjectSlot, a tuple of slots, or a constant to equal."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -112,6 +113,8 @@ def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, Tensor
         tensors[name] = slot
         yield Reason.ARGUMENTS, f"isinstance({name} := {value}, {code.value(torch.Tensor)})"
         yield Reason.LAYOUT, dense(name)
+    elif isinstance(slot, ObjectSlot):
+        yield Reason.ARGUMENTS, slot.condition(code, value)
     elif isinstance(slot, tuple):
         yield Reason.ARGUMENTS, f"isinstance({value}, (tuple, list)) and len({value}) == {len(slot)}"
         for index, item in enumerate(slot):
@@ -270,12 +273,16 @@ def _slot_to_json(slot: Any) -> Any:
     if isinstance(slot, TensorSlot):
         limits = {name: getattr(slot, name) for name in _LIMITS if getattr(slot, name) and None in slot.shape}
         return {"dtype": dtype_name(slot.dtype), "shape": slot.shape} | limits
+    if isinstance(slot, ObjectSlot):
+        return {"object": slot.kind}
     if isinstance(slot, torch.dtype):
         return {"dtype": dtype_name(slot)}
     return [_slot_to_json(item) for item in slot] if isinstance(slot, tuple) else slot
 
 
 def _slot_from_json(data: Any) -> Any:
+    if isinstance(data, dict) and "object" in data:
+        return ObjectSlot(str(data["object"]))
     if isinstance(data, dict):
         dtype = named_dtype(data["dtype"])
         if not all(size is None or type(size) is int for size in data.get("shape", ())):

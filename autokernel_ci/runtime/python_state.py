@@ -28,6 +28,7 @@ from torch.nn.modules import module as all_modules
 from autokernel_ci.runtime.errors import DrawsNumbers, Untraceable
 from autokernel_ci.runtime.guard import PLAIN, dense, is_dense
 from autokernel_ci.runtime.invocation import Invocation
+from autokernel_ci.runtime.objects import slot_for
 from autokernel_ci.runtime.reads import Reads, bytecode, home_of, is_plumbing, is_unseen
 from autokernel_ci.runtime.unrolled import Unrolled
 
@@ -99,6 +100,9 @@ class _Walk:
         self._seen: dict[int, tuple[str, Any]] = {}  # each object's expression; holding it keeps its id
         self._count, self._has_children = 0, False
         self._visit(self.code.value(call.site) if call.module is None else "module", call.site, is_site=True)
+        for expression, value in self._arguments(call):
+            if slot_for(value):  # the code may read and change a config as it does the module
+                self._visit(expression, value)
         wanted: dict[int, set[str]] = collections.defaultdict(set)
         for code, namespace in reads.codes.items():
             wanted[id(namespace)] |= (
@@ -113,10 +117,12 @@ class _Walk:
 
     def add_arguments(self, call: Invocation) -> None:
         self.code.require(f"len(args) == {len(call.args)} and len(kwargs) == {len(call.kwargs)}")
-        for index, value in enumerate(call.args):
-            self._visit(f"args[{index}]", value)
-        for name, value in call.kwargs.items():
-            self._visit(f"kwargs[{self.code.value(name)}]", value)
+        for expression, value in self._arguments(call):
+            self._visit(expression, value)
+
+    def _arguments(self, call: Invocation) -> Iterator[tuple[str, Any]]:
+        yield from ((f"args[{index}]", value) for index, value in enumerate(call.args))
+        yield from ((f"kwargs[{self.code.value(name)}]", value) for name, value in call.kwargs.items())
 
     def _visit(self, expression: str, value: Any, is_site: bool = False) -> None:
         code, kind = self.code, type(value)

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.errors import DrawsNumbers, Untraceable
 from autokernel_ci.runtime.invocation import Invocation, first_places
+from autokernel_ci.runtime.objects import slot_for
 from autokernel_ci.runtime.reads import Reads
 from autokernel_ci.runtime.side_effects import watching
 from autokernel_ci.runtime.tensors import leaves, named_tensors
@@ -98,7 +99,9 @@ class _Recorder(TorchDispatchMode):
         for index, tensor in zip(first_places(call.tensors), call.tensors, strict=True):
             self._names[tensor] = f"x{index}"
         dtypes = ", ".join(dtype_name(tensor.dtype) for tensor in call.tensors)
-        self._head = f"call({self._arguments(call.args, call.kwargs)}): {dtypes}"
+        args = [slot_for(value) or value for value in call.args]
+        kwargs = {name: slot_for(value) or value for name, value in call.kwargs.items()}
+        self._head = f"call({self._arguments(args, kwargs)}): {dtypes}"
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
