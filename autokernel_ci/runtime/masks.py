@@ -23,7 +23,6 @@ from autokernel_ci.runtime.checkpoints import origin, readers
 from autokernel_ci.runtime.graph import is_pure, is_tensor, may_alias, same_size, value_of
 from autokernel_ci.runtime.modes import unobserved
 from autokernel_ci.runtime.pattern import Mask
-from autokernel_ci.runtime.tensors import map_leaves
 
 _MAX_ELEMENTS = 1 << 31
 _MAX_KNOWN_SIZES = 1 << 14  # for one mask
@@ -103,11 +102,11 @@ class _OnTheCpu(fx.Interpreter):
     """For a size that is first met during a CUDA graph's capture, which a wait for the GPU would end."""
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def moved(device: torch.device | str) -> torch.device | str:
-            return torch.device("cpu") if str(device).startswith("cuda") else device
+        def moved(value: Any) -> Any:
+            is_gpu = isinstance(value, (torch.device, str)) and str(value).startswith("cuda")
+            return torch.device("cpu") if is_gpu else value
 
-        found = super().fetch_args_kwargs_from_env(node)
-        return map_leaves(str, moved, map_leaves(torch.device, moved, found))
+        return fx.node.map_aggregate(super().fetch_args_kwargs_from_env(node), moved)
 
 
 class _Deterministic(TorchDispatchMode):

@@ -17,6 +17,7 @@ from autokernel_ci.profiling.regions import find_regions
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.compiled_blocks import take_out_compilation
 from autokernel_ci.runtime.binding import parse_binding
+from autokernel_ci.runtime.masks import _OnTheCpu
 
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
 
@@ -92,6 +93,13 @@ def test_such_a_mask_is_checked_where_autograd_traces_the_kernel_too(root, graph
     for length in (3, 8):
         taken(model, run, inputs(length, 5))
     assert [ops.count("region_kernel") for ops in graphs] == [5, 4]
+
+
+def test_during_a_capture_a_mask_for_the_gpu_is_built_on_the_cpu():
+    graph = torch.fx.Graph()
+    ones = graph.call_function(torch.ones, (graph.placeholder("size"),), {"device": torch.device("cuda:0")})
+    graph.output(graph.call_method("to", (ones, "cuda")))
+    assert_close(_OnTheCpu(torch.fx.GraphModule({}, graph)).run(3), torch.ones(3))
 
 
 @torch.no_grad()
@@ -181,6 +189,24 @@ def test_regions_in_checkpointed_blocks_are_found_and_train(found, root):
         run(*call)["loss"].backward()
     assert counts(model) == [2, 1, 2]
     assert_close(*([weight.grad for weight in m.parameters()] for m in (model, stock)))
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_write_after_a_checkpointed_block_counts_as_one_after_its_region(root, graphs, writes):
+    model = apply(Model(), root=root, outputs=["loss"])
+    block = model.blocks[0]
+
+    def projections(x):
+        block(x + 1, None)  # which brings the pass in
+        return block.q(x), block.k(x), block.v(x)
+
+    def step(x):
+        q, k, v = checkpoint(projections, x, use_reentrant=False)
+        return q.mul_(2) if writes else q * 2, k, v
+
+    x = torch.randn(3, 9, 16)
+    assert_close(graphs.compile(step)(x), step(x))
+    assert counts(model)[2] == (1 if writes else 2)
 
 
 class Attention(nn.Module):
