@@ -42,7 +42,7 @@ def snapshot(value: Any) -> Snapshot | None:
     return Snapshot(slot, file.getvalue()) if file.tell() <= _MAX_BYTES else None
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> None:
         if isinstance(value, (torch.Tensor, torch.nn.Module)):
             raise pickle.PicklingError("it holds a tensor or a module")
