@@ -48,6 +48,7 @@ class Problem:
     outputs: tuple[str, ...] | None = None  # as in a binding
     traces: tuple[Lines, ...] | None = None
     recipe: str | None = None  # as in a binding
+    host_ratio: float = 1.0  # as in the profile
 
     @property
     def is_site(self) -> bool:
@@ -103,7 +104,7 @@ class Problem:
             training=self.module is not None and self.module.training,
             backward=self.needs_gradients,
             compiles=self.compiled,
-            min_elements=int(self.is_site),  # what an empty input gives is the original's business
+            elements=((int(self.is_site), None),),  # what an empty input gives is the original's business
         )
 
     def as_bound_by(self, binding: Binding) -> "Problem":
@@ -151,6 +152,7 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         outputs=site.outputs,
         traces=site_traces(site.builds, cases, site.target, workload),
         recipe=workload.recipe.digest if workload.recipe and compiles(site.run) else None,
+        host_ratio=profile.host_ratio,
     )
 
 

@@ -40,7 +40,6 @@ class RecipeStep:
         files = merged_files(self.project.root / "kernels")
         plan, choice = choose_recipe(judge, workload, files, proposed or merged, deadlines)
         if choice is None or (standing and choice.text == standing.text):
-            why = "" if plan.is_searched else "no recipe was both ready in time and right"
-            return plan.model_copy(update={"in_force": standing, "skipped": why})
+            return plan.model_copy(update={"in_force": standing})
         why = review.blocked.get(site) or review.why_no_room(site, self.project)
         return plan.model_copy(update={"in_force": standing if why else choice, "skipped": why})

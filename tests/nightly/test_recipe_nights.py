@@ -37,7 +37,7 @@ class Inner(nn.Module):
         self.layer = {layer}
 
     def forward(self, x):
-        x = x if is_compiling() else wait(x, 2e-3 * len(x))
+        x = (x if is_compiling() else wait(x, 2e-3 * len(x))).flip(1)
         {inner}
         return self.layer(x)
 
@@ -97,7 +97,7 @@ def test_a_block_that_breaks_the_graph_gives_way_to_the_modules_inside_it(tmp_pa
 @pytest.mark.parametrize(
     ("inner", "cause"),
     [
-        ("x = x + 0.01 * is_compiling()", "no recipe was both ready in time and right"),
+        ("x = x + 0.01 * is_compiling()", "its outputs are not the job's"),
         ("x = wait(x, 5e-3) if is_compiling() and len(x) == 1 else x", "at the size float32[1, 1024, 16]"),
     ],
     ids=["wrong", "slower at one size"],
