@@ -56,12 +56,13 @@ class Table:
 
 def why_slower(evidence: Evidence, is_on_free_way: bool) -> str:
     """Empty unless it is surely slower at some size than today's way, or than the recipe under it."""
-    for row in evidence.sizes:
+    for row in evidence.sizes or [evidence.step]:
         rivals: Mapping[str, Speedup | None] = {
             "the job as it runs today": row.over_today,
             "its recipe alone": row.over_free if is_on_free_way else None,
         }
         for rival, gain in rivals.items():
             if gain and gain.high < 1 - PRECISION:
-                return f"at the size {row.size}, it runs at {interval(gain)} the speed of {rival}"
+                where = f"at the size {row.size}, " * bool(row.size)
+                return f"{where}it runs at {interval(gain)} the speed of {rival}"
     return ""

@@ -125,29 +125,30 @@ class Verification:
         return found
 
     def _try_recipe(self) -> None:
-        """If it fails, so do the kernels, which were judged under it."""
+        """If it gains too little, kernels may still carry it. If it does harm, it takes them along."""
         sides, found = self._sides, self._found
         if sides.recipe is None or self._table is None:
-            return
+            return None
         site, side = sides.recipe.parent.name, sides.base
-        fault = side.comparison.fault or sides.verifier.check_after_steps(side, 0).fault
-        if fault or not side.hits.get(site):
-            self._refuse(
-                site, f"the job's outputs with it: {fault}" if fault else "it took none of the calls", True
-            )
-        else:
-            (evidence,) = self._table.of([(side, None)], self._seconds(3 if self._winners else 0))
-            gain = evidence.step.over_today
-            if reason := why_slower(evidence, False):
-                self._refuse(site, reason, True)
-            elif not is_real(gain, self._margin):
-                self._refuse(site, f"the whole job is only {interval(gain)}", gain.high < self._margin)
-            else:
-                found.recipe = Gain(gain, side.comparison, sides.verifier.peak_mb(side), evidence=evidence)
-                found.together = gain
-                log.info("  %s: %s on the whole job", site, interval(gain))
-                return
-        found.refused |= dict.fromkeys(self._untried(), "it was judged under a recipe that did not hold")
+        if fault := side.comparison.fault or sides.verifier.check_after_steps(side, 0).fault:
+            return self._drop_recipe(site, f"its outputs are not the job's: {fault}")
+        if not side.hits.get(site):
+            return self._drop_recipe(site, "it took none of the job's calls")
+        (evidence,) = self._table.of([(side, None)], self._seconds(3 if self._winners else 0))
+        gain = evidence.step.over_today
+        if reason := why_slower(evidence, False):
+            return self._drop_recipe(site, reason)
+        if not is_real(gain, self._margin):
+            return self._refuse(site, f"the whole job is only {interval(gain)}")
+        found.recipe = Gain(gain, side.comparison, sides.verifier.peak_mb(side), evidence=evidence)
+        found.together = gain
+        log.info("  %s: %s on the whole job", site, interval(gain))
+
+    def _drop_recipe(self, site: str, reason: str) -> None:
+        self._refuse(site, reason, is_disproved=True)
+        self._found.refused |= dict.fromkeys(
+            self._untried(), "it was judged under a recipe that did not hold"
+        )
 
     def _try_each_size(self) -> None:
         """The evidence for each pull request, and for all of them together."""
@@ -165,6 +166,8 @@ class Verification:
         for sites, evidence in zip(groups, tables, strict=False):
             if reason := why_slower(evidence, self._table.is_under_kernels):
                 self._withdraw(sites, reason)
+            elif self._sides.recipe and not is_real(gain := evidence.step.over_today, self._margin):
+                self._withdraw(sites, f"with its recipe, the whole job is only {interval(gain)}")
 
     def _withdraw(self, sites: Collection[str], reason: str) -> None:
         for site in sites:

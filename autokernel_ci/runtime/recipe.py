@@ -35,7 +35,7 @@ class Part:
     method: str = "forward"
 
     def __str__(self) -> str:
-        each = "each " * ("*" in self.path)
+        each = "each " * self.path.endswith("*")
         return f"the loss of {self.owner}" if self.method == LOSS else f"{each}{self.owner}"
 
 
