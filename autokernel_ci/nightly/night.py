@@ -61,7 +61,8 @@ class LocalNight:
         self, name: str, device: torch.device, night: Night, reviews: Reviews, deadline: float
     ) -> Conclusion:
         project, card, started = self.project, CardWatch(device), time.monotonic()
-        recipes = RecipeStep(project, started, deadline)
+        earlier = [recipe for done in self.conclusions if done.recipes for recipe in done.plan.recipes.new]
+        recipes = RecipeStep(project, started, deadline, earlier)
         with Survey(project, name, device, self.agent.obstacle, reviews.read, recipes) as survey:
             job = WholeJob(project, survey.judge, survey.recipes, deadline)
             sites = survey.scheduler.worth_a_turn(survey.profile.sites)

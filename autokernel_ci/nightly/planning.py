@@ -11,7 +11,7 @@ from autokernel_ci.nightly.recipe_step import RecipeStep
 from autokernel_ci.nightly.review import Review
 from autokernel_ci.nightly.survey import Obstacle, Survey
 from autokernel_ci.project.config import Project
-from autokernel_ci.project.plans import NO_TIME, NightPlan
+from autokernel_ci.project.plans import NO_TIME, NightPlan, WorkloadPlan
 from autokernel_ci.project.records import Night
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.search.agents.search import SearchAgent
@@ -32,11 +32,13 @@ def make_plan(
 ) -> NightPlan:
     obstacle: Obstacle = SearchAgent().obstacle if agent == "search" else lambda *site: ""
     priorities: dict[str, float] = {}
-    workloads, setup_seconds = [], 0.0
+    workloads: list[WorkloadPlan] = []
+    setup_seconds = 0.0
     for name in (names := project.workload_names()):
         started = time.monotonic()
         try:
-            recipes = RecipeStep(project, started, started + min(seconds, MOST_SECONDS) / len(names))
+            earlier = [recipe for workload in workloads for recipe in workload.recipes.new]
+            recipes = RecipeStep(project, started, started + min(seconds, MOST_SECONDS) / len(names), earlier)
             survey = Survey(project, name, device, obstacle, read_review, recipes)
             if recipes.searches:
                 with survey:  # entering it finds the recipe with a pool of workers, and then profiles

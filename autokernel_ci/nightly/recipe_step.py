@@ -1,5 +1,6 @@
 """The first step of a workload's night: which recipe, if any, its kernels go on top of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
@@ -7,9 +8,10 @@ from autokernel_ci.nightly.review import Review
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import RecipePlan
 from autokernel_ci.project.records import RecipeChoice
-from autokernel_ci.project.under_recipe import merged_recipe
+from autokernel_ci.project.under_recipe import merged_recipe, merged_recipes
 from autokernel_ci.project.workload import LoadedWorkload
-from autokernel_ci.runtime.recipe import recipe_site
+from autokernel_ci.runtime.apply import match
+from autokernel_ci.runtime.recipe import Recipe, parse_recipe, recipe_site
 from autokernel_ci.runtime.store import merged_files
 from autokernel_ci.search.recipes.choice import choose_recipe
 
@@ -22,6 +24,7 @@ class RecipeStep:
     project: Project
     started: float
     deadline: float
+    earlier: Sequence[Recipe] = ()  # that this night has found for other workloads
 
     @property
     def searches(self) -> bool:
@@ -41,5 +44,16 @@ class RecipeStep:
         plan, choice = choose_recipe(judge, workload, files, proposed or merged, deadlines)
         if choice is None or (standing and choice.text == standing.text):
             return plan.model_copy(update={"in_force": standing})
-        why = review.blocked.get(site) or review.why_no_room(site, self.project)
+        rival = self._rival(judge, workload, parse_recipe(choice.text), review)
+        why = review.blocked.get(site) or rival or review.why_no_room(site, self.project)
         return plan.model_copy(update={"in_force": standing if why else choice, "skipped": why})
+
+    def _rival(self, judge: JobJudge, workload: LoadedWorkload, own: Recipe, review: Review) -> str:
+        """`apply` could not tell whose calls are whose, so a model has one recipe for each kind of call."""
+        unmerged = [judge.staged(recipe) for recipe in (*self.earlier, *review.recipes.values())]
+        fitting = [each.recipe for each in match(workload.model, unmerged, workload.config.outputs).recipes]
+        for other in (*merged_recipes(self.project, workload), *fitting):
+            is_same_kind = other.step == own.step and bool(other.static_cache) == bool(own.static_cache)
+            if is_same_kind and other.workload != own.workload:
+                return f"the recipe of {other.workload} takes the same calls of the same model"
+        return ""

@@ -108,7 +108,7 @@ class Verification:
                 found.failure = found.failure or str(error)
             log.info("  %s", reason)
         except NoWorker as error:
-            if not found.gains:
+            if not (found.gains or found.recipe):
                 raise
             found.unfinished = reason = str(error)
         finally:
@@ -126,23 +126,30 @@ class Verification:
 
     def _try_recipe(self) -> None:
         """If it gains too little, kernels may still carry it. If it does harm, it takes them along."""
-        sides, found = self._sides, self._found
+        sides = self._sides
         if sides.recipe is None or self._table is None:
-            return None
+            return
         site, side = sides.recipe.parent.name, sides.base
-        if fault := side.comparison.fault or sides.verifier.check_after_steps(side, 0).fault:
-            return self._drop_recipe(site, f"its outputs are not the job's: {fault}")
-        if not side.hits.get(site):
-            return self._drop_recipe(site, "it took none of the job's calls")
-        (evidence,) = self._table.of([(side, None)], self._seconds(3 if self._winners else 0))
-        gain = evidence.step.over_today
-        if reason := why_slower(evidence, False):
-            return self._drop_recipe(site, reason)
-        if not is_real(gain, self._margin):
-            return self._refuse(site, f"the whole job is only {interval(gain)}")
-        found.recipe = Gain(gain, side.comparison, sides.verifier.peak_mb(side), evidence=evidence)
-        found.together = gain
-        log.info("  %s: %s on the whole job", site, interval(gain))
+        if fault := side.comparison.fault:
+            self._drop_recipe(site, f"its outputs are not the job's: {fault}")
+        elif not side.hits.get(site):
+            self._drop_recipe(site, "it took none of the job's calls")
+        else:
+            self._time_recipe(site, side, self._table)
+
+    def _time_recipe(self, site: str, side: Side, table: Table) -> None:
+        (evidence,) = table.of([(side, None)], self._seconds(3 if self._winners else 0))
+        gain, verifier = evidence.step.over_today, self._sides.verifier
+        if fault := verifier.check_after_steps(side, 0).fault:
+            self._drop_recipe(site, f"once it has run for a while, its outputs are not the job's: {fault}")
+        elif reason := why_slower(evidence, False):
+            self._drop_recipe(site, reason)
+        elif not is_real(gain, self._margin):
+            self._refuse(site, f"the whole job is only {interval(gain)}")
+        else:
+            self._found.recipe = Gain(gain, side.comparison, verifier.peak_mb(side), evidence=evidence)
+            self._found.together = gain
+            log.info("  %s: %s on the whole job", site, interval(gain))
 
     def _drop_recipe(self, site: str, reason: str) -> None:
         self._refuse(site, reason, is_disproved=True)

@@ -5,6 +5,7 @@ import gc
 import logging
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 from autokernel_ci.judge.candidate import Candidate, write_folder
@@ -90,7 +91,7 @@ class WholeJob:
 
     def _staged_recipe(self, text: str) -> Path:
         try:
-            return self.judge.staged(parse_recipe(text))
+            return self.judge.staged(replace(parse_recipe(text), workload=self.judge.name))
         except ValueError as error:
             raise CannotRun(f"the plan's recipe for {self.judge.name} cannot be read: {error}") from error
 

@@ -17,6 +17,7 @@ from autokernel_ci.project.records import (
     Winner,
     WorkloadOutcome,
 )
+from autokernel_ci.runtime.recipe import Recipe, parse_recipe
 
 
 class SiteFacts(Record):
@@ -56,6 +57,10 @@ class RecipePlan(Record):
     in_force: RecipeChoice | None = None  # under which the night's kernels are judged
     tried: dict[str, str] = Field(default_factory=dict)  # as in a RecipeChoice
     skipped: str = ""  # why none was searched for, or the best is not proposed
+
+    @property
+    def new(self) -> list[Recipe]:
+        return [parse_recipe(self.in_force.text)] if self.in_force and self.is_new else []
 
     @property
     def is_new(self) -> bool:

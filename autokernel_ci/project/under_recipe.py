@@ -14,22 +14,27 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.module_calls import forward_through
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.apply import Plan, match, remove
-from autokernel_ci.runtime.device import device_slug
-from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.module_index import ModuleIndex
-from autokernel_ci.runtime.recipe import Recipe, recipe_path
+from autokernel_ci.runtime.recipe import Recipe
 from autokernel_ci.runtime.recipes.running import RunningRecipe
-from autokernel_ci.runtime.tensors import named_tensors
+from autokernel_ci.runtime.store import RECIPE_FILE, merged_files
+from autokernel_ci.runtime.tensors import count_bytes, named_tensors
+
+
+def merged_recipes(project: Project, workload: LoadedWorkload) -> list[Recipe]:
+    """Those that fit its model and its kind of step, in the order in which `apply` asks them."""
+    files = [path for path in merged_files(project.root / "kernels") if path.name == RECIPE_FILE]
+    found = match(workload.model, files, workload.config.outputs).recipes
+    return [running.recipe for running in found if running.recipe.step == workload.config.step]
 
 
 def merged_recipe(project: Project, workload: LoadedWorkload) -> Recipe | None:
-    """The workload's own, if it still fits the model."""
-    path = recipe_path(project.root / "kernels", device_slug(workload.device), workload.name)
-    found = [
-        running.recipe
-        for running in match(workload.model, [path] * path.exists(), workload.config.outputs).recipes
-    ]
-    return next((recipe for recipe in found if recipe.step == workload.config.step), None)
+    """The one that takes its calls, under its name. It may have come from another workload on that model."""
+    for recipe in merged_recipes(project, workload):
+        is_heard = recipe.workload == workload.name or workload.config.run == "eager"
+        if is_heard and (not recipe.static_cache or _one_token(workload, recipe)):
+            return replace(recipe, workload=workload.name)
+    return None
 
 
 def as_merged(project: Project, workload: LoadedWorkload) -> LoadedWorkload:
@@ -44,9 +49,10 @@ def under_recipe(workload: LoadedWorkload, recipe: Recipe | None) -> LoadedWorkl
     config, index = workload.config.model_copy(update={"run": run}), ModuleIndex(workload.model)
     parts = [part for part in recipe.parts if part.method == "forward"]
     modules = [module for part in parts for module in index.at(part.owner, [part.path])]
+    token = _one_token(workload, recipe) if recipe.static_cache else None
     workload = replace(workload, config=config, recipe=recipe, blocks=CompiledBlocks())
-    if recipe.static_cache:
-        return _one_token(workload, recipe, modules[0])
+    if token:
+        return _decoding(workload, *token)
     if workload.call is None and modules == [workload.model]:
         return workload
     own = [(vars(module), "forward", torch.compile(module.forward)) for module in modules]
@@ -57,36 +63,37 @@ class _Decoding(Exception):
     """Ends `generate` at its first step after the prompt."""
 
 
-def _one_token(workload: LoadedWorkload, recipe: Recipe, decoder: nn.Module) -> LoadedWorkload:
-    """That of the input with the largest cache."""
-    running, plan, calls = RunningRecipe(recipe, Path()), Plan(workload.model), list[dict[str, Any]]()
-    plan.add_recipe(running, {recipe.parts[0]: [decoder]})
+def _one_token(workload: LoadedWorkload, recipe: Recipe) -> tuple[nn.Module, dict[str, Any]] | None:
+    """The decoder, and its first such call for the input with the largest cache. None if there is none."""
+    (part,), calls = recipe.parts, list[dict[str, Any]]()
+    decoder = ModuleIndex(workload.model).at(part.owner, [part.path])[0]
+    running, plan = RunningRecipe(recipe, Path()), Plan(workload.model)
+    plan.add_recipe(running, {part: [decoder]})
 
     def stop(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if running.caches and running.caches.is_decoding(kwargs):
-            calls.append(kwargs)
+            calls[:] = [max([*calls, kwargs], key=count_bytes)]
             raise _Decoding
         return forward(*args, **kwargs)
 
     plan.engage()
     try:
+        workload.reset()
         for inputs in workload.inputs:
             with forward_through(decoder, stop), contextlib.suppress(_Decoding):
                 replace(workload, inputs=[inputs]).step()
-            calls[:] = sorted(calls, key=lambda call: sum(map(torch.numel, named_tensors(call).values())))[
-                -1:
-            ]
     finally:
         remove(workload.model)
-    if not calls:
-        raise CannotRun(f"workload {workload.name}: its recipe is for generate, and serves none of its calls")
-    lengths = {x: x.clone() for x in named_tensors(calls[0]).values() if not x.dim()}
+        workload.reset()
+    return (decoder, calls[0]) if calls else None
+
+
+def _decoding(workload: LoadedWorkload, decoder: nn.Module, call: dict[str, Any]) -> LoadedWorkload:
+    lengths = {x: x.clone() for x in named_tensors(call).values() if not x.dim()}
 
     def rewind() -> None:
         for length, start in lengths.items():
             length.copy_(start)
 
     config = workload.config.model_copy(update={"outputs": None})
-    return LoadedWorkload(
-        workload.name, config, workload.device, decoder, [((), calls[0])], rewind, recipe=recipe
-    )
+    return replace(workload, config=config, model=decoder, inputs=[((), call)], user_reset=rewind, call=None)

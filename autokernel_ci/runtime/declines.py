@@ -114,6 +114,7 @@ class Reason(IntEnum):
         "remove that capture, since the recipe does its work",
     )
     GLOBAL_HOOK = "a hook is registered for all modules, which compiled code could skip", "remove it"
+    TRAINING_HOOK = "a module inside it has a forward hook, and gradients are on", "remove the hook"
     NOT_ONE_GRAPH = "it could not be compiled as one graph", f"mend the cause, or {_NEW_NIGHT}"
     RECOMPILES = (
         "the code has been compiled as often as it may be",

@@ -80,6 +80,21 @@ def is_pure(node: fx.Node) -> bool:
     return known and _name(node)[0] != "_" and not writes(node)
 
 
+def written_inputs(graph: fx.Graph) -> list[int]:
+    """By position. Tracing has bumped their versions, but for the statistics that a norm keeps."""
+    norms = [
+        node for node in graph.nodes if _name(node) in ("batch_norm", "instance_norm") and _updates(node)
+    ]
+    statistics = {each for node in norms for each in node.args[1:3]}
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return [index for index, node in inputs if node in statistics or (is_tensor(node) and value_of(node)._version)]
+
+
+def _updates(norm: fx.Node) -> bool:
+    """Its sixth argument is `training`, or `use_input_stats`."""
+    return bool(norm.args[5]) if norm.args[5:] else True
+
+
 def has_tangents(graph: fx.Graph) -> bool:
     """Forward-mode derivatives ride on tensors that look plain, and a kernel would lose them."""
     return forward_ad._current_level >= 0 or any(_name(node) == "_enter_dual_level" for node in graph.nodes)

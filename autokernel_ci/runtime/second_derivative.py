@@ -33,7 +33,7 @@ def detour_for(first: Invocation, read: Collection[str]) -> Callable[[Invocation
 
         def take(tensor: torch.Tensor) -> torch.Tensor:
             arguments.append(tensor)
-            return _PLACE
+            return PLACE
 
         # It keeps none of the tensors, since a checkpoint must be able to free them.
         hollow = map_leaves(torch.Tensor, take, (call.args, call.kwargs))
@@ -49,50 +49,13 @@ def detour_for(first: Invocation, read: Collection[str]) -> Callable[[Invocation
             return [named_tensors(found)[name] for name in names]
 
         held = [get(site) for get in getters]
-        joined = _Detour.apply(run_original, len(outputs), *outputs.values(), *arguments, *held)
+        joined = Detour.apply(run_original, len(outputs), *outputs.values(), *arguments, *held)
         return with_tensors_replaced(result, dict(zip(map(id, outputs.values()), joined, strict=True)))
 
     return detour
 
 
-def with_detour(compiled: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """The same for a graph's compiled code, whose inputs and outputs are flat."""
-
-    def run(*inputs: Any) -> Any:
-        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
-        if not tensors:
-            return compiled(*inputs)
-        device = next((x.device for x in tensors if x.requires_grad), tensors[0].device)
-        dtype, generator = autocast_dtype(device.type), _generator(device)
-        drawn_from, outputs = generator.get_state(), list(compiled(*inputs))
-        places = [index for index, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.grad_fn]
-        hollow = [_PLACE if isinstance(x, torch.Tensor) else x for x in inputs]
-
-        def run_original(saved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            """On copies of what it may write to, and with the same random numbers."""
-            remaining, now = (x if x.requires_grad else x.clone() for x in saved), generator.get_state()
-            generator.set_state(drawn_from)
-            try:
-                with torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
-                    found = original(*(next(remaining) if x is _PLACE else x for x in hollow))
-            finally:
-                generator.set_state(now)
-            return [found[index] for index in places]
-
-        if places:
-            joined = _Detour.apply(run_original, len(places), *(outputs[i] for i in places), *tensors)
-            for index, output in zip(places, joined, strict=True):
-                outputs[index] = output
-        return outputs
-
-    return run
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
-_PLACE = torch.empty(0)
+PLACE = torch.empty(0)
 
 
 class _Original(nn.Module):
@@ -103,25 +66,30 @@ class _Original(nn.Module):
         self.site, self.forward = call.module, call.run
 
 
-class _Detour(torch.autograd.Function):
+class Detour(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run_original: Callable[..., Any], count: int, *tensors: torch.Tensor) -> Any:
         ctx.run_original, ctx.count = run_original, count
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors[count:])
         return tuple(map(torch.Tensor.detach, tensors[:count]))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         needed = ctx.needs_input_grad[2 + ctx.count :]
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or all(gradient is None for gradient in gradients):
             return None, None, *gradients, *[None] * len(needed)
         edges = [node for node, _ in ctx.next_functions]
         _without_graph(edges[: ctx.count], set(edges[ctx.count :]))
         tensors = [x.view_as(x) if need else x for x, need in zip(ctx.saved_tensors, needed, strict=True)]
         sources = [x for x, need in zip(tensors, needed, strict=True) if need]
-        outputs = ctx.run_original(tensors)
-        found = iter(torch.autograd.grad(outputs, sources, gradients, create_graph=True, allow_unused=True))
-        return None, None, *map(torch.zeros_like, gradients), *(next(found) if x else None for x in needed)
+        used = [
+            pair for pair in zip(ctx.run_original(tensors), gradients, strict=True) if pair[1] is not None
+        ]
+        outputs, given = [output for output, _ in used], [gradient for _, gradient in used]
+        found = iter(torch.autograd.grad(outputs, sources, given, create_graph=True, allow_unused=True))
+        zeros = (None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+        return None, None, *zeros, *(next(found) if x else None for x in needed)
 
 
 def _without_graph(nodes: list[Any], inputs: set[Any]) -> None:

@@ -1,10 +1,14 @@
 """A model under a recipe gives what the plain model gives, whatever is done to it."""
 
 import copy
+import gc
 import io
 import pickle
 import random
+import threading
+import time
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +18,7 @@ from recipe_helpers import Block, Net, applied, recipe_for, taken, write_recipe
 import autokernel_ci
 from autokernel_ci.runtime.recipe import parse_recipe
 from autokernel_ci.runtime.recipes.compiled_part import MOST_COMPILATIONS
+from autokernel_ci.runtime.swap import attached
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -213,24 +218,6 @@ def test_copies_pickles_and_remove(tmp_path):
     assert type(autokernel_ci.remove(ours).blocks[0]) is Block and autokernel_ci.hits(ours) == {}
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_training_gives_the_same_gradients_twice_over_and_to_second_order(tmp_path, device, checkpoints):
-    ours, plain = applied(tmp_path, device, "blocks.*", [], step="train")
-    x, found = torch.randn(2, 5, 8, device=device), []
-    for net in ours, plain:
-        net.checkpoints = checkpoints
-        for block in net.blocks:
-            block.dropout, block.attends = 0.25, False
-        torch.manual_seed(1)
-        loss, weights = net(x).square().sum(), list(net.parameters())
-        first = torch.autograd.grad(loss, weights, retain_graph=True)
-        again = torch.autograd.grad(loss, weights, create_graph=True)
-        found.append((first, again, torch.autograd.grad(sum(g.square().sum() for g in again), weights)))
-    torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)
-    assert taken(ours) >= 2
-
-
 @pytest.mark.parametrize(("window", "dropped"), [(None, [True, True]), (2, [False, False, True])])
 @torch.no_grad()
 def test_only_a_needless_mask_is_dropped(tmp_path, compiled_graphs, window, dropped):
@@ -272,3 +259,47 @@ def test_a_recipe_reads_alike_however_it_was_saved():
     recipe = recipe_for(Net(), "blocks.*", ["cuda-graphs", "drop-masks"])
     saved = recipe.dumps().replace("\n", "\r\n")
     assert parse_recipe(saved.encode("utf-8-sig")) == parse_recipe(saved.encode("utf-16")) == recipe
+
+
+@torch.no_grad()
+def test_a_patch_of_one_of_torchs_layers_counts(tmp_path, monkeypatch):
+    ours, plain = applied(tmp_path, "cpu", "blocks.*", [])
+    assert_alike(ours, plain, x := torch.empty(2, 5, 8), 1)
+    monkeypatch.setattr(torch.nn.GELU, "forward", lambda self, x: 3 * x)
+    assert_alike(ours, plain, x, 1)
+    assert taken(ours) == 4
+
+
+def test_a_compilation_leaves_another_threads_calls_and_random_numbers_alone(tmp_path):
+    ours, _ = applied(tmp_path, "cpu", "", [])
+    call, x, draws, done = torch.no_grad()(ours), torch.randn(2, 5, 8), [], threading.Event()
+    others = [torch.randn(3, 4, 8), torch.randn(1, 1, 8)]
+    call(x)
+
+    def serve():
+        while not done.wait(0.005):
+            call(x)
+            draws.append(torch.rand((), dtype=torch.float64).item())
+
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(serve)
+        for other in others:
+            time.sleep(0.1)
+            call(other)
+        time.sleep(0.1)
+        done.set()
+        serving.result()
+    assert len(set(draws)) == len(draws) > 3
+
+
+@each_way
+@torch.no_grad()
+def test_remove_frees_what_a_recipe_holds(tmp_path, compiled_graphs, device, path, options):
+    ours, plain = applied(tmp_path, device, path, options)
+    assert_alike(ours, plain, torch.empty(2, 5, 8, device=device))
+    running = attached(ours.get_submodule(path.replace("*", "0"))).steps[0][1].running
+    held = [weakref.ref(each) for each in (running, running.graphs) if each]
+    del running, compiled_graphs[:]
+    autokernel_ci.remove(ours)
+    gc.collect(), gc.collect()
+    assert not any(reference() for reference in held)

@@ -98,3 +98,26 @@ def test_the_loss_is_compiled_and_follows_its_setter(tmp_path):
             model(input_ids=ids, labels=ids).loss.backward()
         torch.testing.assert_close(ours.lm_head.weight.grad, plain.lm_head.weight.grad)
     assert taken(ours) == 2
+
+
+def test_a_model_that_is_not_made_for_a_static_cache_keeps_its_own(tmp_path):
+    def neo():
+        sizes = {"hidden_size": 16, "num_heads": 2, "num_layers": 1, "vocab_size": 97, "window_size": 4}
+        config = transformers.GPTNeoConfig(attention_types=[[["local"], 1]], initializer_range=0.5, **sizes)
+        return transformers.GPTNeoForCausalLM(config).eval()
+
+    ours, plain = applied(tmp_path, "cpu", "", [], kind=neo, static_cache=300)
+    call = prompt("cpu", 1, 20)
+    assert tokens(ours, call) == tokens(plain, call) and "is not made for one" in autokernel_ci.explain(ours)
+
+
+@pytest.mark.parametrize("is_lora", [True, False])
+def test_lora_is_served_and_prompt_tuning_is_left_alone(tmp_path, is_lora):
+    peft = pytest.importorskip("peft")
+    kind, own = (
+        (peft.LoraConfig, {"r": 2}) if is_lora else (peft.PromptTuningConfig, {"num_virtual_tokens": 3})
+    )
+    plain = peft.get_peft_model(llama(), kind(task_type="CAUSAL_LM", **own)).eval()
+    write_recipe(tmp_path, recipe_for(plain.get_base_model(), "", static_cache=300))
+    ours, call = autokernel_ci.apply(copy.deepcopy(plain), root=tmp_path), prompt("cpu", 1, 5)
+    assert tokens(ours, call) == tokens(plain, call) and taken(ours) == 5 * is_lora

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from autokernel_ci.nightly.review import Review
 from autokernel_ci.project.config import Config, Project, WorkloadConfig
 from autokernel_ci.project.plans import RecipePlan
 from autokernel_ci.project.records import RecipeChoice
-from autokernel_ci.project.under_recipe import under_recipe
+from autokernel_ci.project.under_recipe import merged_recipe, under_recipe
 from autokernel_ci.project.workload import LoadedWorkload
+from autokernel_ci.runtime.recipe import parse_recipe
 from autokernel_ci.search.recipes.structure import find_structure
 from autokernel_ci.search.recipes.ways import combined, first_ways, toggled
 
@@ -91,7 +93,7 @@ def test_kernels_go_on_top_of_the_best_way_unless_it_cannot_be_proposed(
     found = RecipePlan(is_searched=True, best_free=text), RecipeChoice(text=text)
     monkeypatch.setattr(recipe_step, "choose_recipe", lambda *_: found)
     step = RecipeStep(Project(tmp_path, Config()), now := time.monotonic(), now + 600)
-    plan = step.plan(object(), workload, review)
+    plan = step.plan(SimpleNamespace(), workload, review)
     assert (plan.in_force and plan.in_force.text) == (in_force and recipes[in_force].dumps())
     assert (plan.is_new, plan.skipped, plan.best_free) == (in_force == "new", why, text)
 
@@ -102,3 +104,29 @@ def test_kernels_go_on_top_of_the_best_way_unless_it_cannot_be_proposed(
 def test_a_search_needs_compare_compile_and_time(tmp_path, compares, seconds, searches):
     project = Project(tmp_path, Config.model_validate({"compare-compile": compares}))
     assert RecipeStep(project, 0, seconds).searches == searches
+
+
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_a_model_has_one_recipe_for_each_kind_of_call(tmp_path, monkeypatch, is_merged):
+    workload = loaded(Net(), {})
+    own, other = recipe_for(workload.model, ""), replace(recipe_for(workload.model, "blocks.*"), workload="a")
+    found = RecipePlan(is_searched=True, best_free=own.dumps()), RecipeChoice(text=own.dumps())
+    monkeypatch.setattr(recipe_step, "choose_recipe", lambda *_: found)
+    if is_merged:
+        write_recipe(tmp_path, other)
+    judge = SimpleNamespace(staged=lambda recipe: write_recipe(tmp_path / "staged", recipe))
+    plan = RecipeStep(Project(tmp_path, Config()), 0, 600, [other] * (not is_merged)).plan(
+        judge, workload, Review()
+    )
+    assert plan.skipped == "the recipe of a takes the same calls of the same model" and not plan.is_new
+    assert (plan.in_force and parse_recipe(plan.in_force.text).digest) == (
+        other.digest if is_merged else None
+    )
+
+
+def test_a_merged_recipe_for_generate_does_not_count_once_the_job_uses_beams(tmp_path):
+    model = llama()
+    write_recipe(tmp_path, recipe := recipe_for(model, "", static_cache=100))
+    for beams, expected in (1, recipe), (2, None):
+        workload = loaded(model, {"input_ids": IDS, "max_new_tokens": 3, "num_beams": beams}, lambda **kwargs: model.generate(**kwargs))
+        assert merged_recipe(Project(tmp_path, Config()), workload) == expected

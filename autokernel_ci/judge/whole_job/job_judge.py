@@ -63,7 +63,7 @@ class JobJudge:
 
     def staged(self, recipe: Recipe) -> Path:
         """Where this pool's workers can read it."""
-        path = recipe_path(self.pool.folder / "recipes" / recipe.digest, self.device, self.name)
+        path = recipe_path(self.pool.folder / "recipes" / recipe.digest, self.device, recipe.workload)
         write_whole(path, recipe.dumps().encode())
         return path
 

@@ -158,10 +158,7 @@ class Verifier:
         self, base: Side, sides: Sequence[Side], seconds: float, question: Question | None = None
     ) -> dict[str, Speedup]:
         """Each side's speedup over `base`. Raises Untimed if a second try cannot be trusted either."""
-        for side in sides:
-            if base.comparison.is_resized or side.comparison.is_resized:
-                self.latest = side.name
-                raise Untimed(RESIZED)
+        self._require_same_work(base, sides)
         with self._worker.alone():
             speedups, doubts = self._rounds(base, sides, seconds, question)
             if doubts:
@@ -171,6 +168,12 @@ class Verifier:
             self.latest = min(doubts)
             raise Untimed(doubts[self.latest])
         return speedups
+
+    def _require_same_work(self, base: Side, sides: Sequence[Side]) -> None:
+        for side in sides:
+            if base.comparison.is_resized or side.comparison.is_resized:
+                self.latest = side.name
+                raise Untimed(RESIZED)
 
     def _rounds(
         self, base: Side, sides: Sequence[Side], seconds: float, question: Question | None
@@ -209,6 +212,7 @@ class Verifier:
 
     def time_sizes(self, sides: Sequence[Side], seconds: float) -> dict[str, dict[str, list[float]]]:
         """From the same rounds, each side's times at each size. The whole step's size is empty."""
+        self._require_same_work(sides[0], sides[1:])
         names, sizes = list(dict.fromkeys(side.name for side in sides)), self.sizes()
         times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
         end = time.monotonic() + seconds

@@ -14,8 +14,9 @@ from autokernel_ci.runtime.graph import is_tensor, op_of, value_of
 from autokernel_ci.runtime.masks import mask_kinds
 from autokernel_ci.runtime.modes import Operation
 from autokernel_ci.runtime.pattern import ATTENTION
-from autokernel_ci.runtime.recipes.state import RecipeState
-from autokernel_ci.runtime.second_derivative import with_detour
+from autokernel_ci.runtime.recipe import Recipe
+from autokernel_ci.runtime.recipes.cuda_graphs import Graphs
+from autokernel_ci.runtime.recipes.gradients import with_second_derivative, without_idle_gradients
 
 _INDUCTOR = {
     "channels-last": "force_layout_optimization",
@@ -30,16 +31,14 @@ class _Count(threading.local):
 
 
 class Backend:
+    """Dynamo keeps it as long as its code, so it must not hold the recipe's state, which owns that code."""
+
     __name__ = "autokernel_recipe"
 
-    def __init__(self, state: RecipeState, may_capture: bool = True) -> None:
-        self._state, self._options = state, state.recipe.options
-        self._graphs = state.graphs if may_capture else None
-        self._count = _Count()
+    def __init__(self, recipe: Recipe, graphs: Graphs | None, has_kernels: bool) -> None:
+        self._options, self._trains = recipe.options, recipe.step == "train"
+        self._graphs, self._has_kernels, self._count = graphs, has_kernels, _Count()
         self.operations: set[Operation] = set()  # of all its graphs, for the judge
-
-    def without_graphs(self) -> "Backend":
-        return Backend(self._state, may_capture=False)
 
     def started(self) -> int:
         """How many runs of its graphs this thread has begun."""
@@ -58,8 +57,10 @@ class Backend:
             compiled: Any = compile_fx(module, inputs, config_patches=settings)
         if prepared:
             compiled = prepared(compiled)
-        if self._state.recipe.step == "train" and not self._state.has_kernels:
-            compiled = with_detour(compiled, module.forward)
+        if self._trains:
+            compiled = without_idle_gradients(compiled, module.graph)
+        if self._trains and not self._has_kernels:  # whose backwards cannot be differentiated
+            compiled = with_second_derivative(compiled, module, inputs)
 
         def run(*arguments: Any) -> Any:
             self._count.started += 1

@@ -6,28 +6,27 @@ With no graph break, any failure comes before the call has had an effect, so the
 
 import contextlib
 import itertools
-import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.modes import observer, unobserved
 from autokernel_ci.runtime.recipe import Part
+from autokernel_ci.runtime.recipes import threads
 from autokernel_ci.runtime.recipes.state import RecipeState
 from autokernel_ci.runtime.swap import DECLINED, scope
 
 MOST_COMPILATIONS = 8  # for one module, which is Dynamo's own default for one function
 MOST_FAILURES = 3  # for one part. A call with bad arguments is one too
 _ANY_NUMBER = 1 << 20
-# Held while compiling and while a CUDA graph is in use. Neither bears another thread's compile or capture.
-exclusive = threading.RLock()
 _numbers = itertools.count()
 
 
@@ -53,49 +52,76 @@ class CompiledPart:
 
     def __init__(self, state: RecipeState, part: Part) -> None:
         self._state, self._part = state, part
-        self._name = f"recipe_{part.owner}_{next(_numbers)}"
-        self._functions = [_copy(_call, self._name) for _ in ("first sizes", "later sizes")]
+        name = f"recipe_{part.owner}_{next(_numbers)}"
+        self._functions = [_copy(_call, name) for _ in ("first sizes", "later sizes")]
+        self._observed = _copy(_call_anyhow, f"{name}_observed")
         self._compiled: list[Callable[..., Any]] = []  # those of the functions that have compiled code
-        self._compilations: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by the module's step
-        self._backend: Any = None
-        self._observed: Callable[..., Any] | None = None
+        self._compilations: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # by step
+        self._backends: list[Any] = []  # the second has no CUDA graphs, for the judge
+        self._forwards: dict[Any, Any] = {}  # of the classes that have been compiled
         self._failures, self._failure = 0, REFUSALS[Reason.NOT_ONE_GRAPH]
+        self._codes = [function.__code__ for function in (*self._functions, self._observed)]
+        weakref.finalize(self, _discard, self._codes).atexit = False
 
     def run(self, step: object, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The result, or a Refusal."""
+        """The result, or a Refusal. `step` stands for the module."""
         if watcher := observer():
-            if self._backend and watcher.watches_any(self._backend.operations):
+            if self._backends and watcher.watches_any(self._backends[0].operations):
                 return self._run_observed(function, args, kwargs)
             with unobserved():
                 return self.run(step, function, args, kwargs)
+        threads.enter()
         scope.recipe = self._state.digest
         try:
             if (graphs := self._state.graphs) is None:
                 return self._run(step, function, args, kwargs)
-            with exclusive, graphs.call(step, args, kwargs):
+            with threads.exclusive, graphs.call(step, args, kwargs):
                 return self._run(step, function, args, kwargs)
         finally:
             scope.recipe = None
 
     def _run(self, step: object, *call: Any) -> Any:
+        if any(kind.forward is not forward for kind, forward in self._forwards.items()):
+            self._forwards = {}  # Dynamo takes torch's own layers to be constant
+            _discard(self._codes)
+        if (result := self._run_compiled(*call)) is not DECLINED:
+            return result
+        if refusal := self._why_not_compile(step, call[0]):
+            return refusal
+        with threads.compiling():
+            result = self._run_compiled(*call)  # another thread may have compiled it meanwhile
+            return self._compile(step, *call) if result is DECLINED else result
+
+    def _run_compiled(self, *call: Any) -> Any:
         for compiled in self._compiled:
             if (result := compiled(*call)) is not DECLINED:
                 return result
+        return DECLINED
+
+    def _why_not_compile(self, step: object, function: Any) -> Refusal | None:
         if self._failures >= MOST_FAILURES:
             return self._failure
         if self._compilations.get(step, 0) >= MOST_COMPILATIONS:
             return REFUSALS[Reason.RECOMPILES]
-        with exclusive:
-            return self._compile(step, *call)
+        # A compiled backward has no place for the gradient of an activation that a hook has kept.
+        if self._state.recipe.step == "train" and any(map(_has_hook, _modules_in(function)[1:])):
+            self._state.failures[self._part] = Reason.TRAINING_HOOK.cause
+            return REFUSALS[Reason.TRAINING_HOOK]
+        return None
 
     def _compile(self, step: object, *call: Any) -> Any:
         from autokernel_ci.runtime.recipes.backend import Backend  # it imports the compiler
 
-        backend = self._backend = self._backend or Backend(self._state)
-        index, started = min(self._compilations.get(step, 0), 1), backend.started()
+        state = self._state
+        self._backends = self._backends or [
+            Backend(state.recipe, x, state.has_kernels) for x in (state.graphs, None)
+        ]
+        self._forwards = self._forwards | {type(m): type(m).forward for m in _modules_in(call[0])}
+        backend, index = self._backends[0], min(self._compilations.get(step, 0), 1)
+        options: Any = {"backend": backend, "fullgraph": True, "dynamic": None if index else False}
+        started = backend.started()
         try:
             with _guarding_all():
-                options: Any = {"backend": backend, "fullgraph": True, "dynamic": None if index else False}
                 result = torch.compile(self._functions[index], **options)(*call)
         except Exception as error:
             if backend.started() > started:  # the call itself raised, and may have had effects
@@ -121,13 +147,25 @@ class CompiledPart:
 
     def _run_observed(self, *call: Any) -> Any:
         """For the judge, which breaks the graph at each choice that it watches."""
-        function = _copy(_call_anyhow, f"{self._name}_observed")
-        self._observed = self._observed or torch.compile(function, backend=self._backend.without_graphs())
         scope.recipe, self._state.was_observed = self._state.digest, True
         try:
-            return self._observed(*call)
+            return torch.compile(self._observed, backend=self._backends[1])(*call)
         finally:
             scope.recipe = None
+
+
+def _modules_in(function: Any) -> list[nn.Module]:
+    return list(function.modules()) if isinstance(function, nn.Module) else []
+
+
+def _has_hook(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def _discard(codes: Sequence[CodeType]) -> None:
+    """Frees the compiled code, and with it the CUDA graphs."""
+    for code in codes:
+        eval_frame.reset_code(code)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ first, on the guess that this call is like the last. If the guess was wrong, its
 
 import contextlib
 import threading
-import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -21,12 +20,13 @@ import torch
 from torch import fx
 from torch.utils.hooks import RemovableHandle
 
+from autokernel_ci.runtime.graph import written_inputs
+from autokernel_ci.runtime.recipes import threads
 from autokernel_ci.runtime.tensors import leaves
 
 MOST_GRAPHS = 32  # for one recipe, besides one for each of its modules
 MOST_SIGHTINGS = 4096  # that are remembered
 MEMORY_SHARE = 1 / 8  # of the device's. Once a recipe's graphs have taken this, no more are captured
-QUIET_SECONDS = 2.0  # after its last call, a thread is taken to have left the model alone
 _address = torch.Tensor.data_ptr
 
 
@@ -72,7 +72,7 @@ class _Guess:
 
     replay: _Replay
     positions: list[int]  # of the copied tensors, among the call's
-    kinds: list[Hashable]  # of all the call's tensors
+    form: Hashable  # of the call's arguments
     read: list[weakref.ref[torch.Tensor]]
     addresses: list[int]
     hooks: int = field(default_factory=lambda: RemovableHandle.next_id)  # how many have ever been registered
@@ -80,7 +80,7 @@ class _Guess:
 
 @dataclass
 class _Call:
-    place: Any
+    form: Hashable
     tensors: list[torch.Tensor]
     started: tuple[_Replay, list[int]] | None = None  # with the ids of the tensors that were copied in
     guess: _Guess | None = None
@@ -95,9 +95,6 @@ class Graphs:
     _guesses: "weakref.WeakKeyDictionary[Any, _Guess | None]" = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    _callers: "weakref.WeakKeyDictionary[threading.Thread, float]" = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
     _call: _Call | None = None
     _device: torch.device | None = None
     _pool: Any = None
@@ -110,9 +107,8 @@ class Graphs:
     @contextlib.contextmanager
     def call(self, place: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
         """Around one call of a module, which `place` stands for."""
-        self._callers[threading.current_thread()] = time.monotonic()
-        call = self._call = _Call(place, leaves(torch.Tensor, (args, kwargs)))
-        if (guess := self._guesses.get(place)) and _fits(guess, call.tensors):
+        call = self._call = _Call(_form((args, kwargs)), leaves(torch.Tensor, (args, kwargs)))
+        if (guess := self._guesses.get(place)) and _fits(guess, call.form):
             copied = [call.tensors[position] for position in guess.positions]
             self._start(guess.replay, copied)
             call.started = guess.replay, list(map(id, copied))
@@ -129,8 +125,7 @@ class Graphs:
             return None
         if any(map(_needs_host, module.graph.nodes)):
             return None
-        fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-        written = [index for index, fake in enumerate(fakes) if _version(fake)]
+        written = written_inputs(module.graph)
         return lambda compiled: _Captured(self, compiled, written)
 
     def run(self, code: "_Captured", roles: _Roles, inputs: Sequence[Any]) -> Any:
@@ -152,8 +147,8 @@ class Graphs:
         if roles.written:
             torch.autograd.graph.increment_version([inputs[index] for index in roles.written])
         elif (own := {id(x): index for index, x in enumerate(call.tensors)}).keys() >= set(map(id, copied)):
-            positions, kinds = [own[id(x)] for x in copied], list(map(_kind, call.tensors))
-            call.guess = _Guess(replay, positions, kinds, list(map(weakref.ref, read)), addresses)
+            positions = [own[id(x)] for x in copied]
+            call.guess = _Guess(replay, positions, call.form, list(map(weakref.ref, read)), addresses)
         return replay.results()
 
     def is_given(self, tensor: torch.Tensor) -> bool:
@@ -177,13 +172,9 @@ class Graphs:
         held = self.pool_bytes + sum(replay.nbytes for replay in self._replays.values())
         has_room = held < MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory
         is_current = torch.cuda.current_device() == self._device.index
-        return seen > 1 + self._evictions and has_room and is_current and not self._would_disturb()
-
-    def _would_disturb(self) -> bool:
-        """Before torch 2.13, a thread that draws a random number during another's capture gets an error."""
-        since = time.monotonic() - QUIET_SECONDS
-        others = (last for thread, last in self._callers.items() if thread is not threading.current_thread())
-        return torch.__version__ < "2.13" and any(last > since for last in others)
+        # Before torch 2.13, a thread that draws a random number during another's capture gets an error.
+        would_disturb = torch.__version__ < "2.13" and threads.others_are_busy()
+        return seen > 1 + self._evictions and has_room and is_current and not would_disturb
 
     def _capture(self, code: "_Captured", inputs: Sequence[Any], roles: _Roles, key: Any) -> _Replay | None:
         self._pool = self._pool if self._replays else torch.cuda.graph_pool_handle()
@@ -244,11 +235,20 @@ class _Captured:
         return outputs
 
 
-def _fits(guess: _Guess, tensors: Sequence[torch.Tensor]) -> bool:
+def _fits(guess: _Guess, form: Hashable) -> bool:
     """Its memory is all still there. Whether it computes the right thing is for the guards to say."""
-    if guess.hooks != RemovableHandle.next_id or list(map(_kind, tensors)) != guess.kinds:
+    if guess.hooks != RemovableHandle.next_id or form != guess.form:
         return False
     return [x.data_ptr() for held in guess.read if (x := held()) is not None] == guess.addresses
+
+
+def _form(value: Any) -> Hashable:
+    """All about a call but its tensors' values. One with an object in it is like no other."""
+    if isinstance(value, torch.Tensor):
+        return _kind(value) or object()
+    if type(value) in (tuple, list, dict):
+        return type(value), *map(_form, value.items() if type(value) is dict else value)
+    return (type(value), value) if value is None or type(value) in (bool, int, float, str) else object()
 
 
 def _kind(tensor: torch.Tensor) -> Hashable:

@@ -18,6 +18,16 @@ SHORT = 1024  # tokens. Attending to so many costs little, however few are in us
 _SPARE = 2  # `generate` may run a step ahead of its stop check
 
 
+def takes_static_cache(model: Any) -> bool:
+    """Others may take a window or a position from the cache's length, and give other tokens."""
+    wrapper = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model)  # peft's, if any
+    adds_tokens = getattr(
+        getattr(wrapper, "active_peft_config", None), "is_prompt_learning", wrapper is not model
+    )
+    is_decoder = hasattr(type(model), PREPARE) and not model.config.is_encoder_decoder
+    return is_decoder and bool(model._can_compile_fullgraph) and not adds_tokens
+
+
 class _Lent(threading.local):
     """To this thread's call of `generate`."""
 
@@ -62,19 +72,23 @@ class StaticCaches:
         before = dict(arguments)
         result, model = stock(*args), stock.__self__  # type: ignore[attr-defined]
         name = next((name for name, value in arguments.items() if value is not before.get(name)), None)
-        if refusal := self._state.refusal() or self._refusal(settings, arguments.get(name), mode, length):
+        if refusal := self._state.refusal() or self._refusal(
+            model, settings, arguments.get(name), mode, length
+        ):
             self._state.decline(refusal, (), {})
         else:
             layers, rows = len(arguments[name].layers), rows * settings.num_return_sequences
             kind = rows, layers, model.dtype, model.device, autocast_dtype(model.device.type)
-            mode = torch.is_inference_mode_enabled()  # what is made in it cannot be written to outside it
-            arguments[name] = self._lend(model, (kind, mode), length)
+            is_inference = torch.is_inference_mode_enabled()  # such tensors take no writes outside it
+            arguments[name] = self._lend(model, (kind, is_inference), length)
             settings.disable_compile = True  # the settings are this call's own copy
         return result
 
-    def _refusal(self, settings: Any, made: Any, mode: Any, length: int) -> Refusal | None:
+    def _refusal(self, model: Any, settings: Any, made: Any, mode: Any, length: int) -> Refusal | None:
         from transformers import DynamicCache
 
+        if not takes_static_cache(model):
+            return Refusal(Reason.GENERATION, "the model, or a wrapper of it, is not made for one")
         if type(made) is not DynamicCache or settings.cache_implementation or settings.is_assistant:
             return Refusal(Reason.GENERATION, "the call has a cache of its own choice, or none")
         if mode.value not in ("greedy_search", "sample") or (settings.guidance_scale or 1) != 1:

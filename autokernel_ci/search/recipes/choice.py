@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
@@ -11,7 +12,7 @@ from autokernel_ci.project.plans import RecipePlan
 from autokernel_ci.project.records import RecipeChoice
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.recipe import Recipe
-from autokernel_ci.search.recipes.race import Entrant, RecipeRace, name_of
+from autokernel_ci.search.recipes.race import NOT_READY, Entrant, RecipeRace, name_of
 from autokernel_ci.search.recipes.structure import find_structure
 from autokernel_ci.search.recipes.ways import combined, first_ways
 
@@ -40,6 +41,8 @@ def choose_recipe(
     with closing(RecipeRace(judge, structure, *deadlines)) as race:
         first, *others = (Entrant(way) for way in dict.fromkeys([*filter(None, [known]), *ways]))
         race.enter([first, today, *others, *[plain] * bool(merged)])
+        if structure.generator and not race.ranked:  # its calls may be of a kind that takes no static cache
+            race.enter([Entrant(way) for way in first_ways(workload, replace(structure, generator=None))])
         times = {each.recipe: each.microseconds for each in race.ranked if each.recipe}
         bases = [each.recipe for each in race.entrants if each.recipe and each.first_recipe in ways[:2]]
         if times and (way := combined(times, bases, OPTION_MARGIN)):
@@ -47,6 +50,8 @@ def choose_recipe(
         right = race.final()
     tried = {name_of(each.recipe): each.outcome for each in race.entrants if each is not plain}
     plain = plain if merged else today
+    if known and first.fault == NOT_READY:
+        return RecipePlan(tried=tried, skipped="the one that it has already was not ready in time"), None
     if not right:
         why = next(
             each.fault

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.judge.whole_job.verifier import Side, Verifier
 from autokernel_ci.project.formatting import duration
@@ -26,6 +28,8 @@ FIRST_SAMPLES = 2
 FINAL_ROUNDS = 5
 FINALISTS = 3
 NEAR = 1.1  # a way that takes so much longer than the best is out
+FAR = 1.5  # and today's way needs no more timing
+ORACLE_WORKERS = 3  # the expected outputs take about the memory of so many
 MOST_DESCENTS = 3  # into a part that is not one graph
 NOT_READY = "it was not ready in time"
 log = logging.getLogger(__name__)
@@ -41,6 +45,7 @@ class Entrant:
     side: Side | None = None
     times: list[float] = field(default_factory=list)
     fault: str = ""
+    is_right: bool = False  # its outputs have been checked
 
     def __post_init__(self) -> None:
         self.first_recipe = self.recipe  # before any part of it was found not to be one graph
@@ -78,34 +83,49 @@ class RecipeRace:
         return sorted(timed, key=lambda each: each.microseconds)
 
     def enter(self, entrants: Sequence[Entrant]) -> None:
-        """Earlier ones get a worker first. Meanwhile the job's expected outputs are computed."""
-        queue = self._judge.pool.queue
+        """Earlier ones get a worker first. If there is room, the expected outputs wait until they compile."""
+        judge, queue = self._judge, self._judge.pool.queue
+        if not judge.pool.slots.could_hold(ORACLE_WORKERS * judge.worker_bytes):
+            judge.expect_if_possible()
         self.entrants += entrants
         tasks = [queue.start(functools.partial(self._try, each, n)) for n, each in enumerate(entrants)]
-        expecting = queue.start(self._judge.expect_if_possible, math.inf)
+        expecting = queue.start(judge.expect_if_possible, math.inf)
         queue.results(tasks)
         queue.results([expecting])
 
     def final(self) -> list[Entrant]:
-        """Times those that are left again, in turns, and checks their outputs. The right ones, ranked."""
+        """Times those that are left again, in turns. Returns them ranked, once their outputs are checked."""
         racing = [each for each in self.entrants if each.verifier]
-        for _ in range(FINAL_ROUNDS if len(racing) > 1 else 0):
+        for _ in range(FINAL_ROUNDS if len(self._running) > 1 or self._is_close() else 0):
             for entrant in random.sample(racing, len(racing)):
                 if entrant.verifier and time.monotonic() < self._deadline:
                     self._attempt(entrant, self._sample)
-        for entrant in self.ranked:
-            if entrant.verifier:
-                self._attempt(entrant, self._check)
+        for entrant in self._running:
+            self._attempt(entrant, self._check)
+        return self._running
+
+    @property
+    def _running(self) -> list[Entrant]:
         return [each for each in self.ranked if each.verifier]
 
+    def _is_close(self) -> bool:
+        """Whether the job with no new recipe may be as fast as the leader."""
+        others = (each.microseconds for each in self.entrants if each.recipe is None)
+        return any(min(others) < NEAR * leader.microseconds for leader in self._running[:1])
+
     def _try(self, entrant: Entrant, priority: int) -> None:
-        pool = self._judge.pool
-        with pool.slots.take(self._judge.worker_bytes, priority):
+        with self._judge.pool.slots.take(self._judge.worker_bytes, priority):
             self._attempt(entrant, self._build)
+            if entrant in self._running[:1]:  # only a right way may put others out
+                self._attempt(entrant, self._check)
         log.info("  %s: %s", name_of(entrant.recipe), entrant.outcome)
-        ranked = self.ranked
-        for place, each in enumerate(ranked):
-            if place >= FINALISTS or each.microseconds > NEAR * ranked[0].microseconds:
+        running = self._running
+        leader = min((each.microseconds for each in running if each.is_right), default=math.inf)
+        for place, each in enumerate(running):
+            if each.microseconds > (leader if place >= FINALISTS else NEAR * leader):
+                each.leave()
+        for each in self.entrants:
+            if each.recipe is None and each.side and each.microseconds > FAR * leader:
                 each.leave()
         for verifier in self._building:
             verifier.deadline = self._compile_by
@@ -119,7 +139,7 @@ class RecipeRace:
             work(entrant)
         except OutOfTime:
             entrant.leave(NOT_READY)
-        except (Rejected, CannotRun) as error:
+        except (Rejected, CannotRun, torch.OutOfMemoryError) as error:
             entrant.leave(str(error))
 
     def _build(self, entrant: Entrant) -> None:
@@ -158,8 +178,11 @@ class RecipeRace:
 
     def _check(self, entrant: Entrant) -> None:
         assert entrant.verifier and entrant.side
+        if entrant.is_right:
+            return
         if fault := self._judge.check(entrant.verifier, entrant.side).fault:
             raise Rejected("FAIL", f"its outputs are not the job's: {fault}")
+        entrant.is_right = True
         entrant.verifier.rest()
 
 

@@ -17,7 +17,7 @@ from autokernel_ci.runtime.binding import path_pattern
 from autokernel_ci.runtime.module_index import ModuleIndex
 from autokernel_ci.runtime.recipe import LOSS, Part
 from autokernel_ci.runtime.recipes.running import parameter_count
-from autokernel_ci.runtime.recipes.static_cache import PREPARE
+from autokernel_ci.runtime.recipes.static_cache import PREPARE, takes_static_cache
 
 Parts = tuple[Part, ...]
 
@@ -36,7 +36,7 @@ class Structure:
 def find_structure(workload: LoadedWorkload) -> Structure:
     """From one step."""
     model, lengths = workload.model, dict[nn.Module, int]()
-    decoders = [m for m in model.modules() if hasattr(type(m), PREPARE) and not _has_encoder(m)]
+    decoders = filter(takes_static_cache, model.modules())
     patches = [(vars(m), PREPARE, functools.partial(_noting_length, m, lengths)) for m in decoders]
     called: set[nn.Module] = set()
     workload.reset()
@@ -55,10 +55,6 @@ def find_structure(workload: LoadedWorkload) -> Structure:
     if len(lengths) == 1 and not workload.trains:
         (found.generator,), found.longest = finder.parts(lengths), max(lengths.values())
     return found
-
-
-def _has_encoder(module: Any) -> bool:
-    return bool(module.config.is_encoder_decoder)
 
 
 def _has_loss(module: nn.Module) -> bool:
