@@ -77,6 +77,13 @@ class CompiledPart:
         finally:
             scope.recipe = None
 
+    def run_uncompiled(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        scope.recipe = self._state.digest
+        try:
+            return _call_anyhow(function, args, kwargs)
+        finally:
+            scope.recipe = None
+
     def _run(self, step: object, *call: Any) -> Any:
         for compiled in self._compiled:
             if (result := compiled(*call)) is not DECLINED:

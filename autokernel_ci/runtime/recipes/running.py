@@ -1,6 +1,7 @@
 """The steps that a recipe puts in place of its modules' methods."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,16 @@ class RunningRecipe(RecipeState):
         self.path = path
         self.caches = StaticCaches(self) if recipe.static_cache else None
         self.parts = {part: CompiledPart(self, part) for part in recipe.parts}
+        self.compiles = True
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For a profile: its parts run eagerly, with their kernels, and no compiled code is touched."""
+        self.compiles = False
+        try:
+            yield
+        finally:
+            self.compiles = True
 
     def steps_for(self, part: Part) -> list[tuple[str, Any]]:
         """For one module of a part, each with the name of its method."""
@@ -47,6 +58,8 @@ class _CompiledStep:
         running = self.running
         if running.caches and not running.caches.is_decoding(kwargs):
             return DECLINED
+        if not running.compiles:
+            return running.parts[self.part].run_uncompiled(function, args, kwargs)
         result = running.refusal() or running.parts[self.part].run(self, function, args, kwargs)
         if type(result) is Refusal:
             running.decline(result, args, kwargs)
