@@ -2,7 +2,7 @@
 
 import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from autokernel_ci.project.workload import LoadedWorkload
+from autokernel_ci.runtime.recipes.state import RecipeState
 from autokernel_ci.runtime.tensors import leaves
 
 
@@ -46,6 +47,11 @@ def step_bytes(workload: LoadedWorkload, step: Callable[[], Any]) -> int:
 def peak_bytes(workload: LoadedWorkload, step: Callable[[], Any]) -> int:
     workload.reset()
     return resident_bytes(workload) + step_bytes(workload, step)
+
+
+def graph_bytes(recipes: Iterable[RecipeState]) -> int:
+    """What their CUDA graphs keep for their work, which no tensor holds."""
+    return sum(each.graphs.pool_bytes for each in recipes if each.graphs)
 
 
 def write_memory_snapshot(workload: LoadedWorkload, path: Path) -> None:

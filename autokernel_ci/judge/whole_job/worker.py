@@ -14,7 +14,7 @@ from autokernel_ci.judge.correctness.tamper import Seal
 from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_kernels
 from autokernel_ci.measure.sizes import Sizes
 from autokernel_ci.measure.step_timer import time_step
-from autokernel_ci.profiling.memory import resident_bytes, step_bytes
+from autokernel_ci.profiling.memory import graph_bytes, resident_bytes, step_bytes
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings, synchronize
 from autokernel_ci.project.runs import compiles, replays
@@ -70,7 +70,7 @@ class JobWorker:
         for _ in range(WARM_UP_STEPS if plan.recipes else 0):
             self._reset()
             step()
-        self._memory[side] = max(self._between_steps() - before, 0) + _in_graphs(plan), step
+        self._memory[side] = max(self._between_steps() - before, 0) + graph_bytes(plan.recipes), step
         self._sides[side] = plan, self._workload.recorded(step, self._pool) if replays(run) else step
         if earlier and files and self._recompiles(earlier):
             raise RuntimeError("it breaks the graph of torch.compile, which then gives up on code around it")
@@ -178,11 +178,6 @@ class JobWorker:
     def outcome(self, seed: int) -> dict[str, Any]:
         """Of the last step."""
         return {"outcome": vars(Outcome.of(self._workload.outputs(self._results), seed))}
-
-
-def _in_graphs(plan: Plan) -> int:
-    """The bytes that recipes' CUDA graphs keep for their work, which no tensor holds."""
-    return sum(each.graphs.pool_bytes for each in plan.recipes if each.graphs)
 
 
 def _processor_seconds() -> float:
