@@ -1,4 +1,4 @@
-"""Checks the kernels that run at HEAD against HEAD's own model."""
+"""Checks the kernels and recipes that run at HEAD against HEAD's own model."""
 
 import logging
 import secrets
@@ -8,15 +8,17 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from autokernel_ci.gate.checkout import Checkout
-from autokernel_ci.gate.engagement import lost_sizes, main_reason
-from autokernel_ci.gate.pairs import Built
+from autokernel_ci.gate.engagement import Calls, lost_sizes, main_reason
+from autokernel_ci.gate.pairs import BUILT, Built
 from autokernel_ci.gate.processes import Failed, GateSide
 from autokernel_ci.judge.correctness.compare import Comparison, Expected
 from autokernel_ci.judge.correctness.examiner import read_outcome
 from autokernel_ci.judge.whole_job.compare import compare_compiled, compare_step
-from autokernel_ci.project.runs import compiles
+from autokernel_ci.reporting.gate import named
 from autokernel_ci.reporting.gate_report import SubjectReport
-from autokernel_ci.runtime.store import binding_files, kernel_folders
+from autokernel_ci.runtime.declines import Reason
+from autokernel_ci.runtime.recipe import recipe_site
+from autokernel_ci.runtime.store import kernel_folders, merged_files
 from autokernel_ci.sandbox.errors import Rejected
 
 _FAULTS = TypeAdapter(dict[str, str | None])
@@ -24,20 +26,25 @@ log = logging.getLogger(__name__)
 
 
 def changed_kernels(head: GateSide, built: Built, changed: list[str]) -> dict[str, str]:
-    """Those that ran, and whose bindings or sources the change touches."""
+    """The kernels and recipes that ran, and whose files the change touches."""
     touched = _touched_kernels(head.checkout, changed)
     return {site: folder for site, folder in built.ran.items() if Path(folder) in touched}
 
 
+def brings_recipe(head: GateSide, built: Built, changed: list[str]) -> bool:
+    """Whether the change adds or edits a recipe that runs."""
+    return bool(changed_kernels(head, built, changed).keys() - built.kernels)
+
+
 def _touched_kernels(head: Checkout, changed: list[str]) -> list[Path]:
-    """The folders of their bindings."""
+    """The folders of their bindings, and those of recipes."""
     touched = {(head.top / path).parent for path in changed}
-    files = binding_files(head.project.root / "kernels")
+    files = merged_files(head.project.root / "kernels")
     return [file.parent for file in files if not touched.isdisjoint(kernel_folders(file))]
 
 
 def unchecked_kernels(head: Checkout, changed: list[str], subjects: list[SubjectReport]) -> list[str]:
-    """Changed kernels that no workload ran, such as those for another device."""
+    """Changed kernels and recipes that no workload ran, such as those for another device."""
     folders = _touched_kernels(head, changed)
     checked = {label for subject in subjects for label in subject.checked_kernels}
     wrong = {site for subject in subjects for site in subject.wrong_kernels}
@@ -62,17 +69,20 @@ def check_kernels(
     touched_sites = {folder.name for folder in _touched_kernels(head.checkout, changed)}
     for site, fault in (now.broken | unreadable).items():
         if before and site in before.broken and site not in touched_sites:
-            subject.notes.append(f"the kernel for {site} is broken at the base too: {head.tidy(fault)}")
+            subject.notes.append(f"{named(site)} is broken at the base too: {head.tidy(fault)}")
         else:
             subject.wrong_kernels[site] = head.tidy(fault)
     if before:
         _note_stopped_bindings(subject, head, before, now)
+    if brings_recipe(head, now, changed):
+        _excuse_displaced_kernels(subject, now)
+    _note_idle_recipe(subject, head, now)
     if not now.ran or subject.wrong_kernels:
         return
-    if edited:
-        log.info("%s: judging the changed kernels: %s", subject.name, ", ".join(edited))
-        _examine(subject, head, edited)
-        subject.checked_kernels = [_label(Path(folder)) for folder in edited.values()]
+    if kernels := {site: folder for site, folder in edited.items() if site in now.kernels}:
+        log.info("%s: judging the changed kernels: %s", subject.name, ", ".join(kernels))
+        _examine(subject, head, kernels)
+    subject.checked_kernels = [_label(Path(folder)) for folder in edited.values()]
     if subject.wrong_kernels:
         return
     comparison = _compare_model(head, subject.name, bound=True)
@@ -84,30 +94,66 @@ def check_kernels(
         subject.doubts.append(f"in the whole model, the gate {head.tidy(fault)}")
     elif _compare_model(head, subject.name, bound=False).fault:
         subject.doubts.append(
-            "its kernels could not be checked: with none in it, the model differs between two processes."
+            f"{_contents(now)} could not be checked: with none in it, the model differs between two "
+            "processes."
         )
     elif not edited and before and before.ran and _compare_model(base, subject.name, bound=True).is_wrong:
-        subject.doubts.append(f"its kernels give wrong outputs at the base too: {fault}")
+        subject.doubts.append(f"with {_contents(before)}, it gives wrong outputs at the base too: {fault}")
     else:
         subject.wrong_kernels[" or ".join(edited or now.ran)] = f"in the whole model, {fault}"
+
+
+def _contents(built: Built) -> str:
+    kinds = {"recipe": built.ran.keys() - built.kernels, "kernels": built.kernels}
+    return "its " + " and ".join(kind for kind, sites in kinds.items() if sites)
 
 
 def _note_stopped_bindings(subject: SubjectReport, head: GateSide, before: Built, now: Built) -> None:
     for site in sorted(before.ran.keys() - subject.wrong_kernels.keys()):
         earlier, calls = before.calls.get(site, {}), now.calls.get(site, {})
         if site not in now.ran:
-            reason = main_reason(earlier, calls) if calls else now.unused.get(site, "it was removed")
-            subject.stopped_bindings[site] = head.tidy(reason)
+            subject.stopped_bindings[site] = head.tidy(_why_unused(site, earlier, now))
         elif reasons := lost_sizes(earlier, calls):
             subject.stopped_bindings[site] = head.tidy(next(iter(reasons.values())))
             subject.stopped_sizes[site] = {size: head.tidy(reason) for size, reason in reasons.items()}
 
 
-def excuse_unbinding(subject: SubjectReport, base: GateSide) -> None:
-    """The speed of a wrong kernel is no mark to hold its removal against."""
+def _why_unused(site: str, earlier: dict[str, Calls], now: Built) -> str:
+    calls = now.calls.get(site)
+    return main_reason(earlier, calls) if calls else now.unused.get(site, "it was removed")
+
+
+def _excuse_displaced_kernels(subject: SubjectReport, now: Built) -> None:
+    """Older kernels are meant to stand aside under a new recipe. The times show whether that is a loss."""
+    sites = [
+        site
+        for site, reason in subject.stopped_bindings.items()
+        if site in now.lack_recipe or reason.startswith(Reason.RECIPE.cause)
+    ]
+    if sites:
+        subject.notes.append(
+            "under the new recipe, these kernels stand aside until a night judges them again: "
+            f"{', '.join(sites)}."
+        )
+    for site in sites:
+        del subject.stopped_bindings[site]
+        subject.stopped_sizes.pop(site, None)
+
+
+def _note_idle_recipe(subject: SubjectReport, head: GateSide, now: Built) -> None:
+    """One that is new, or that did not run at the base either."""
+    site = recipe_site(subject.name)
+    is_told = site in subject.stopped_bindings or site in subject.wrong_kernels
+    if not (is_told or site in now.ran) and (site in now.calls or site in now.unused):
+        subject.notes.append(f"its recipe takes no call: {head.tidy(_why_unused(site, {}, now))}.")
+
+
+def excuse_unbinding(subject: SubjectReport, base: GateSide, before: Built) -> None:
+    """The speed of a wrong kernel or recipe is no mark to hold its removal against."""
     found = _compare_model(base, subject.name, bound=True)
     if found.is_wrong and not _compare_model(base, subject.name, bound=False).fault:
-        subject.status, subject.reason = "broken-base", f"its kernels give wrong outputs there: {found.fault}"
+        subject.status = "broken-base"
+        subject.reason = f"with {_contents(before)}, it gives wrong outputs there: {found.fault}"
 
 
 def _examine(subject: SubjectReport, head: GateSide, edited: dict[str, str]) -> None:
@@ -128,7 +174,7 @@ def _compare_model(side: GateSide, name: str, bound: bool) -> Comparison:
     try:
         expected = Expected(**reference["rest"] | {"original": read_outcome(reference)})
         with side.process() as process:
-            process.call("build", name, bound)
+            built = process.read(BUILT, "build", name, bound)
             got = read_outcome(process.call("outcome", seed))
             comparison = compare_step(
                 got,
@@ -136,7 +182,7 @@ def _compare_model(side: GateSide, name: str, bound: bool) -> Comparison:
                 lambda script: process.call("follow", script, seed),
                 lambda: read_outcome(process.call("outcome", seed, False)),
             )
-        if not (comparison.is_wrong and compiles(side.checkout.project.config.workloads[name].run)):
+        if not (comparison.is_wrong and built.is_compiled):
             return comparison
         if bound and comparison.integers and not _compare_model(side, name, bound=False).is_moved:
             return comparison

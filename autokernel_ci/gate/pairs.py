@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Annotated
 
 import torch
@@ -18,6 +19,7 @@ from autokernel_ci.gate.engagement import Calls
 from autokernel_ci.gate.processes import Failed, GateSide, Process, together
 from autokernel_ci.gate.rule import MIN_PAIRS, Figures, Pair, pair_figures
 from autokernel_ci.measure.cores import cores
+from autokernel_ci.runtime.recipe import SUFFIX
 from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.errors import OutOfTime
 
@@ -41,14 +43,22 @@ class Built(BaseModel):
     sizes: dict[str, int]  # the count of inputs of each size that is timed apart
     calls: dict[str, dict[str, Calls]]  # by site and size
     peak_bytes: Positive
+    plain_bytes: Positive | None  # if it was asked for: the peak of an eager step with nothing applied
     device_bytes: int
     host_bytes: int
-    ran: dict[str, str]  # each engaged binding's folder, by site
+    is_compiled: bool  # by its user
+    ran: dict[str, str]  # each engaged binding's or recipe's folder, by site
     unused: dict[str, str]
     broken: dict[str, str]
+    lack_recipe: list[str]  # those of the unused that were judged under a recipe which is not in use
+
+    @property
+    def kernels(self) -> set[str]:
+        """The sites of those that ran."""
+        return {site for site in self.ran if not site.endswith(SUFFIX)}
 
 
-_BUILT = TypeAdapter(Built)
+BUILT = TypeAdapter(Built)
 
 
 @dataclass
@@ -59,8 +69,10 @@ class BuiltProcess:
 
 
 class Pairs:
-    def __init__(self, sides: Sequence[GateSide], name: str) -> None:
+    def __init__(self, sides: Sequence[GateSide], name: str, weighs_plain: bool = False) -> None:
         self.sides, self._name, self._device = sides, name, sides[0].device
+        self._weighs_plain = weighs_plain
+        self.memory: Callable[[Built], float] = attrgetter("peak_bytes")  # the figure that is compared
         self.built: dict[str, Built] = {}
         self.alone = False  # the two sides do not fit together
         self._seconds: dict[str, float] = {}  # of each side's first build
@@ -102,7 +114,8 @@ class Pairs:
         if not self.alone:
             try:
                 with self.runners(1 if self._waiting else min(most, self._at_once)) as runners:
-                    return [_figures(*self._measure(runners[i : i + 2])) for i in range(0, len(runners), 2)]
+                    starts = range(0, len(runners), 2)
+                    return [self._figures(*self._measure(runners[i : i + 2])) for i in starts]
             except Failed as error:
                 if not error.lacked_memory:
                     raise
@@ -112,7 +125,7 @@ class Pairs:
         for side in self.sides[:: 1 if self._drawn % 2 else -1]:
             with self.runner(side) as runner:
                 measured[side.name] = self._measure([runner])[0]
-        return [_figures(measured["base"], measured["head"])]
+        return [self._figures(measured["base"], measured["head"])]
 
     @contextlib.contextmanager
     def runners(self, pairs: int) -> Iterator[list[BuiltProcess]]:
@@ -157,7 +170,7 @@ class Pairs:
 
     def _build(self, process: Process) -> BuiltProcess:
         began, side = time.monotonic(), process.side.name
-        built = process.read(_BUILT, "build", self._name)
+        built = process.read(BUILT, "build", self._name, True, self._weighs_plain)
         self.built.setdefault(side, built)
         self._seconds.setdefault(side, time.monotonic() - began)
         return BuiltProcess(process, built)
@@ -184,15 +197,14 @@ class Pairs:
             for runner in [*order, *reversed(order)]:
                 steps = runner.process.read(_STEPS, "turn", settle, count, seconds=patience)
                 turn = {name: typical([times[name] for times in steps]) for name in steps[0]}
-                kernels = runner.process.read(_KERNELS, "kernel_times") if runner.built.ran else {}
+                kernels = runner.process.read(_KERNELS, "kernel_times") if runner.built.kernels else {}
                 runner.turns.append(kernels | turn)
         return runners
 
-
-def _figures(base: BuiltProcess, head: BuiltProcess) -> Pair:
-    both: dict[str, list[Figures]] = defaultdict(list)
-    for before, after in zip(base.turns, head.turns, strict=False):
-        for name in before.keys() & after.keys():
-            both[name].append((before[name], after[name]))
-    pair = {name: pair_figures(*zip(*turns, strict=True)) for name, turns in both.items()}
-    return pair | {"memory": (base.built.peak_bytes, head.built.peak_bytes)}
+    def _figures(self, base: BuiltProcess, head: BuiltProcess) -> Pair:
+        both: dict[str, list[Figures]] = defaultdict(list)
+        for before, after in zip(base.turns, head.turns, strict=False):
+            for name in before.keys() & after.keys():
+                both[name].append((before[name], after[name]))
+        pair = {name: pair_figures(*zip(*turns, strict=True)) for name, turns in both.items()}
+        return pair | {"memory": (self.memory(base.built), self.memory(head.built))}

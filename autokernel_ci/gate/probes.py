@@ -3,6 +3,7 @@
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from autokernel_ci.measure.step_timer import Stopwatch
 from autokernel_ci.profiling.attribution import Stack, attribute_time
 from autokernel_ci.profiling.functions import called_functions
 from autokernel_ci.profiling.watch import Place, find_places, watching
+from autokernel_ci.project.compiled_blocks import CompiledBlocks
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import synchronize
+from autokernel_ci.project.under_recipe import merged_recipe, under_recipe
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import path_pattern, read_binding
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
@@ -91,7 +94,7 @@ def needs_profiler(workload: LoadedWorkload) -> bool:
 
 def site_times(workload: LoadedWorkload, kernels: Sequence[Any]) -> dict[str, Any]:
     """An eager step's time under each stack of places. A place is "Name path", on either side."""
-    ran = [kernel for kernel in kernels if kernel.hits]
+    ran = [kernel for kernel in kernels if kernel.hits and kernel.binding.target.pattern is None]
     bound = [m for m in workload.model.modules() if any(f.kernel in ran for f in attached(m).forwards)]
     skipped = {inner for module in bound for inner in [*module.modules()][1:]}  # a hook would unbind them
     names = {}
@@ -115,6 +118,17 @@ def site_times(workload: LoadedWorkload, kernels: Sequence[Any]) -> dict[str, An
 
 
 def examine(project: Project, workload: LoadedWorkload, folders: Mapping[str, str]) -> dict[str, str | None]:
+    """Each kernel as it runs: inside the workload's recipe if it names one, and else outside that."""
+    if recipe := merged_recipe(project, workload):
+        config = workload.config.model_copy(update={"run": "eager"})
+        workload = replace(workload, config=config, blocks=CompiledBlocks())
+    inside = {site: path for site, path in folders.items() if read_binding(Path(path, BINDING_FILE)).recipe}
+    outside = {site: path for site, path in folders.items() if site not in inside}
+    faults = _examine(project, workload, outside) if outside else {}
+    return faults | (_examine(project, under_recipe(workload, recipe), inside) if inside else {})
+
+
+def _examine(project: Project, workload: LoadedWorkload, folders: Mapping[str, str]) -> dict[str, str | None]:
     # Imported here, since few runs need them and every measuring process would wait for them.
     from autokernel_ci.judge.candidate import Candidate
     from autokernel_ci.judge.problem import site_problem

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 
 from autokernel_ci.gate import probes
+from autokernel_ci.gate.applied import Applied
 from autokernel_ci.gate.engagement import count_calls
 from autokernel_ci.gate.imports import Redirect, is_installed
 from autokernel_ci.judge.correctness.outcome import Outcome
@@ -23,14 +24,13 @@ from autokernel_ci.judge.whole_job.choices import Followed, Script, follow_with_
 from autokernel_ci.judge.whole_job.oracle import expected_outputs
 from autokernel_ci.measure.sizes import Sizes
 from autokernel_ci.measure.step_timer import time_step
-from autokernel_ci.profiling.memory import peak_bytes
+from autokernel_ci.profiling.memory import graph_bytes, peak_bytes
 from autokernel_ci.project.accesses import files_by_module
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import choose_device
-from autokernel_ci.project.runs import replays
+from autokernel_ci.project.runs import compiles, replays
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.runtime.store import binding_files
 
 
 class GateWorker:
@@ -52,41 +52,35 @@ class GateWorker:
         self._spacer = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._spacer_bytes = torch.cuda.memory_allocated() if on_gpu else 0
 
-    def build(self, name: str, bound: bool = True) -> dict[str, Any]:
-        """Builds the workload with the side's bindings, and warms it up."""
+    def build(self, name: str, bound: bool = True, weighs_plain: bool = False) -> dict[str, Any]:
+        """Builds the workload with the side's recipes and bindings, and warms it up."""
         self._redirect.adopt_own_package()
         workload = self._workload = load_workload(self._project, name, self._device)
         warnings.simplefilter("ignore")
-        files = binding_files(self._project.root / "kernels") if bound else []
-        match = importlib.import_module("autokernel_ci.runtime.apply").match  # the side's own, if it has one
-        plan = match(workload.model, files, workload.config.outputs)
-        plan.engage()
-        step = self._step = workload.runner()
-        self._kernels = plan.kernels
-        self._sizes, is_graph = Sizes(workload), replays(workload.config.run)
+        plain = self._peak_bytes(workload.step) if weighs_plain else None
+        applied = self._applied = Applied(workload, self._project.root / "kernels" if bound else None)
+        step = self._step = workload.runner(applied.run)
+        self._sizes, is_graph = Sizes(workload), replays(applied.run)
         # The sizes that are timed apart. A CUDA graph replays all of its inputs at once.
         self._counts = self._sizes.counts if len(self._sizes.counts) > 1 and not is_graph else {}
         self._run = workload.recorded(step) if is_graph else step
         seed_everything(0)
-        calls = {} if is_graph else count_calls(workload, step, self._sizes, plan.kernels)
-        self.turn(0, 2 if is_graph else 1)  # two steps in all
-        peak = peak_bytes(workload, step) - self._spacer_bytes
+        calls = {} if is_graph else count_calls(workload, step, self._sizes, applied.kernels, applied.recipes)
+        self.turn(0, 2 if is_graph else 1)  # at least two steps in all
         return {
             "inputs": workload.input_sizes(),
             "sizes": self._counts,
             "calls": calls,
-            "peak_bytes": max(peak, 1),
+            "peak_bytes": self._peak_bytes(step) + graph_bytes(applied.recipes),
+            "plain_bytes": plain,
             "device_bytes": torch.cuda.max_memory_reserved() if self._device.type == "cuda" else 0,
             "host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-            "ran": {kernel.binding.site: str(kernel.path.parent) for kernel in plan.kernels if kernel.hits},
-            "unused": {
-                kernel.binding.site: "its guard declines every call"
-                for kernel in plan.kernels
-                if not kernel.hits
-            }
-            | plan.unused_so_far(),
-            "broken": plan.faults(),
+            "is_compiled": compiles(applied.run),
+            **applied.findings(),
         }
+
+    def _peak_bytes(self, step: Callable[[], Any]) -> int:
+        return max(peak_bytes(self._workload, step) - self._spacer_bytes, 1)
 
     def modules(self) -> list[str]:
         """The imported ones that are installed software."""
@@ -115,7 +109,8 @@ class GateWorker:
         return time_step(step, self._device)[0]
 
     def kernel_times(self) -> dict[str, float]:
-        return probes.kernel_times(self._workload, self._kernels)
+        with self._applied.uncompiled():
+            return probes.kernel_times(self._workload, self._applied.kernels)
 
     def warm_profiler(self) -> None:
         """Its first use takes seconds, which both sides can spend at once."""
@@ -125,8 +120,9 @@ class GateWorker:
 
     def site_times(self, size: str | None) -> dict[str, Any]:
         """Of the inputs of one size, or of the whole step."""
-        with self._sizes.only(self._sizes.inputs_of(size) if size else self._workload.inputs):
-            return probes.site_times(self._workload, self._kernels)
+        inputs = self._sizes.inputs_of(size) if size else self._workload.inputs
+        with self._sizes.only(inputs), self._applied.uncompiled():
+            return probes.site_times(self._workload, self._applied.kernels)
 
     def outcome(self, seed: int, with_graph: bool = True) -> dict[str, Any]:
         self._workload.reset()
@@ -135,7 +131,8 @@ class GateWorker:
         return {"outcome": vars(Outcome.of(self._workload.outputs(results), seed))}
 
     def follow(self, script: Script, seed: int) -> Followed | str:
-        return follow_with_kernels(self._workload, self._step, script, seed, self._kernels)
+        applied = self._applied
+        return follow_with_kernels(self._workload, self._step, script, seed, applied.kernels, applied.recipes)
 
     def expected(self, name: str, seed: int) -> dict[str, Any]:
         """In place of `build`: what the model gives with no kernel in it."""

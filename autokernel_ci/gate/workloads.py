@@ -4,18 +4,23 @@ import logging
 import time
 from contextlib import closing
 from dataclasses import replace
+from operator import attrgetter
 
 from pydantic import TypeAdapter
 
 from autokernel_ci.gate.causes import SiteTimes, slower_sites
 from autokernel_ci.gate.engagement import takes_same_sizes
-from autokernel_ci.gate.kernels import changed_kernels, check_kernels, excuse_unbinding
+from autokernel_ci.gate.kernels import brings_recipe, changed_kernels, check_kernels, excuse_unbinding
 from autokernel_ci.gate.pairs import Pairs
 from autokernel_ci.gate.processes import Failed, GateSide, together
 from autokernel_ci.gate.revisions import Revisions
 from autokernel_ci.gate.rule import Limit, SequentialTest, time_limits
 from autokernel_ci.gate.sampling import SamplingBudget, comparisons, failures_noted, sample
+from autokernel_ci.project.config import WorkloadConfig
+from autokernel_ci.reporting.gate import mebibytes
 from autokernel_ci.reporting.gate_report import SubjectReport
+from autokernel_ci.runtime.device import device_slug
+from autokernel_ci.runtime.recipe import SUFFIX, recipe_path
 from autokernel_ci.sandbox.errors import OutOfTime
 
 LEAST_BYTES = 1 << 20  # a smaller growth in peak memory is within the allocator's rounding
@@ -26,7 +31,8 @@ log = logging.getLogger(__name__)
 def gate_workload(
     name: str, revisions: Revisions, sides: list[GateSide], budget: SamplingBudget
 ) -> SubjectReport:
-    subject, pairs = SubjectReport(name=name), Pairs(sides, name)
+    touches_recipes = any(f"{SUFFIX}/" in path for path in revisions.changed)
+    subject, pairs = SubjectReport(name=name), Pairs(sides, name, weighs_plain=touches_recipes)
     before, after = (side.checkout.project.config.workloads.get(name) for side in sides)
     if after is None:
         return SubjectReport(name=name, status="removed")
@@ -34,7 +40,7 @@ def gate_workload(
         subject.status, subject.reason = "broken-base", revisions.base_problem
     elif before is None:
         subject.status = "new"
-    elif keys := [key for key, value in before.model_dump().items() if after.model_dump()[key] != value]:
+    elif keys := _changed_keys(name, before, after, sides[1]):
         subject.status, subject.reason = "changed", f"its config entry has changed ({', '.join(keys)})."
     with closing(pairs), failures_noted(subject):
         _build(subject, pairs)
@@ -43,11 +49,18 @@ def gate_workload(
         began = time.monotonic()
         check_kernels(subject, sides, pairs.built, revisions.changed)
         if subject.status == "compared" and subject.stopped_bindings:
-            excuse_unbinding(subject, sides[0])
+            excuse_unbinding(subject, sides[0], pairs.built["base"])
         if subject.status == "compared":
             budget = replace(budget, until=budget.until + time.monotonic() - began)
             _compare(subject, pairs, revisions, budget)
     return subject
+
+
+def _changed_keys(name: str, before: WorkloadConfig, after: WorkloadConfig, head: GateSide) -> list[str]:
+    """A workload that has a recipe of its own ignores `run`."""
+    recipe = recipe_path(head.checkout.project.root / "kernels", device_slug(head.device), name)
+    earlier = before.model_dump(exclude={"run"} if recipe.exists() else None)
+    return [key for key, value in earlier.items() if after.model_dump()[key] != value]
 
 
 def _build(subject: SubjectReport, pairs: Pairs) -> None:
@@ -75,12 +88,14 @@ def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, budget:
     threshold = config.threshold_of(subject.name)
     edited = changed_kernels(pairs.sides[1], head, revisions.changed)
     sizes = [size for size in head.sizes if size in base.sizes]
-    if base.sizes.keys() != head.sizes.keys():
+    if base.sizes and head.sizes and base.sizes.keys() != head.sizes.keys():
         subject.notes.append("its inputs are arranged differently, so some of its sizes were not compared.")
     step, each_size = time_limits(threshold, sizes)
     memory = Limit(config.gate.memory_threshold or threshold, least=LEAST_BYTES)
+    if base.plain_bytes and brings_recipe(pairs.sides[1], head, revisions.changed):
+        _compare_plain_memory(subject, pairs)
     limits = {"time": step, "memory": memory} | each_size
-    for site in sorted(base.ran.keys() & head.ran.keys()):
+    for site in sorted(base.kernels & head.kernels):
         if takes_same_sizes(base.calls.get(site, {}), head.calls.get(site, {})):
             limits.setdefault(site, Limit(threshold, None if site in edited else "time"))
         else:  # its mean call would be another one
@@ -94,6 +109,16 @@ def _compare(subject: SubjectReport, pairs: Pairs, revisions: Revisions, budget:
         subject.notes.append("the two sides did not fit together, so they ran one after the other.")
     _find_causes(subject, pairs)
     _excuse_unchanged_kernels(subject)
+
+
+def _compare_plain_memory(subject: SubjectReport, pairs: Pairs) -> None:
+    """A recipe pays for its speed with graphs and caches. That price is shown, and the model is judged."""
+    pairs.memory = attrgetter("plain_bytes")
+    before, after = (mebibytes(pairs.built[side].peak_bytes) for side in ("base", "head"))
+    subject.notes.append(
+        f"with the new recipe, peak memory goes from {before} to {after}. That is not held against it: "
+        "the row is of an eager step with no recipe or kernel."
+    )
 
 
 def _find_causes(subject: SubjectReport, pairs: Pairs) -> None:

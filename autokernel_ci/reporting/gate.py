@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 from autokernel_ci.project.formatting import MISSING, duration, number
 from autokernel_ci.reporting.gate_report import LABEL, GateComparison, GateReport, SubjectReport
 from autokernel_ci.reporting.markdown import code, prose
+from autokernel_ci.runtime.recipe import SUFFIX
 
 HEADER = ["workload", "measure", "base", "head", "change", "95% interval", "limit", "pairs", "verdict"]
 NUMERIC = (2, 3, 4, 5, 6, 7)
 MAX_TEXT = 50_000  # a comment holds 65,536 characters
 MAX_ROWS = 40
 MAX_SIZE_TEXT = 100
-_AGAIN = " Once this is merged, a night can propose a kernel for the code as it is then."
+_AGAIN = " Once this is merged, a night can propose a {} for the code as it is then."
 Level = Literal["error", "warning", "notice"]
 _STATUS: dict[str, tuple[Level, str]] = {
     "new": ("notice", "is new, so there is nothing to compare it with"),
@@ -101,7 +102,7 @@ def _findings(subject: SubjectReport, report: GateReport) -> Iterator[Finding]:
         level = unsure if level == "warning" else level
         yield Finding(level, f"{name} {words}" + (f": {subject.reason}" if subject.reason else "."))
     for site, fault in subject.wrong_kernels.items():
-        yield Finding("error", f"{name}: the kernel for {site} is wrong: {fault}")
+        yield Finding("error", f"{name}: {named(site)} is wrong: {fault}")
     for row in subject.comparisons:
         change = f"{_change(row.ratio)}, from {_amount(row, row.base)} to {_amount(row, row.head)}"
         if row.verdict == "regression":
@@ -115,13 +116,25 @@ def _findings(subject: SubjectReport, report: GateReport) -> Iterator[Finding]:
         when = f"a step {_at(cause.size)}" if cause.size else "a step"
         yield Finding(slow, f"{cause.site}{where} takes about {duration(cause.added_us)} more {when}.")
     for site, reason in subject.stopped_bindings.items():
-        stopped = f"{name}: the binding for {site} stopped engaging"
+        stopped = f"{name}: {named(site, 'binding')} stopped engaging"
+        again = _AGAIN.format("recipe" if site.endswith(SUFFIX) else "kernel")
         if site not in subject.stopped_sizes:
-            yield Finding("warning", f"{stopped}: {reason}.{_AGAIN}")
+            yield Finding("warning", f"{stopped}: {reason}.{again}")
         for size, why in subject.stopped_sizes.get(site, {}).items():
-            yield Finding("warning", f"{stopped} {_at(size)}: {why}.{_AGAIN}")
+            yield Finding("warning", f"{stopped} {_at(size)}: {why}.{again}")
     for doubt in subject.doubts:
         yield Finding(unsure, f"{name}: {doubt}")
+
+
+def named(sites: str, word: str = "kernel") -> str:
+    """Such as "the kernel for chat.Norm" or "the recipe for chat". Several sites are joined by "or"."""
+    each = sites.split(" or ")
+    kinds = dict.fromkeys("recipe" if site.endswith(SUFFIX) else word for site in each)
+    return f"the {' or '.join(kinds)} for {' or '.join(site.removesuffix(SUFFIX) for site in each)}"
+
+
+def mebibytes(count: float) -> str:
+    return f"{number(count / 2**20)} MiB"
 
 
 def _at(size: str) -> str:
@@ -139,7 +152,7 @@ def _measure(row: GateComparison) -> str:
 
 
 def _amount(row: GateComparison, value: float) -> str:
-    return f"{number(value / 2**20)} MiB" if row.kind == "memory" else duration(value)
+    return mebibytes(value) if row.kind == "memory" else duration(value)
 
 
 def _change(ratio: float) -> str:

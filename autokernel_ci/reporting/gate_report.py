@@ -43,7 +43,8 @@ class SubjectReport(_Record):
     reason: str = ""
     comparisons: list[GateComparison] = []
     causes: list[Cause] = []
-    checked_kernels: list[str] = []  # the changed ones that ran, as device/site
+    checked_kernels: list[str] = []  # the changed kernels and recipes that ran, as device/site
+    # In these, a recipe's site is <workload>.recipe.
     wrong_kernels: dict[str, str] = {}
     stopped_bindings: dict[str, str] = {}
     # Of those that still take some calls: the reason at each size at which they lost any.
