@@ -169,6 +169,9 @@ def _agent(project: Project) -> str:
 def _workload(project: Project, name: str, device_name: str | None) -> str:
     from autokernel_ci.project.devices import choose_device
     from autokernel_ci.project.workload import load_workload
+    from autokernel_ci.runtime.apply import match
+    from autokernel_ci.runtime.device import device_slug
+    from autokernel_ci.runtime.recipe import recipe_path
 
     entry, device = project.config.workloads[name], choose_device(device_name)
     if entry.model:
@@ -177,8 +180,15 @@ def _workload(project: Project, name: str, device_name: str | None) -> str:
         return f"{entry.model}, which doctor does not download"
     if replays(entry.run) and device.type != "cuda":
         raise Advice(f'run = "{entry.run}" needs a GPU. Run doctor on a runner to check it')
-    parameters = sum(weight.numel() for weight in load_workload(project, name, device).model.parameters())
-    return f"{entry.factory} built {parameters:,} parameters and ran one {entry.step} step on {device}"
+    workload = load_workload(project, name, device)
+    parameters = sum(weight.numel() for weight in workload.model.parameters())
+    found = f"{entry.factory} built {parameters:,} parameters and ran one {entry.step} step on {device}"
+    recipe = recipe_path(project.root / "kernels", device_slug(device), name)
+    if not recipe.exists():
+        return found
+    for reason in match(workload.model, [recipe], entry.outputs).unused.values():
+        raise Advice(f"{found}, but its recipe is not used: {reason}. Delete {recipe}, and run a night")
+    return f"{found}. Its recipe fits" + ", so `run` is ignored" * (entry.run != "eager")
 
 
 def _git() -> str:

@@ -15,7 +15,7 @@ from autokernel_ci.runtime.defines import native_defines
 from autokernel_ci.runtime.device import device_slug
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
-from autokernel_ci.runtime.store import binding_files, source_files
+from autokernel_ci.runtime.store import binding_files, merged_files, source_files
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,9 @@ def merged_kernels(root: Path | None) -> Path:
 
 def prebuild_kernels(kernels: Path, archs: Sequence[str]) -> Iterator[Prebuilt]:
     """`archs` are for the GPUs that are not known by name."""
-    files = binding_files(kernels)
-    if not files:
-        raise CannotRun(f"there are no bindings under {kernels}; name their folder with --root")
-    for path in files:
+    if not merged_files(kernels):
+        raise CannotRun(f"there are no bindings or recipes under {kernels}; name their folder with --root")
+    for path in binding_files(kernels):
         try:
             yield from _prebuild(path, archs)
         except (OSError, SyntaxError, ValueError, native.BuildError) as error:

@@ -12,6 +12,7 @@ from autokernel_ci.project.stored import parse_record
 from autokernel_ci.runtime.binding import Binding, read_binding
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
+from autokernel_ci.runtime.store import RECIPE_FILE
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class ExportedKernel:
 
 
 def read_kernel(file: Path) -> ExportedKernel:
+    if file.name == RECIPE_FILE or (file / RECIPE_FILE).exists():
+        raise CannotRun(f"{file} is a recipe, which holds no kernel to export")
     file = file / KERNEL_FILE if file.is_dir() else file
     candidate, folder = Candidate.read(file), file.resolve().parent
     if file.stem != Path(KERNEL_FILE).stem or not (folder / BINDING_FILE).exists():
