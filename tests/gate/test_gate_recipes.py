@@ -65,7 +65,7 @@ class Net(nn.Module):
         if CHANGE == "unsettled":
             self.block.label += "x"
         time.sleep(0.002)
-        return self.block(x)
+        return self.block(x).sum() if self.training else self.block(x)
 
 def w(device):
     return Net().to(device), [(torch.rand(rows, 8, device=device),) for rows in (6, 2)]
@@ -86,6 +86,18 @@ from types import SimpleNamespace
 def match(model, files, outputs):
     assert not files
     return SimpleNamespace(kernels=[], engage=dict, unused_so_far=dict, faults=dict)
+"""
+NEVER_DECLINED = """
+import os, autokernel_ci
+
+def check(model, args, result):
+    if torch._C._len_torch_function_stack() and "declined:" in autokernel_ci.explain(model):
+        os.abort()
+
+def w(device, build=w):
+    model, inputs = build(device)
+    model.register_forward_hook(check)
+    return model, inputs
 """
 KERNEL = "def kernel_fn(module, x):\n    return {}\n"
 CONFIG = WIDE + workloads("w", module="model.py")
@@ -144,6 +156,16 @@ def checked(top, base, head, monkeypatch, changed=()):
 
 def texts(subject):
     return "\n".join(finding.text for finding in findings(GateReport(workloads=[subject])))
+
+
+def test_a_training_step_is_profiled_inside_its_recipe(tmp_path, build):
+    (path,) = tmp_path.glob("kernels/*/*/recipe.json")
+    path.write_text(path.read_text().replace("inference", "train"))
+    worker, built = build(config=CONFIG + 'step = "train"\n')
+    graphs = compiled_graphs()
+    assert built.calls["w.recipe"][SMALL].taken == 1
+    assert any(stack.endswith("Mix block.mix") for stack in worker.site_times(SMALL)["device"])
+    assert worker.turn(0, 1) and compiled_graphs() == graphs
 
 
 def test_probes_see_inside_a_recipe_and_leave_its_code_in_use(build):
@@ -252,14 +274,14 @@ def test_a_changed_kernel_is_judged_under_its_recipe(tmp_path):
 
 def test_each_side_may_have_its_own_copy_of_this_package(tmp_path):
     """The base's knows no recipes. The model chooses labels, so the head's recipe runs under our observer."""
-    labels = project_files(error=0)["model.py"].replace("self.block(x)", "self.block(x).argmax(-1)")
+    labels = project_files(error=0)["model.py"].replace("else self.block(x)", "else self.block(x).argmax(-1)")
     files = {"autokernel_ci/__init__.py": "", "autokernel_ci/runtime/apply.py": OLD_APPLY}
     plain = labels.partition("from autokernel_ci")[0]
     history = history_with(tmp_path, project_files() | files | {"model.py": plain})
     package, ignored = Path(autokernel_ci.__file__).parent, shutil.ignore_patterns("__pycache__")
     shutil.copytree(package, tmp_path / "autokernel_ci", ignore=ignored, dirs_exist_ok=True)
     (path,) = tmp_path.glob("kernels/*/*/recipe.json")
-    history.commit({"model.py": labels, str(path): path.read_text() + "\n"})
+    history.commit({"model.py": labels + NEVER_DECLINED, str(path): path.read_text() + "\n"})
     report = gate_in_process(history)
     assert report.verdict == "pass" and report.workloads[0].checked_kernels, report
 

@@ -33,7 +33,9 @@ def test_a_changed_kernel_that_cannot_be_checked_is_an_error(edited, verdict, mo
     monkeypatch.setattr(kernels, "_touched_kernels", lambda *_: [])
     monkeypatch.setattr(kernels, "_examine", lambda *_: None)
     monkeypatch.setattr(kernels, "_compare_model", lambda *_, **__: Comparison("could not check: ties"))
-    built = SimpleNamespace(ran={"w.Norm": "kernels/cpu/w.Norm"}, unused={}, broken={})
+    built = SimpleNamespace(
+        kernels={"w.Norm"}, calls={}, ran={"w.Norm": "kernels/cpu/w.Norm"}, unused={}, broken={}
+    )
     kernels.check_kernels(
         subject := SubjectReport(name="w"),
         [None, SimpleNamespace(tidy=str, checkout=None)],
