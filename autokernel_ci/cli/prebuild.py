@@ -27,8 +27,8 @@ def prebuild(
     """Build the merged C++ and CUDA kernels, and compile the merged recipes, for a production image."""
     with command(as_json) as report:
         has_cache = bool(os.environ.get(CACHE_VARIABLE))  # before torch sets it
+        from autokernel_ci.project.recipe_caches import compile_recipes
         from autokernel_ci.runtime.prebuild import merged_kernels, prebuild_kernels
-        from autokernel_ci.setup.recipe_caches import compile_recipes
 
         archs = list(dict.fromkeys(map(parse_arch, arch or ())))
         kernels = merged_kernels(root)

@@ -1,1 +1,1 @@
-"""Sets a repository up, checks how it is set up, and fills a production image's caches."""
+"""Sets a repository up, and checks how it is set up."""

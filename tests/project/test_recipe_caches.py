@@ -13,9 +13,9 @@ from recipe_helpers import Net, recipe_for, write_recipe
 from autokernel_ci.cli.doctor import _workload
 from autokernel_ci.interop.hub.source import read_kernel
 from autokernel_ci.project.config import load_project
+from autokernel_ci.project.recipe_caches import compile_recipes
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.setup.installed import Advice
-from autokernel_ci.setup.recipe_caches import compile_recipes
 
 CONFIG = '[tool.autokernel.workloads.w]\nfactory = "cached_job.py:w"\n'
 JOB = """
