@@ -80,6 +80,13 @@ class CompiledPart:
         finally:
             scope.recipe = None
 
+    def run_uncompiled(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        scope.recipe = self._state.digest
+        try:
+            return _call_anyhow(function, args, kwargs)
+        finally:
+            scope.recipe = None
+
     def _run(self, step: object, *call: Any) -> Any:
         if any(kind.forward is not forward for kind, forward in self._forwards.items()):
             self._forwards = {}  # Dynamo takes torch's own layers to be constant
