@@ -87,7 +87,9 @@ def written_inputs(graph: fx.Graph) -> list[int]:
     ]
     statistics = {each for node in norms for each in node.args[1:3]}
     inputs = enumerate(graph.find_nodes(op="placeholder"))
-    return [index for index, node in inputs if node in statistics or (is_tensor(node) and value_of(node)._version)]
+    return [
+        index for index, node in inputs if node in statistics or (is_tensor(node) and value_of(node)._version)
+    ]
 
 
 def _updates(norm: fx.Node) -> bool:

@@ -68,24 +68,30 @@ def test_an_activation_that_a_hook_keeps_has_its_gradient(tmp_path):
     assert taken(ours) == 1 and "has a forward hook" in autokernel_ci.explain(ours)
 
 
-class Averaging(nn.Module):
+class Normed(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
         self.register_buffer("scale", torch.ones(4))
 
     def forward(self, x):
-        self.scale.mul_(1.25)
         return self.norm(self.layer(x)).tanh() * self.scale.clone()
 
 
-def test_a_gradient_penalty_sees_the_buffers_as_they_were(tmp_path):
+class Averaging(Normed):
+    def forward(self, x):
+        self.scale.mul_(1.25)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("kind", "served"), [(Normed, 2), (Averaging, 0)])
+def test_a_gradient_penalty_sees_the_buffers_as_they_were(tmp_path, kind, served):
     def work(net, x):
         x = x.clone().requires_grad_()
         loss = net(x).sum() + net(2 * x).sum()
         torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
 
-    assert taken(both(tmp_path, Averaging, work)) == 2
+    assert taken(both(tmp_path, kind, work)) == served
 
 
 class Viewing(Heads):

@@ -128,5 +128,9 @@ def test_a_merged_recipe_for_generate_does_not_count_once_the_job_uses_beams(tmp
     model = llama()
     write_recipe(tmp_path, recipe := recipe_for(model, "", static_cache=100))
     for beams, expected in (1, recipe), (2, None):
-        workload = loaded(model, {"input_ids": IDS, "max_new_tokens": 3, "num_beams": beams}, lambda **kwargs: model.generate(**kwargs))
+        workload = loaded(
+            model,
+            {"input_ids": IDS, "max_new_tokens": 3, "num_beams": beams},
+            lambda **kwargs: model.generate(**kwargs),
+        )
         assert merged_recipe(Project(tmp_path, Config()), workload) == expected

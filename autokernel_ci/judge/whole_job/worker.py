@@ -18,13 +18,13 @@ from autokernel_ci.profiling.memory import graph_bytes, resident_bytes, step_byt
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.devices import Settings, synchronize
 from autokernel_ci.project.runs import compiles, replays
+from autokernel_ci.project.warm_up import warm_up
 from autokernel_ci.project.workload import load_workload, seed_everything
 from autokernel_ci.runtime.apply import Plan, match
 from autokernel_ci.runtime.errors import BindingWarning
 from autokernel_ci.sandbox.compiling import open_device
 
 SETTLE_SECONDS = 0.25
-WARM_UP_STEPS = 2  # more, so that a recipe's CUDA graphs are captured before its outputs are checked
 
 
 class JobWorker:
@@ -67,9 +67,8 @@ class JobWorker:
         started = _processor_seconds()
         step()
         seconds = _processor_seconds() - started
-        for _ in range(WARM_UP_STEPS if plan.recipes else 0):
-            self._reset()
-            step()
+        if plan.recipes:  # so that the outputs that are checked come from its CUDA graphs
+            warm_up(self._workload, step)
         self._memory[side] = max(self._between_steps() - before, 0) + graph_bytes(plan.recipes), step
         self._sides[side] = plan, self._workload.recorded(step, self._pool) if replays(run) else step
         if earlier and files and self._recompiles(earlier):

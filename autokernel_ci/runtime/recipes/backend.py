@@ -16,7 +16,11 @@ from autokernel_ci.runtime.modes import Operation
 from autokernel_ci.runtime.pattern import ATTENTION
 from autokernel_ci.runtime.recipe import Recipe
 from autokernel_ci.runtime.recipes.cuda_graphs import Graphs
-from autokernel_ci.runtime.recipes.gradients import with_second_derivative, without_idle_gradients
+from autokernel_ci.runtime.recipes.gradients import (
+    refuse_writes,
+    with_second_derivative,
+    without_idle_gradients,
+)
 
 _INDUCTOR = {
     "channels-last": "force_layout_optimization",
@@ -45,6 +49,8 @@ class Backend:
         return self._count.started
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **unused: Any) -> Callable[..., Any]:
+        if self._trains:
+            refuse_writes(module.graph)
         if "drop-masks" in self._options:
             drop_needless_masks(module)
         self.operations |= set(_operations(module.graph))

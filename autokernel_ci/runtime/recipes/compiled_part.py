@@ -189,4 +189,4 @@ def _cause(error: Exception) -> str:
     """With the line of the user's code, if Dynamo knows it."""
     frames = getattr(error, "real_stack", None)
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return describe(error).partition("\n")[0] + place
+    return describe(getattr(error, "inner_exception", error)).partition("\n")[0] + place

@@ -14,6 +14,13 @@ from autokernel_ci.runtime.second_derivative import PLACE, Detour
 Compiled = Callable[..., Any]
 
 
+def refuse_writes(graph: fx.Graph) -> None:
+    """The compiled backward may read such a tensor again, after a later call has changed it."""
+    for value in map(value_of, graph.find_nodes(op="placeholder")):
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value._version:
+            raise NotImplementedError("with gradients on, it writes to an argument or a buffer")
+
+
 def with_second_derivative(compiled: Compiled, module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
     """With `create_graph`, the gradient comes from the graph's own operators, run again.
 
@@ -27,8 +34,6 @@ def with_second_derivative(compiled: Compiled, module: fx.GraphModule, examples:
     are_apart = len({x.untyped_storage()._cdata for x in tensors}) == len(tensors)
     written = written_inputs(module.graph)
     if not (tensors and are_apart) or any(x.is_inference() for x in given):
-        return compiled
-    if any(examples[index].requires_grad for index in written):
         return compiled
     device = tensors[0].device
     generator = (
