@@ -3,7 +3,8 @@
 import bisect
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,59 +21,69 @@ from autokernel_ci.runtime.errors import CannotRun
 
 _PREFIX = "autokernel:"
 INSIDE = " > "
+IN_GRAPH = "@"  # starts the name of a range in compiled code, which any number of places may share
 _BACKWARD = "autograd::engine::evaluate_function"
 Stack = tuple[str, ...]  # outermost first
 
 
 @dataclass(frozen=True)
 class Times:
-    """Microseconds in one eager step. On a CPU, the device is the host."""
+    """Microseconds in one step. On a CPU, the device is the host."""
 
     step: float  # with no profiler
     device: dict[Stack, float]
     host: dict[Stack, float]
+    unfused: dict[Stack, float] | None = None  # if compiled: each kernel's, under the sites that hold it all
 
 
-class _Ranges:
-    """Ranges that count as ops. The profiler links a kernel only to an op, so under `record_function` one
+def open_range(name: str) -> _RecordFunctionFast:
+    """A range that counts as an op. The profiler links a kernel only to an op, so under `record_function` one
     that Triton or an extension launches would belong to nothing.
     """
+    opened = _RecordFunctionFast(_PREFIX + name)
+    opened.__enter__()
+    return opened
 
+
+class Ranges:
     def __init__(self, names: Mapping[Place, str]) -> None:
         self.names = names
         self.open: list[_RecordFunctionFast] = []
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.open.append(_RecordFunctionFast(_PREFIX + self.names[place]))
-        self.open[-1].__enter__()
+        self.open.append(open_range(self.names[place]))
 
     def leave(self, place: Place, result: Any) -> None:
         self.open.pop().__exit__(None, None, None)
 
 
-def step_microseconds(workload: LoadedWorkload) -> float:
+def _step_microseconds(workload: LoadedWorkload, step: Callable[[], Any]) -> float:
     times: list[float] = []
     while len(times) < 2 or (len(times) < 7 and sum(times) < 1e6):
         workload.reset()
-        times.append(time_step(workload.step, workload.device)[0])
+        times.append(time_step(step, workload.device)[0])
     return statistics.median_low(times)
 
 
 def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
-    """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them.
+    """Of an eager step. The name of a place inside a region starts with the region's, and INSIDE."""
+    return time_ranges(workload, workload.step, watching(list(names), Ranges(names)), trace)
 
-    The name of a place inside a region starts with the region's, and INSIDE.
-    """
-    step_us = step_microseconds(workload)
+
+def time_ranges(
+    workload: LoadedWorkload, run: Callable[[], Any], ranges: AbstractContextManager[None], trace: Path | None
+) -> Times:
+    """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them."""
+    step_us = _step_microseconds(workload, run)
     on_gpu = workload.device.type == "cuda"
     steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1
     profiler = profile(use_device="cuda" if on_gpu else None, use_kineto=True)
-    with profiler, watching(list(names), _Ranges(names)):
+    with profiler, ranges:
         for _ in range(steps):
             with _RecordFunctionFast(_PREFIX + "(reset)"):
                 workload.reset()
             with _RecordFunctionFast(_PREFIX):
-                workload.step()
+                run()
             synchronize(workload.device)
     if trace is not None:
         profiler.export_chrome_trace(str(trace))
@@ -103,6 +114,8 @@ def _stacks(operators: list[Operator]) -> list[tuple[Operator, Stack]]:
             stack = ()
         elif operator.name.startswith(_BACKWARD):
             stack, in_backward = forward.get((operator.forward_thread, operator.sequence), ()), True
+        elif stack is not None and operator.name.startswith(_PREFIX + IN_GRAPH):
+            stack = (*stack, operator.name.removeprefix(_PREFIX))
         elif stack is not None and operator.name.startswith(_PREFIX):
             first = callers.setdefault(operator.name, stack)
             stack, in_backward = first if in_backward else stack, False

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from autokernel_ci.profiling.functions import CalledFunction
@@ -82,7 +83,8 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
 
     def watch_function(function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            place = functions.get((function, running[-1])) if running else None
+            is_running = not torch.compiler.is_compiling() and running  # Dynamo sees only the function
+            place = functions.get((function, running[-1])) if is_running else None
             return function(*args, **kwargs) if place is None else reported(place, function, *args, **kwargs)
 
         return watched
@@ -94,4 +96,26 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
         for place in places:
             for module in () if place.references else place.modules.values():
                 undo.enter_context(forward_through(module, functools.partial(run_module, place)))
+        yield
+
+
+@contextmanager
+def hooked(modules: Mapping[nn.Module, Place], listener: Listener) -> Iterator[None]:
+    """For a model that is compiled already: reports the calls that still run in Python, at its graph breaks.
+
+    Dynamo does not guard on hooks, so its graphs stay as they are.
+    """
+
+    @torch.compiler.disable
+    def enter(module: nn.Module, args: Sequence[Any]) -> None:
+        listener.enter(modules[module], args, {})
+
+    @torch.compiler.disable
+    def leave(module: nn.Module, args: Sequence[Any], result: Any) -> None:
+        listener.leave(modules[module], result)
+
+    with ExitStack() as undo:
+        for module in modules:
+            undo.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            undo.enter_context(module.register_forward_hook(leave, always_call=True))
         yield

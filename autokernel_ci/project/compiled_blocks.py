@@ -16,11 +16,15 @@ class CompiledBlocks:
     modules: list[nn.Module] = field(default_factory=list)
     own: list[Patch] = field(default_factory=list)  # put back what the user compiled, with their options
 
+    def patches(self, **options: Any) -> list[Patch]:
+        """What compiles these modules. `options` are those of `torch.compile`."""
+        if options or not self.own:
+            return [(vars(m), "forward", torch.compile(m.forward, **options)) for m in self.modules]
+        return self.own
+
     def around(self, call: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """`call`, with these modules compiled while it runs. `options` are those of `torch.compile`."""
-        patches = self.own
-        if options or not patches:
-            patches = [(vars(m), "forward", torch.compile(m.forward, **options)) for m in self.modules]
+        """`call`, with these modules compiled while it runs."""
+        patches = self.patches(**options)
 
         def compiled(*args: Any, **kwargs: Any) -> Any:
             with patched(patches):
