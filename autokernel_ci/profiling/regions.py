@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from autokernel_ci.profiling.cases import Case
+from autokernel_ci.profiling.compiled_step import CompiledStep
 from autokernel_ci.profiling.graph_breaks import graph_breaks
 from autokernel_ci.profiling.record import Recorder, Recording
 from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
@@ -42,6 +43,7 @@ class Region:
     modules: set[nn.Module] = field(default_factory=set)  # whose whole work is inside it
     functions: set[Any] = field(default_factory=set)  # likewise, by name or as themselves
     callers: set[type] = field(default_factory=set)
+    occurrences: list[Sequence[fx.Node]] = field(default_factory=list)
 
     def holds(self, place: Place) -> bool:
         if place.references:
@@ -49,25 +51,27 @@ class Region:
         return self.modules.issuperset(place.modules.values())
 
 
-def find_regions(workload: LoadedWorkload) -> tuple[list[Region], dict[str, str]]:
-    """With the step's graph breaks: the cause of each, by its `file:line`."""
+def find_regions(workload: LoadedWorkload, step: CompiledStep) -> tuple[list[Region], dict[str, str]]:
+    """With the step's graph breaks: the cause of each, by its `file:line`. `step` gets its times."""
     with graph_breaks() as breaks:
-        regions = _trace_step(workload)
+        regions = _trace_step(workload, step, breaks)
     for region in regions:
         if breaks and region.obstacle and region.recording.obstacle == region.obstacle:
             region.recording.obstacle += f" (the graph breaks at {', '.join(breaks)})"
     return regions, breaks
 
 
-def _trace_step(workload: LoadedWorkload) -> list[Region]:
+def _trace_step(workload: LoadedWorkload, step: CompiledStep, breaks: dict[str, str]) -> list[Region]:
     tracer = _Tracer(workload)
     try:
         workload.reset()
-        with torch._dynamo.config.patch(recompile_limit=256):
-            results = workload.step(workload.compiled(backend=tracer.backend))
-        return tracer.regions(results)
+        with torch._dynamo.config.patch(recompile_limit=256), step.traced_by(tracer.backend) as traced:
+            regions = tracer.regions(traced())
+            step.measure(bool(breaks))
+        return regions
     except torch._dynamo.exc.TorchDynamoException as error:
         log.info("%s: no regions, as it cannot be traced: %s", workload.name, describe(error))
+        step.failure = describe(error)
         return []
     finally:
         torch._dynamo.reset()
@@ -143,6 +147,7 @@ class _Tracer:
         region.functions |= set.union(*frames) - set.intersection(*frames)
         region.functions |= {node.target for node in match.nodes}
         region.callers |= set(classes)
+        region.occurrences.append(match.nodes)
         return region
 
     def regions(self, results: list[Any]) -> list[Region]:
