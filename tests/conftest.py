@@ -74,6 +74,22 @@ def _card_memory_returned(request):
         torch.cuda.empty_cache()
 
 
+@pytest.fixture(autouse=True)
+def _eager_times(request, monkeypatch):
+    """Inductor takes seconds for each kernel on a CPU. Regions are still found without it."""
+    if "compiled_times" not in request.fixturenames and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("autokernel_ci.profiling.compiled_step._inductor", no_inductor)
+
+
+def no_inductor():
+    raise RuntimeError("this test does not ask for the fixture compiled_times")
+
+
+@pytest.fixture
+def compiled_times():
+    """A compiled workload is profiled through Inductor, as it is shipped."""
+
+
 @pytest.fixture
 def binding_warnings_ignored():
     from autokernel_ci import BindingWarning

@@ -51,7 +51,11 @@ def profile(
             "sites": [_site_json(site, found.workload) for found in profiles for site in found.sites],
             "workloads": [
                 {"name": p.workload, "step_us": p.step_us, "device_us": p.device_us, "uncovered": p.uncovered}
-                | {"graph_breaks": p.graph_breaks}
+                | {
+                    "graph_breaks": p.graph_breaks,
+                    "compiled": p.is_compiled,
+                    "why_eager": p.why_eager,
+                }
                 for p in profiles
             ],
         }
@@ -69,6 +73,7 @@ def _site_json(site: "Site", workload: str) -> dict[str, Any]:
         "paths": site.target.paths,
         "total_share": site.total_share,
         "time_us": site.time_us,
+        "fused": site.fused,
         "floor_us": site.roofline.floor_us,
         "bound": site.bound,
         "obstacle": site.obstacle or None,
@@ -80,7 +85,8 @@ def _describe(found: "Profile", report: Report) -> None:
     from autokernel_ci.project.formatting import count, duration
 
     shown = [site for site in found.sites if site.total_share >= SHOWN_SHARE]
-    report.lines.append(f"{found.workload}: {duration(found.step_us)} an eager step\n")
+    step = "a compiled step" if found.is_compiled else "an eager step"
+    report.lines.append(f"{found.workload}: {duration(found.step_us)} {step}\n")
     rows = [
         [
             site.id,
@@ -91,15 +97,17 @@ def _describe(found: "Profile", report: Report) -> None:
             duration(site.time_us),
             duration(site.roofline.floor_us),
             site.bound,
+            *[f"{site.fused:.0%}"] * found.is_compiled,
         ]
         for site in shown
     ]
-    report.table(
-        ["site", "family", "share", "with nested", "calls", "a call", "floor", "bound"], rows, (2, 3, 4, 5, 6)
-    )
+    columns = ["site", "family", "share", "with nested", "calls", "a call", "floor", "bound"]
+    report.table(columns + ["fused"] * found.is_compiled, rows, (2, 3, 4, 5, 6, 8))
     hidden = len(found.sites) - len(shown)
     more = f" --json lists {count(hidden, 'smaller site')} too." if hidden else ""
     report.lines.append(f"\nNo site covers {found.uncovered:.1%} of the time.{more}")
+    if found.why_eager:
+        report.lines.append(f"These are eager times, as the step cannot be compiled here: {found.why_eager}")
     report.lines += [f"The graph breaks at {place}: {cause}" for place, cause in found.graph_breaks.items()]
     if found.launch_bound:
         report.lines.append(

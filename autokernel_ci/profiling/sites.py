@@ -1,5 +1,6 @@
 """Profiles a workload: its sites, their cases and families, and where the time goes."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -15,6 +16,7 @@ from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
 from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
+from autokernel_ci.profiling.compiled_step import CompiledStep
 from autokernel_ci.profiling.functions import called_functions
 from autokernel_ci.profiling.record import Recording, cost, record
 from autokernel_ci.profiling.traces import why_untraceable
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 LAUNCH_BOUND_BUSY = 0.7  # a GPU that works for less of the step than this is waiting for the host
 LAUNCH_BOUND_CPU_US = 20
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Site:
     bound: Bound = "memory"
     outputs: tuple[str, ...] | None = None  # a kernel works here only if the model returns no others
     run: Run = "eager"  # the workload's, unless the user compiled only other modules
-    fusible: bool = False  # it is compiled, and has no work that the compiler leaves to a library
+    fused: float = 0  # the part of its time that is in kernels which do its neighbours' work too
     builds: tuple[Callable[..., Any], ...] = ()  # one for each set of settings among its modules
 
     @property
@@ -64,12 +67,14 @@ class Site:
 @dataclass(frozen=True)
 class Profile:
     workload: str
-    step_us: float  # eager, by the wall clock
+    step_us: float  # by the wall clock
     device_us: float
     launch_bound: bool
     sites: list[Site]  # by share
     cost: dict[Stack, float] = field(repr=False)  # the share of the step under each stack of sites
     graph_breaks: Mapping[str, str] = field(default_factory=dict)  # if it is compiled: causes, by `file:line`
+    is_compiled: bool = False  # whether the times are those of the compiled step
+    why_eager: str = ""  # why they are not, though the workload runs compiled
 
     @property
     def uncovered(self) -> float:
@@ -87,7 +92,8 @@ class Profile:
 @suspended()
 def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Profile:
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
-    regions, breaks = _regions(workload)
+    step = CompiledStep(workload, list(recordings), trace)
+    regions, breaks = _regions(workload, step)
     around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
     groups = _group(recordings, around)
     sites = [_region_site(site_id, region, workload) for site_id, region in regions.items()]
@@ -98,7 +104,10 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     # The model as a whole is a site only when it is one operation.
     whole = next(workload.model.children(), None) is None
     sites = [site for site in sites if site.original is not workload.model or site.family or whole]
-    times = attribute_time(workload, names, trace)
+    compiled = step.times(names, {id: region.occurrences for id, region in regions.items()})
+    if step.failure:
+        log.warning("%s: profiling an eager step, as it cannot be compiled: %s", workload.name, step.failure)
+    times = compiled or attribute_time(workload, names, trace)
     workload.reset()
     ids = {site.id for site in sites}
     device, host = _only(times.device, ids), _only(times.host, ids)
@@ -108,18 +117,21 @@ def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Pro
     own = _own_time(device, {site.id for site in sites if site.family})
     for index, site in enumerate(sites):
         total = sum(us for stack, us in device.items() if site.id in stack)
+        unfused = sum(us for stack, us in (times.unfused or device).items() if site.id in stack)
         host_share = sum(us for stack, us in host.items() if site.id in stack) / sum(host.values())
         sites[index] = replace(
             site,
             share=_rounded_down(own[site.id] / device_us),
             total_share=total / device_us,
             time_us=total / site.calls,
+            fused=max(1 - unfused / total, 0) if total else 0,
             bound=_bound(site, total, host_share * times.step if launch_bound else 0, workload.device),
         )
     spent = host if waits_for_host else device
     shares = {stack: us / sum(spent.values()) for stack, us in spent.items()}
     sites.sort(key=lambda site: (-site.share, -site.total_share))
-    return Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, breaks)
+    found = Profile(workload.name, times.step, device_us, waits_for_host, sites, shares, breaks)
+    return replace(found, is_compiled=bool(compiled), why_eager=step.failure)
 
 
 def holds_layers(original: Callable[..., Any]) -> bool:
@@ -163,12 +175,12 @@ def _bound(site: Site, device_us: float, host_us: float, device: torch.device) -
     return site.roofline.limit
 
 
-def _regions(workload: LoadedWorkload) -> "tuple[dict[str, Region], dict[str, str]]":
+def _regions(workload: LoadedWorkload, step: CompiledStep) -> "tuple[dict[str, Region], dict[str, str]]":
     if not compiles(workload.config.run):
         return {}, {}
     from autokernel_ci.profiling.regions import find_regions  # it imports Dynamo
 
-    regions, breaks = find_regions(workload)
+    regions, breaks = find_regions(workload, step)
     ids = _unique(workload.name, [f"{region.name}_region" for region in regions])
     return dict(zip(ids, regions, strict=True)), breaks
 
@@ -269,11 +281,10 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
         flops, nbytes = with_backward(flops, nbytes)
     line = roofline(flops, nbytes, recordings[0].dtype, device)
     run = workload.run_at(modules.values())
-    fusible = compiles(run) and not any(recording.products for recording in recordings)
     name, mapping = (found[0].name, found[1]) if found else (None, None)
     calls = max(calls - sum(recording.replays for recording in recordings), 1)
     site = Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
-    return replace(site, run=run, fusible=fusible, builds=tuple(builds.values()))
+    return replace(site, run=run, builds=tuple(builds.values()))
 
 
 def _may_cast(original: Callable[..., Any], workload: LoadedWorkload) -> bool:

@@ -10,7 +10,6 @@ from autokernel_ci.project.plans import NO_TIME
 
 MIN_SECONDS = 60.0  # a site gets this much even if its fair share is less
 LEAST_SECONDS = {"cuda": 10.0, "cpu": 0.0}  # a shorter turn would end before a kernel has compiled
-COMPILED_FLOORS = 2.5  # what torch.compile may need for work that it fuses, as it does for rotary on an H100
 
 
 @dataclass
@@ -24,12 +23,14 @@ class Scheduler:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def potential(self, site: Site) -> float:
-        """The share of a step that would go if the site ran at the device's ceiling."""
+        """The share of a step that would go if the site ran at the device's ceiling.
+
+        A kernel that the compiler has fused with the site's neighbours would still run, for their sake.
+        """
         at_ceiling = (
             0 if self.profile.launch_bound else min(site.roofline.floor_us / max(site.time_us, 1e-9), 1)
         )
-        now = min(COMPILED_FLOORS * at_ceiling, 1) if site.fusible else 1  # the profile is of eager
-        return self.profile.cost_of(site.id, outside=self.replaced) * (now - at_ceiling)
+        return self.profile.cost_of(site.id, outside=self.replaced) * max(1 - site.fused - at_ceiling, 0)
 
     def priority(self, site: Site) -> float:
         """A parent's potential holds its children's, and is the harder to reach the deeper they go."""
@@ -80,7 +81,7 @@ class Scheduler:
             return "it runs only inside a site that has a kernel"
         if potential > 0 and 1 - potential <= 1 / self.min_speedup:
             return ""
-        if site.fusible and share * self.min_speedup > self.min_speedup - 1:
+        if site.fused * share * self.min_speedup > self.min_speedup - 1:
             return f"torch.compile fuses it, so a kernel would save only about {percent(potential)} of a step"
         if potential < 0.0005 < share:
             return "it runs at the device's ceiling already"

@@ -135,7 +135,7 @@ def simulated_turns(folder, monkeypatch, outcome, sites, run=None, slots=1, seco
     agent = SimpleNamespace(name="test", writes_kernels=True, run=run) if run else SearchAgent()
     facts = {
         "time_us": ORIGINAL_US,
-        "fusible": False,
+        "fused": 0,
         "target": SimpleNamespace(pattern=None),
         "original": None,
     }

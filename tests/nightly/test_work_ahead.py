@@ -54,6 +54,8 @@ def without_inductor(function, *, backend="inductor", compile=torch.compile, **o
     return compile(function, backend="eager" if backend == "inductor" else backend, **options)
 
 torch.compile = without_inductor
+from autokernel_ci.profiling import compiled_step
+compiled_step._inductor = None  # the profile falls back to eager times
 """
 NO_SITE = """
 import torch

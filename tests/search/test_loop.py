@@ -208,7 +208,7 @@ def test_every_starter_declares_a_sound_space():
 
 def site(name, headroom, family="some", original=torch.relu):
     line = SimpleNamespace(floor_us=1 - headroom)
-    facts = {"time_us": 1.0, "roofline": line, "fusible": False, "target": SimpleNamespace(pattern=None)}
+    facts = {"time_us": 1.0, "roofline": line, "fused": 0, "target": SimpleNamespace(pattern=None)}
     return SimpleNamespace(id=name, family=family, original=original, **facts)
 
 
@@ -243,12 +243,13 @@ def test_a_site_inside_a_replaced_one_gets_no_turn():
     assert plan.replaced == {"norm", "mlp"} and "only inside" in plan.skipped["linear"]
 
 
-def test_what_the_compiler_fuses_is_not_taken_at_its_eager_time():
+def test_a_kernel_that_is_fused_with_a_sites_neighbours_is_not_saved():
     plan = scheduler()
     norm = plan.profile.sites[-1]
-    norm.fusible = True
+    norm.fused = 0.75
     assert plan.potential(norm) == pytest.approx(0.2 * 0.15)
-    norm.roofline.floor_us = 0.01
+    norm.fused = 1
+    assert plan.potential(norm) == 0
     assert norm not in plan.worth_a_turn(plan.profile.sites) and "fuses it" in plan.skipped["norm"]
 
 
