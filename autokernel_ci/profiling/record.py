@@ -29,7 +29,6 @@ class Recording:
     bytes: float = 0  # inputs, weights and outputs, once each a call
     dtype: torch.dtype | None = None  # the precision that it works in
     cases: dict[str, Case] = field(default_factory=dict)
-    products: int = 0  # matrix products, convolutions and attention
     trains: bool = False  # whether a call needs a gradient
     obstacle: str = ""  # why its calls cannot be replayed
 
@@ -63,12 +62,11 @@ class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0
-        self.draws = self.products = 0
+        self.draws = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(func, HigherOrderOperator):  # such as flex_attention, whose functions are opaque
-            self.products += 1
             return func(*args, **kwargs)
         random = torch.Tag.nondeterministic_seeded in func.tags
         state = _random_state() if random else None
@@ -79,10 +77,8 @@ class _Meter(TorchDispatchMode):
         if func.__name__.startswith("_scaled_dot_product"):  # torch's formula rejects grouped heads
             backward = "backward" in func.__name__
             self.flops += (10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2]
-            self.products += 1
         elif func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-            self.products += 1
         elif not func.is_view:
             self.flops += sum(tensor.numel() for tensor in leaves(torch.Tensor, result)[:1])
         return result
@@ -98,7 +94,7 @@ class Recorder:
         self.device = device
         self.meter = _Meter()
         self.recordings: dict[Place, Recording] = defaultdict(Recording)
-        self.starts: list[tuple[float, int, int]] = []
+        self.starts: list[tuple[float, int]] = []
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         recording, flops = self.recordings[place], self.meter.flops
@@ -120,12 +116,11 @@ class Recorder:
         except NotReplayable as error:
             recording.obstacle = str(error)
         self.meter.flops = flops  # sampling is not the model's work
-        self.starts.append((flops, self.meter.draws, self.meter.products))
+        self.starts.append((flops, self.meter.draws))
 
     def leave(self, place: Place, result: Any) -> None:
-        recording, (flops, draws, products) = self.recordings[place], self.starts.pop()
+        recording, (flops, draws) = self.recordings[place], self.starts.pop()
         recording.flops += self.meter.flops - flops
-        recording.products += self.meter.products - products
         recording.bytes += count_bytes(result)
         if self.meter.draws > draws:
             recording.obstacle = "it draws random numbers, as active dropout does"
