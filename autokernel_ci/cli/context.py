@@ -49,7 +49,7 @@ def find_problem(project: Project, site_id: str, device: torch.device) -> Proble
     for name in named or names:
         log.info("%s: profiling", name)
         workload = as_merged(project, load_workload(project, name, device))
-        profile = profile_workload(workload)
+        profile = profile_workload(workload, quick=True)
         for site in profile.sites:
             if site.id in (site_id, f"{name}.{site_id}"):
                 return site_problem(site, profile, workload)

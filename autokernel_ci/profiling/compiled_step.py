@@ -40,7 +40,10 @@ log = logging.getLogger(__name__)
 
 
 class CompiledStep:
-    def __init__(self, workload: LoadedWorkload, places: Sequence[Place], trace: Path | None = None) -> None:
+    def __init__(
+        self, workload: LoadedWorkload, places: Sequence[Place], trace: Path | None, only_traced: bool
+    ) -> None:
+        self._only_traced = only_traced
         self.failure = ""  # why there are no times
         self._workload, self._trace, self._places = workload, trace, places
         self._ranges = Ranges({place: f"{place.name} {index}" for index, place in enumerate(places)})
@@ -57,8 +60,13 @@ class CompiledStep:
     @contextmanager
     def traced_by(self, probe: Backend) -> Iterator[Callable[[], list[Any]]]:
         """The step, whose graphs run as `probe` makes them until `measure`."""
-        workload, backend = self._workload, functools.partial(self._backend, probe)
-        if workload.device.type == "cuda":  # its workers start while Dynamo traces
+        workload, backend = (
+            self._workload,
+            probe if self._only_traced else functools.partial(self._backend, probe),
+        )
+        if (
+            workload.device.type == "cuda" and not self._only_traced
+        ):  # Inductor's workers start as Dynamo traces
             from torch._inductor.async_compile import maybe_warm_pool
 
             maybe_warm_pool()
@@ -79,6 +87,8 @@ class CompiledStep:
         return watching(list(names), Ranges(names))
 
     def measure(self, has_breaks: bool) -> None:
+        if self._only_traced:
+            return
         self._is_probing = False
         between_graphs = {m: place for m, place in self._locator.places.items() if m in self._inside}
         try:

@@ -90,9 +90,10 @@ class Profile:
 
 
 @suspended()
-def profile_workload(workload: LoadedWorkload, trace: Path | None = None) -> Profile:
+def profile_workload(workload: LoadedWorkload, trace: Path | None = None, quick: bool = False) -> Profile:
+    """`quick` is for a caller that wants the sites and not their times, which are then eager ones."""
     recordings = record(workload, find_places(workload.model, called_functions(workload)))
-    step = CompiledStep(workload, list(recordings), trace)
+    step = CompiledStep(workload, list(recordings), trace, quick)
     regions, breaks = _regions(workload, step)
     around = {place: tuple(id for id in regions if regions[id].holds(place)) for place in recordings}
     groups = _group(recordings, around)

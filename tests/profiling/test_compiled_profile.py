@@ -226,6 +226,14 @@ def test_a_region_gets_the_time_of_its_nodes(products_counted):
     assert found.profile.cost_of("w.Projection", outside=[f"w.{region}"]) == 0
 
 
+def test_a_quick_profile_has_the_same_sites_and_compiles_nothing(monkeypatch):
+    workload = workload_of(nn.Sequential(Attention()), rows(), run="compile")
+    sites = {site.id for site in profile_workload(workload).sites}
+    monkeypatch.setattr(compiled_step, "_inductor", None)
+    quick = profile_workload(workload, quick=True)
+    assert {site.id for site in quick.sites} == sites and not (quick.is_compiled or quick.why_eager)
+
+
 def test_with_no_compiler_the_times_are_eager_and_regions_are_found(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),)}):
