@@ -2,6 +2,7 @@
 
 import bisect
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -31,6 +32,7 @@ class Times:
     """Microseconds in one step. On a CPU, the device is the host."""
 
     step: float  # with no profiler
+    launching: float  # until the host has queued all of the step's work
     device: dict[Stack, float]
     host: dict[Stack, float]
     unfused: dict[Stack, float] | None = None  # if compiled: each kernel's, under the sites that hold it all
@@ -57,12 +59,21 @@ class Ranges:
         self.open.pop().__exit__(None, None, None)
 
 
-def _step_microseconds(workload: LoadedWorkload, step: Callable[[], Any]) -> float:
+def step_microseconds(workload: LoadedWorkload, run: Callable[[], Any]) -> tuple[float, float]:
+    """Until the device is done, and until the host is."""
     times: list[float] = []
+    on_host: list[float] = []
+
+    def step() -> list[Any]:
+        start = time.perf_counter()
+        results = run()
+        on_host.append(1e6 * (time.perf_counter() - start))
+        return results
+
     while len(times) < 2 or (len(times) < 7 and sum(times) < 1e6):
         workload.reset()
         times.append(time_step(step, workload.device)[0])
-    return statistics.median_low(times)
+    return statistics.median_low(times), statistics.median_low(on_host)
 
 
 def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
@@ -74,7 +85,7 @@ def time_ranges(
     workload: LoadedWorkload, run: Callable[[], Any], ranges: AbstractContextManager[None], trace: Path | None
 ) -> Times:
     """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them."""
-    step_us = _step_microseconds(workload, run)
+    step_us, launching_us = step_microseconds(workload, run)
     on_gpu = workload.device.type == "cuda"
     steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1
     profiler = profile(use_device="cuda" if on_gpu else None, use_kineto=True)
@@ -99,7 +110,7 @@ def time_ranges(
     device, host = ({s: statistics.median(us) for s, us in times.items()} for times in (on_device, on_host))
     if on_gpu and not sum(device.values()):
         raise CannotRun("the profiler saw no GPU work. Is another profiler, such as ncu, attached?")
-    return Times(step_us, device if on_gpu else host, host)
+    return Times(step_us, launching_us, device if on_gpu else host, host)
 
 
 def _stacks(operators: list[Operator]) -> list[tuple[Operator, Stack]]:

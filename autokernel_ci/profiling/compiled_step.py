@@ -24,6 +24,7 @@ from autokernel_ci.profiling.attribution import (
     Stack,
     Times,
     open_range,
+    step_microseconds,
     time_ranges,
 )
 from autokernel_ci.profiling.kernel_sites import KernelSites, Occurrences
@@ -50,7 +51,7 @@ class CompiledStep:
         blocks = [workload.model] if workload.call is None else workload.blocks.modules
         self._inside = {inner for block in blocks for inner in [*block.modules()][1:]}
         self._graphs: list[Origins] = []
-        self._is_probing, self._times = True, Times(0, {}, {})
+        self._is_probing, self._times = True, Times(0, 0, {}, {})
         self._step: Callable[[], list[Any]] = workload.step
 
     @functools.cached_property
@@ -154,7 +155,9 @@ class CompiledStep:
         lost = sum(us for stack, us in self._times.device.items() if _is_lost(stack)) / total
         log.debug("%s: %.1f%% of the time is in a graph, at no node", self._workload.name, 100 * lost)
         # A replay leaves no gaps between its kernels.
-        return Times(total if replays(self._workload.config.run) else self._times.step, device, host, unfused)
+        step = total if replays(self._workload.config.run) else self._times.step
+        _, launching = step_microseconds(self._workload, self._workload.step)  # the judge wants eager's
+        return Times(step, launching, device, host, unfused)
 
 
 def _inductor() -> Callable[..., Any]:

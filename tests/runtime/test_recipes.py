@@ -231,14 +231,15 @@ def test_training_gives_the_same_gradients_twice_over_and_to_second_order(tmp_pa
     assert taken(ours) >= 2
 
 
-@pytest.mark.parametrize(("window", "dropped"), [(None, True), (2, False)])
+@pytest.mark.parametrize(("window", "dropped"), [(None, [True, True]), (2, [False, False, True])])
 @torch.no_grad()
 def test_only_a_needless_mask_is_dropped(tmp_path, compiled_graphs, window, dropped):
     ours, plain = applied(tmp_path, "cpu", "", ["drop-masks"])
     for block in (*ours.blocks, *plain.blocks):
         block.window = window
-    assert_alike(ours, plain, torch.empty(2, 5, 8), 1)
-    assert ("is_causal = True" in compiled_graphs[0].code) == dropped
+    for length in 5, 7, 2, 9:  # a window of two hides nothing more at a length of two
+        assert_alike(ours, plain, torch.empty(2, length, 8), 1)
+    assert ["is_causal = True" in graph.code for graph in compiled_graphs] == dropped
 
 
 def test_a_recipe_for_another_size_of_model_is_not_used(tmp_path):

@@ -10,7 +10,8 @@ from torch import fx
 from torch._inductor.compile_fx import compile_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from autokernel_ci.runtime.graph import constant_mask, is_tensor, op_of, value_of
+from autokernel_ci.runtime.graph import is_tensor, op_of, value_of
+from autokernel_ci.runtime.masks import mask_kinds
 from autokernel_ci.runtime.modes import Operation
 from autokernel_ci.runtime.pattern import ATTENTION
 from autokernel_ci.runtime.recipes.state import RecipeState
@@ -79,14 +80,14 @@ class Backend:
 
 
 def drop_needless_masks(module: fx.GraphModule) -> None:
-    """Only masks that depend on no input. Attention's fastest kernels take none."""
+    """Only masks that are built from sizes alone. Attention's fastest kernels take none."""
     for node in module.graph.nodes:
         if op_of(node) != ATTENTION or len(node.args) > 4 or node.kwargs.get("is_causal"):
             continue
         given = node.args[3] if node.args[3:] else node.kwargs.get("attn_mask")
-        if mask := constant_mask(node, given):
+        if kinds := mask_kinds(node, given):
             node.args = node.args[:3]
-            node.kwargs = {**node.kwargs, "attn_mask": None, "is_causal": mask.causal}
+            node.kwargs = {**node.kwargs, "attn_mask": None, "is_causal": kinds[0].causal}
     module.recompile()
 
 

@@ -48,7 +48,14 @@ def choose_recipe(
     tried = {name_of(each.recipe): each.outcome for each in race.entrants if each is not plain}
     plain = plain if merged else today
     if not right:
-        return RecipePlan(tried=tried, is_searched=bool(times) and plain.microseconds < math.inf), None
+        why = next(
+            each.fault
+            for each in sorted(race.entrants, key=lambda e: not e.times)
+            if each.recipe and each.fault
+        )
+        return RecipePlan(
+            tried=tried, is_searched=bool(times) and plain.microseconds < math.inf, skipped=why
+        ), None
     best = min(right, key=lambda each: each.microseconds * _handicap(each, known))
     assert best.recipe is not None
     is_free_way = best.microseconds < plain.microseconds
