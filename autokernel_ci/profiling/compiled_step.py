@@ -97,6 +97,8 @@ class CompiledStep:
             self._step()
             hooks = hooked(between_graphs if has_breaks else {}, self._ranges)
             self._times = time_ranges(self._workload, self._step, hooks, self._trace)
+            if self._graphs and not any(name.startswith(KERNEL) for s in self._times.host for name in s):
+                self.failure = "no kernel of Inductor's ran"
         except Exception as error:
             self.failure = self.failure or describe(error)
 

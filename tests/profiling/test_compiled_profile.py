@@ -234,6 +234,12 @@ def test_a_quick_profile_has_the_same_sites_and_compiles_nothing(monkeypatch):
     assert {site.id for site in quick.sites} == sites and not (quick.is_compiled or quick.why_eager)
 
 
+def test_graphs_that_run_with_no_ranges_get_eager_times(monkeypatch):
+    monkeypatch.setattr(compiled_step, "_inductor", lambda: lambda module, *_: module.forward)
+    found = profiled(nn.Sequential(Product()), rows(), run="compile")
+    assert "no kernel" in found.profile.why_eager and found.site("Product").total_share > 0
+
+
 def test_with_no_compiler_the_times_are_eager_and_regions_are_found(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),)}):
