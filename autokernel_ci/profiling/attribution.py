@@ -4,7 +4,8 @@ import bisect
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,45 +22,51 @@ from autokernel_ci.runtime.errors import CannotRun
 
 _PREFIX = "autokernel:"
 INSIDE = " > "
+IN_GRAPH = "@"  # starts the name of a range in compiled code, which any number of places may share
 _BACKWARD = "autograd::engine::evaluate_function"
 Stack = tuple[str, ...]  # outermost first
 
 
 @dataclass(frozen=True)
 class Times:
-    """Microseconds in one eager step. On a CPU, the device is the host."""
+    """Microseconds in one step. On a CPU, the device is the host."""
 
     step: float  # with no profiler
-    launching: float  # the part of that until the host has queued all of the step's work
+    launching: float  # until the host has queued all of the step's work
     device: dict[Stack, float]
     host: dict[Stack, float]
+    unfused: dict[Stack, float] | None = None  # if compiled: each kernel's, under the sites that hold it all
 
 
-class _Ranges:
-    """Ranges that count as ops. The profiler links a kernel only to an op, so under `record_function` one
+def open_range(name: str) -> _RecordFunctionFast:
+    """A range that counts as an op. The profiler links a kernel only to an op, so under `record_function` one
     that Triton or an extension launches would belong to nothing.
     """
+    opened = _RecordFunctionFast(_PREFIX + name)
+    opened.__enter__()
+    return opened
 
+
+class Ranges:
     def __init__(self, names: Mapping[Place, str]) -> None:
         self.names = names
         self.open: list[_RecordFunctionFast] = []
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.open.append(_RecordFunctionFast(_PREFIX + self.names[place]))
-        self.open[-1].__enter__()
+        self.open.append(open_range(self.names[place]))
 
     def leave(self, place: Place, result: Any) -> None:
         self.open.pop().__exit__(None, None, None)
 
 
-def _step_microseconds(workload: LoadedWorkload) -> tuple[float, float]:
+def step_microseconds(workload: LoadedWorkload, run: Callable[[], Any]) -> tuple[float, float]:
     """Until the device is done, and until the host is."""
     times: list[float] = []
     on_host: list[float] = []
 
     def step() -> list[Any]:
         start = time.perf_counter()
-        results = workload.step()
+        results = run()
         on_host.append(1e6 * (time.perf_counter() - start))
         return results
 
@@ -70,20 +77,24 @@ def _step_microseconds(workload: LoadedWorkload) -> tuple[float, float]:
 
 
 def attribute_time(workload: LoadedWorkload, names: Mapping[Place, str], trace: Path | None = None) -> Times:
-    """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them.
+    """Of an eager step. The name of a place inside a region starts with the region's, and INSIDE."""
+    return time_ranges(workload, workload.step, watching(list(names), Ranges(names)), trace)
 
-    The name of a place inside a region starts with the region's, and INSIDE.
-    """
-    step_us, launching_us = _step_microseconds(workload)
+
+def time_ranges(
+    workload: LoadedWorkload, run: Callable[[], Any], ranges: AbstractContextManager[None], trace: Path | None
+) -> Times:
+    """On a GPU, device time is that of kernels and copies, and leaves out the gaps between them."""
+    step_us, launching_us = step_microseconds(workload, run)
     on_gpu = workload.device.type == "cuda"
     steps = 3 if step_us < (1e5 if on_gpu else 1e6) else 1
     profiler = profile(use_device="cuda" if on_gpu else None, use_kineto=True)
-    with profiler, watching(list(names), _Ranges(names)):
+    with profiler, ranges:
         for _ in range(steps):
             with _RecordFunctionFast(_PREFIX + "(reset)"):
                 workload.reset()
             with _RecordFunctionFast(_PREFIX):
-                workload.step()
+                run()
             synchronize(workload.device)
     if trace is not None:
         profiler.export_chrome_trace(str(trace))
@@ -114,6 +125,8 @@ def _stacks(operators: list[Operator]) -> list[tuple[Operator, Stack]]:
             stack = ()
         elif operator.name.startswith(_BACKWARD):
             stack, in_backward = forward.get((operator.forward_thread, operator.sequence), ()), True
+        elif stack is not None and operator.name.startswith(_PREFIX + IN_GRAPH):
+            stack = (*stack, operator.name.removeprefix(_PREFIX))
         elif stack is not None and operator.name.startswith(_PREFIX):
             first = callers.setdefault(operator.name, stack)
             stack, in_backward = first if in_backward else stack, False
