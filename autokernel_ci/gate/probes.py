@@ -136,7 +136,7 @@ def _examine(project: Project, workload: LoadedWorkload, folders: Mapping[str, s
     from autokernel_ci.profiling.sites import obstacle_at, profile_workload
     from autokernel_ci.sandbox.errors import Rejected
 
-    profile = profile_workload(workload)
+    profile = profile_workload(workload, quick=True)
     faults: dict[str, str | None] = dict.fromkeys(folders)
     sites = {site.id: site for site in profile.sites}
     for bound, folder in ((bound, Path(folder)) for bound, folder in folders.items()):

@@ -30,7 +30,6 @@ from torch.utils.flop_counter import flop_registry
 from autokernel_ci.profiling.origins import NUMBER, KernelRange, graphs_in, kernel_label
 from autokernel_ci.runtime.recipe import Recipe
 from autokernel_ci.runtime.recipes.backend import Backend
-from autokernel_ci.runtime.recipes.state import RecipeState
 from autokernel_ci.runtime.tensors import leaves
 
 _SETTINGS = {
@@ -61,7 +60,7 @@ def compile_with_ranges(module: fx.GraphModule, inputs: Sequence[Any], recipe: R
     ):
         if recipe is None:
             return torch._inductor.compile(module, list(inputs))
-        return Backend(RecipeState(replace(recipe, options=recipe.options - _LEFT_OUT)))(module, inputs)
+        return Backend(replace(recipe, options=recipe.options - _LEFT_OUT), None, False)(module, inputs)
 
 
 @contextlib.contextmanager
