@@ -30,18 +30,19 @@ def forward_through(module: nn.Module, call: Callable[..., Any]) -> AbstractCont
 
 
 @contextmanager
-def outermost_calls(model: nn.Module, every: set[nn.Module] | None = None) -> Iterator[dict[nn.Module, None]]:
-    """Collects the modules that run in here, other than from inside another. `every` gets those too."""
+def outermost_calls(
+    model: nn.Module, note: Callable[[nn.Module, Any], object] = lambda module, result: None
+) -> Iterator[dict[nn.Module, None]]:
+    """Collects the modules that run in here, other than from inside another. `note` sees every call's end."""
     found: dict[nn.Module, None] = {}
     running: list[nn.Module] = []
 
     def run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         running.append(module)
         found[running[0]] = None
-        if every is not None:
-            every.add(module)
         try:
-            return forward(*args, **kwargs)
+            note(module, result := forward(*args, **kwargs))
+            return result
         finally:
             running.pop()
 

@@ -1,9 +1,10 @@
 """Builds a workload from its config entry, and runs its step."""
 
 import functools
+import itertools
 import random
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,9 @@ from autokernel_ci.runtime.apply import Plan, remove
 from autokernel_ci.runtime.device import dtype_name, named_dtype
 from autokernel_ci.runtime.errors import BindingWarning, CannotRun
 from autokernel_ci.runtime.recipe import Recipe
-from autokernel_ci.runtime.tensors import leaves, named_tensors
+from autokernel_ci.runtime.tensors import leaves, named_tensors, sample
+
+RESULT_ELEMENTS = 4096
 
 
 @dataclass
@@ -209,24 +212,54 @@ def _take_first_steps(workload: LoadedWorkload) -> None:
     if workload.training:
         workload.training.settle()
 
-    def another() -> dict[str, torch.Tensor]:
-        workload.reset()
-        seed_everything(0)
-        return sampled(workload.outputs(workload.step()))
-
-    with outermost_calls(workload.model) as called:
-        second = another()
+    second, called, _ = _watched_step(workload, ())
     if not called:
         raise CannotRun(
             f"workload {workload.name}: the step runs no module of its model, so no kernel could take part "
             "in it. Give as the Workload's model the modules that the step calls"
         )
-    workload.blocks.modules = workload.blocks.modules or list(called)
+    workload.blocks.modules = workload.blocks.modules or called
     dtypes = {weight.dtype for weight in workload.model.parameters()} | {workload.autocast or torch.float32}
     # The first step may differ in good faith, since it sets things up.
-    if changed_output(first, second, dtypes) and (output := changed_output(second, another(), dtypes)):
+    if changed_output(first, second, dtypes) and (output := _why_not_repeating(workload, called, dtypes)):
         raise CannotRun(
             f"workload {workload.name}: the step does not repeat under a seed: {output} differs between two "
             "runs. Take randomness from torch's, NumPy's or Python's global generator, give a reset() if a "
             "step changes state, and return no times or dates"
         )
+
+
+def _watched_step(
+    workload: LoadedWorkload, modules: Collection[nn.Module]
+) -> tuple[dict[str, torch.Tensor], list[nn.Module], list[torch.Tensor]]:
+    """Its outputs, the outermost modules that it called, and a sample of each result of these `modules`."""
+    results: list[torch.Tensor] = []
+
+    def note(module: nn.Module, result: Any) -> None:
+        floats = (
+            (x for x in named_tensors(result).values() if x.is_floating_point()) if module in modules else ()
+        )
+        results.extend(sample(x, RESULT_ELEMENTS) for x in itertools.islice(floats, 1))
+
+    workload.reset()
+    seed_everything(0)
+    with outermost_calls(workload.model, note) as called:
+        outputs = sampled(workload.outputs(workload.step()))
+    return outputs, list(called), results
+
+
+def _why_not_repeating(
+    workload: LoadedWorkload, modules: Collection[nn.Module], dtypes: set[torch.dtype]
+) -> str:
+    """The output that differs between two steps, unless it all began with rounding inside the model.
+
+    Some GPU kernels add in another order each time, and that can tip a near-tie between two tokens.
+    """
+    (first, _, before), (second, _, after) = (_watched_step(workload, modules) for _ in range(2))
+    pairs = zip(before, after, strict=False)
+    start = next(((a, b) for a, b in pairs if not torch.equal(a.nan_to_num(), b.nan_to_num())), None)
+    is_rounding = start is not None and not changed_output({"result": start[0]}, {"result": start[1]}, dtypes)
+    output = changed_output(first, second, dtypes)
+    return (
+        "" if output and is_rounding and not first.get(output, torch.empty(0)).is_floating_point() else output
+    )

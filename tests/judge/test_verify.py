@@ -45,6 +45,32 @@ def test_tokens_may_differ_only_where_the_floats_behind_them_are_right(tmp_path)
     assert 0 < right["differing"] < right["integer_outputs"] == 4 * 128 * 3
 
 
+# The head's result moves from call to call, as where a GPU's kernel adds in any order.
+JITTERING = """
+import time
+import autokernel_ci
+
+class Head(nn.Linear):
+    def forward(self, x):
+        y, unseeded = super().forward(x), torch.Generator().manual_seed(time.time_ns())
+        return (y * (1 + {size} * torch.randn(y.shape, generator=unseeded))).to(y.dtype)
+
+def w(device):
+    model = Writer()
+    model.head = Head(64, 199)
+    parts = dict(model.bfloat16().named_children())
+    return autokernel_ci.Workload(parts, model, (torch.randint(199, (4, 128)),))
+"""
+
+
+def test_a_model_whose_rounding_varies_is_checked_and_one_that_is_random_is_refused(tmp_path):
+    repository, found = project(tmp_path, model := LOOP.format(choose="argmax(-1)"))
+    (tmp_path / "workloads.py").write_text(model + JITTERING.format(size=2e-3))
+    assert check_both_kernels(repository, found)["differing"]
+    (tmp_path / "workloads.py").write_text(model + JITTERING.format(size=0.5))
+    assert "does not repeat under a seed" in repository.run("verify", status=2)[1]
+
+
 def test_a_kernel_that_goes_wrong_after_its_first_calls_fails_on_the_floats(tmp_path):
     repository, found = project(tmp_path, LOOP.format(choose="argmax(-1)"))
     later = "calls = []\n" + NORM.format("(w if calls.append(0) or len(calls) < 4 else 1)")

@@ -295,7 +295,7 @@ def test_a_compilation_leaves_another_threads_calls_and_random_numbers_alone(tmp
 @each_way
 @torch.no_grad()
 def test_remove_frees_what_a_recipe_holds(tmp_path, compiled_graphs, device, path, options):
-    ours, plain = applied(tmp_path, device, path, options)
+    ours, plain = applied(tmp_path, device, path, [*options, "cuda-graphs"])
     assert_alike(ours, plain, torch.empty(2, 5, 8, device=device))
     running = attached(ours.get_submodule(path.replace("*", "0"))).steps[0][1].running
     held = [weakref.ref(each) for each in (running, running.graphs) if each]

@@ -56,6 +56,7 @@ class Choices(TypedDict):
     original: Followed
     other: Followed  # the original in higher precision, or else with its weights moved by a rounding error
     is_nudged: bool
+    is_replayed: bool  # the job is one CUDA graph, so a step that is fed choices runs other code
 
 
 def record(workload: LoadedWorkload, seed: int) -> tuple[Script, Followed, bool]:

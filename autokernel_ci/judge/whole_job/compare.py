@@ -27,11 +27,11 @@ def compare_step(
     """`got` is of a step that made its own choices. "Could not check" is a fault, and never a pass.
 
     The step that is fed choices is not that one. So `got` must also repeat an `other` step of the same model,
-    which ran outside any CUDA graph.
+    which ran outside any CUDA graph, unless the model's floats do not repeat even when it is fed choices.
     """
     differing, integers = _differing(got, expected.original)
     comparison = _compare_step(got, expected, follow)
-    if comparison.is_forced and not repeats(got, other(), expected):
+    if comparison.is_forced and not repeats(got, other(), expected) and not _jitters(expected, follow):
         comparison = doubt("its outputs change from one step to the next")
     return replace(comparison, differing=differing, integers=integers)
 
@@ -60,11 +60,32 @@ def _compare_step(got: Outcome, expected: Expected, follow: Follow) -> Compariso
         return unforced("rounding can tip its integer outputs, and torch's functions do not choose them")
     if forced.fault:
         return forced
-    if not flips and free.fault and _differing(got, followed)[0]:
+    is_unexplained = not flips and free.fault and not _jitters(expected, follow)
+    if is_unexplained and _differing(got, followed)[0]:
         return doubt("its outputs differ from the original's, though no choice does when they are watched")
-    if not sources or (not flips and free.fault):
+    if not sources or is_unexplained:
         return free
     return replace(forced, is_forced=True, is_resized=_is_resized(got, expected.original, choices, follow))
+
+
+def _jitters(expected: Expected, follow: Follow) -> bool:
+    """Whether two steps that are fed the same choices are both right, and yet round differently.
+
+    Some GPU kernels add in another order each time. A near-tie may then go either way in any step.
+    """
+    if (choices := expected.choices) is None or choices["is_replayed"]:
+        return False
+    fragile, found = {key for key, flips in choices["other"]["flips"].items() if flips}, []
+    for _ in range(2):
+        if isinstance(reply := follow(choices["script"]), str):
+            return False
+        found.append(_read_choices(reply, choices)[0])
+        if _compare_followed(read_outcome(reply), found[-1], fragile, expected, choices).fault:
+            return False
+    return any(
+        not torch.equal(found[0][key].nan_to_num(), found[1][key].nan_to_num())
+        for key in found[0].keys() & found[1].keys()
+    )
 
 
 def _is_resized(got: Outcome, original: Outcome, choices: Choices, follow: Follow) -> bool:

@@ -12,6 +12,7 @@ from autokernel_ci.judge.correctness.oracle import nudge, wider
 from autokernel_ci.judge.correctness.outcome import Outcome, is_discrete
 from autokernel_ci.judge.whole_job.choices import Choices, Followed, follow, record
 from autokernel_ci.project.devices import full_precision
+from autokernel_ci.project.runs import replays
 from autokernel_ci.project.workload import LoadedWorkload, seed_everything
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.runtime.tensors import named_tensors
@@ -97,7 +98,13 @@ def _expected(workload: LoadedWorkload, seed: int) -> Expected:
         return expected
     # A choice whose floats have no known error cannot be checked, and so must not be forced.
     script = {key: results for key, results in script.items() if key in other["sources"]}
-    choices = Choices(script=script, original=recorded, other=other, is_nudged=wide is None)
+    choices = Choices(
+        script=script,
+        original=recorded,
+        other=other,
+        is_nudged=wide is None,
+        is_replayed=replays(workload.config.run),
+    )
     return replace(expected, choices=choices)
 
 

@@ -35,7 +35,7 @@ class _Count(threading.local):
 
 
 class Backend:
-    """Dynamo keeps it as long as its code, so it must not hold the recipe's state, which owns that code."""
+    """Dynamo keeps it for good, so it has no more than a weak proxy of the recipe's graphs."""
 
     __name__ = "autokernel_recipe"
 

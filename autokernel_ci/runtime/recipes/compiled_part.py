@@ -121,7 +121,8 @@ class CompiledPart:
 
         state = self._state
         self._backends = self._backends or [
-            Backend(state.recipe, x, state.has_kernels) for x in (state.graphs, None)
+            Backend(state.recipe, x, state.has_kernels)
+            for x in (state.graphs and weakref.proxy(state.graphs), None)
         ]
         self._forwards = self._forwards | {type(m): type(m).forward for m in _modules_in(call[0])}
         backend, index = self._backends[0], min(self._compilations.get(step, 0), 1)

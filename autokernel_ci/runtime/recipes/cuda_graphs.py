@@ -126,7 +126,7 @@ class Graphs:
         if any(map(_needs_host, module.graph.nodes)):
             return None
         written = written_inputs(module.graph)
-        return lambda compiled: _Captured(self, compiled, written)
+        return lambda compiled: _Captured(weakref.proxy(self), compiled, written)
 
     def run(self, code: "_Captured", roles: _Roles, inputs: Sequence[Any]) -> Any:
         assert self._call is not None

@@ -41,7 +41,7 @@ def find_structure(workload: LoadedWorkload) -> Structure:
     called: set[nn.Module] = set()
     workload.reset()
     with ExitStack() as watching:
-        outermost = watching.enter_context(outermost_calls(model, called))
+        outermost = watching.enter_context(outermost_calls(model, lambda module, _: called.add(module)))
         watching.enter_context(patched(patches))
         operations = watching.enter_context(_Operations())
         workload.step()
