@@ -1,5 +1,6 @@
 """The first step of a workload's night: which recipe, if any, its kernels go on top of."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,11 @@ class RecipeStep:
     @property
     def searches(self) -> bool:
         return self.project.config.compare_compile and self.deadline - self.started >= LEAST_SECONDS
+
+    def is_short_of_time(self, plan: RecipePlan) -> bool:
+        """Whether compiling the job again, for its profile, could leave too little to prove its recipe."""
+        seconds = plan.in_force.first_step_seconds if plan.in_force and plan.is_new else None
+        return seconds is not None and self.deadline - time.monotonic() < 2 * seconds + LEAST_SECONDS
 
     def plan(self, judge: JobJudge | None, workload: LoadedWorkload, review: Review) -> RecipePlan:
         """With no `judge`, or no answer from the search, what is merged or proposed stands."""

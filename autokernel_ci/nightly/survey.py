@@ -74,12 +74,14 @@ class Survey:
         project, name, device = self.project, self._workload.name, self._workload.device
         step, own = self._recipes, [recipe_site(name)]
         if isinstance(step, RecipeStep):
-            step = step.plan(judge, self._workload, self._read_review(own) if judge else Review())
-        self.recipes = step
-        self._recipe = parse_recipe(step.in_force.text) if step.in_force else None
+            self.recipes = step.plan(judge, self._workload, self._read_review(own) if judge else Review())
+            is_hurried = step.is_short_of_time(self.recipes)
+        else:
+            self.recipes, is_hurried = step, False
+        self._recipe = parse_recipe(self.recipes.in_force.text) if self.recipes.in_force else None
         self._workload = under_recipe(self._workload, self._recipe)
         log.info("%s: profiling", name)
-        self.profile = profile_workload(self._workload)
+        self.profile = profile_workload(self._workload, quick=is_hurried)
         log.info("%s: %s a step, %d sites", name, duration(self.profile.step_us), len(self.profile.sites))
         self._sites = {site.id: site for site in self.profile.sites}
         self._review = self._read_review([*self._sites, *own])
