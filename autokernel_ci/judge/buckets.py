@@ -39,7 +39,7 @@ class Ladder:
     @classmethod
     def of(cls, problem: Problem, case: Case) -> "Ladder":
         axes = range(len(case.axes))  # the longest comes first
-        batch = axes[-1] if _looks_up(problem) else min(axes, key=lambda axis: case.axes[axis][0][1])
+        batch = axes[-1] if _looks_up(problem) else min(axes, key=lambda axis: case.axes[axis][0])
         varied = {index for axis in case.axes for index, _ in axis}
         # Dense, as each resized case is, so that one graph serves them all.
         specs = [s.resized(s.shape) if index in varied else s for index, s in enumerate(case.tensors)]
@@ -51,9 +51,9 @@ class Ladder:
         return tuple(place for axis in {self.batch, self.length} for place in self.start.axes[axis])
 
     @property
-    def length_dim(self) -> int:
-        """In the first tensor."""
-        return self.start.axes[self.length][0][1]
+    def length_place(self) -> tuple[int, int]:
+        """The tensor and its dimension. It is the first tensor, unless the length is a cache's."""
+        return self.start.axes[self.length][0]
 
     def smaller(self) -> Iterator[Case]:
         """The batch shrinks first, and then the length."""

@@ -63,7 +63,7 @@ class Clock:
         self._subject.prepare(trial, tensors)
         slide = self._subject.windows(trial, tensors)
         slide(0)
-        runs = {name: self._warmed(function, trial, tensors) for name, function in sides.items()}
+        runs = {name: self._warmed(function, trial, tensors, slide) for name, function in sides.items()}
         order = [name for _ in range(repeats) for name in rng.sample(list(sides), len(sides))]
         turns = list(zip(order, rng.sample(range(WINDOWS), len(order)), strict=True))
         self.kept = []
@@ -90,13 +90,21 @@ class Clock:
         self._replayed = results  # the graph writes to these
         return graph.replay
 
-    def _warmed(self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]) -> Run:
+    def _warmed(
+        self,
+        function: Callable[..., Any],
+        trial: Trial,
+        tensors: list[torch.Tensor],
+        slide: Callable[[int], None],
+    ) -> Run:
         def run() -> tuple[Any, Any]:
             return self._subject.invoke(function, trial, tensors)
 
         if (function, str(trial.case)) not in self._warm or self._subject.problem.gradients_enabled:
             self._warm.add((function, str(trial.case)))
-            warm_up_on(self._stream, run) if self._graphs else run()
+            again = self._subject.repeater(function, trial, tensors)
+            warm_up_on(self._stream, again) if self._graphs else again()
+            slide(0)
         return run
 
     def _by_host(
@@ -151,6 +159,7 @@ class Clock:
             outputs = {key: _borrow(tensor) for key, tensor in (named_tensors(result) | gradients).items()}
             graphs[name] = graph, outputs, container_of(result)
             del result, gradients
+            slide(0)
             graph.replay()  # the first replay uploads the graph
         keep = next((window for name, window in reversed(turns) if name == "candidate"), -1)
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in turns]

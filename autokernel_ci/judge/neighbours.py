@@ -59,6 +59,8 @@ class _Neighbours:
         for case in {repr(case.form()): case for case in readings}.values():
             for axis in range(len(case.axes)):
                 any(map(self._is_right, longest(problem, case, axis, most)))
+        if any(case.takes_cache for case in problem.cases):  # its kernel runs only in eager
+            return
         # If this fails, it is still right in eager, and a compiled model gets the original.
         with contextlib.suppress(Rejected):
             trial = Trial("torch.compile", self._recorded[-1], seed=self._seed)
@@ -122,14 +124,17 @@ class _Neighbours:
         yield None
 
     def _with_lengths(self, form: Form) -> Form:
-        """Limits the first tensor's length, in each form that has it free, but shuts no recorded case out."""
-        first, *_ = leaves(TensorSlot, (form.args, form.kwargs))
-        if not (self._ladder and first.max_shape):
+        """Limits the length, in each form that has it free, but shuts no recorded case out."""
+        if not self._ladder:
             return form
-        dim, rank = self._ladder.length_dim, len(self._ladder.start.tensors[0].shape)
+        (index, dim), slots = self._ladder.length_place, leaves(TensorSlot, (form.args, form.kwargs))
+        rank = len(self._ladder.start.tensors[index].shape)
+        if index >= len(slots) or not (first := slots[index]).max_shape:
+            return form
         if len(first.shape) != rank or first.shape[dim] is not None:
             return form
-        lengths = [shape[dim] for case in self._recorded if len(shape := case.tensors[0].shape) == rank]
+        shapes = [spec.shape for case in self._recorded for spec in case.tensors[index : index + 1]]
+        lengths = [shape[dim] for shape in shapes if len(shape) == rank]
         least, most = [0] * rank, list(first.max_shape)
         if self._shortest is not None:
             least[dim] = min(self._shortest, *lengths)

@@ -198,10 +198,10 @@ class SiteWorker:
         trial = Trial("inspection", self._problem.cases[0], "real")
         tensors = empty_tensors(trial.case, self._device)
         self._subject.prepare(trial, tensors)
-        function = self._side(side, compiled)
+        run = self._subject.repeater(self._side(side, compiled), trial, tensors)
 
         def call() -> None:
-            self._subject.invoke(function, trial, tensors)
+            run()
             synchronize(self._device)
 
         return call
@@ -213,11 +213,7 @@ class SiteWorker:
         """Get ready for `burst`. Returns the MiB of GPU memory that one call needs beyond its inputs."""
         tensors = empty_tensors(trial.case, self._device)
         self._subject.prepare(trial, tensors)
-        function = self._side("candidate", self._problem.compiled)
-
-        def run() -> tuple[Any, Any]:
-            return self._subject.invoke(function, trial, tensors)
-
+        run = self._subject.repeater(self._side("candidate", self._problem.compiled), trial, tensors)
         self._staged = self._clock.repeatable(run)
         self._staged_tensors = tensors  # a graph does not hold its inputs
         if self._device.type != "cuda":

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autokernel_ci.profiling.cases import Axis, Case, TensorSpec
+from autokernel_ci.profiling.cases import INDEX_DTYPES, Axis, Case, TensorSpec
 from autokernel_ci.profiling.inputs import call, make_tensors
 
 _MAX_GUESSES = 64  # for one axis
@@ -24,18 +24,27 @@ _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)  # so that no guess runs because
 def with_axes(original: Callable[..., Any], case: Case, device: torch.device) -> Case:
     """Each axis holds one dimension of the first tensor. The longest comes first."""
     specs = case.tensors
-    indices = [s.sample for s in specs if s.dtype in (torch.int32, torch.int64) and s.sample is not None]
+    indices = [s.sample for s in specs if s.dtype in INDEX_DTYPES and s.sample is not None]
     # A shorter axis could leave an index out of range, which on a GPU is fatal to the process.
     if indices and not (isinstance(original, nn.Module) and original.state_dict()):
         device = torch.device("cpu")
     elif indices and any(spec.dtype.is_floating_point for spec in specs):
         return case
-    first, sizes = specs[0], list[int]()
+    return with_axes_along(
+        original, case, device, () if specs[0].is_weight else range(_leading_dims(specs[0]))
+    )
+
+
+def with_axes_along(
+    original: Callable[..., Any], case: Case, device: torch.device, dims: Sequence[int]
+) -> Case:
+    """Adds an axis for each of these dimensions of the first tensor that the original lets vary."""
+    specs, sizes = case.tensors, case.sizes
+    first = specs[0]
 
     def runs(axes: tuple[Axis, ...], sizes: Sequence[int]) -> bool:
-        return _runs(original, replace(case, axes=axes).resized(sizes), device)
+        return runs_at(original, replace(case, axes=axes).resized(sizes), device)
 
-    dims = () if first.is_weight else range(_leading_dims(first))
     for dim in sorted(dims, key=lambda dim: (-first.shape[dim], -dim)):
         used = {*sizes, *(size for spec in specs for size in spec.shape)}
         size = next((prime for prime in _PRIMES if prime not in used), _PRIMES[0])
@@ -88,14 +97,15 @@ def _with_broadcasts(case: Case) -> Iterator[tuple[Axis, ...]]:
     """An axis of size 1 cannot show whether a table or a mask grows with it, or is broadcast along it."""
     specs = case.tensors
     kinds = [(len(spec.shape), spec.shape[-1:], spec.dtype) for spec in specs]
+    never_broadcast = {i for i, kind in enumerate(kinds) if kind == kinds[0]} | {*case.cache_parts.values()}
     choices = [
-        dict.fromkeys([axis, tuple(place for place in axis if size > 1 or kinds[place[0]] == kinds[0])])
+        dict.fromkeys([axis, tuple(place for place in axis if size > 1 or place[0] in never_broadcast)])
         for axis, size in zip(case.axes, case.sizes, strict=True)
     ]
     return (axes for axes in itertools.product(*choices) if axes != case.axes)
 
 
-def _runs(original: Callable[..., Any], case: Case, device: torch.device) -> bool:
+def runs_at(original: Callable[..., Any], case: Case, device: torch.device) -> bool:
     buffers = [(b, b.clone()) for b in original.buffers()] if isinstance(original, nn.Module) else []
     try:
         with torch.no_grad():

@@ -1,13 +1,15 @@
 """Cases: the kinds of call that a site gets, as data from which inputs can be made."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from autokernel_ci.profiling.snapshots import Snapshot, snapshot
+from autokernel_ci.runtime.cache_calls import packed_caches, part_name, parts_of
+from autokernel_ci.runtime.cache_layout import Layout
 from autokernel_ci.runtime.device import dtype_name
 from autokernel_ci.runtime.guard import Form, TensorSlot, is_plain
 from autokernel_ci.runtime.layout import contiguous_strides, span
@@ -15,6 +17,7 @@ from autokernel_ci.runtime.tensors import leaves, map_leaves
 
 MAX_CASES = 8  # distinct cases kept for a site; calls of any further kind run the original
 SAMPLE_ELEMENTS = 1 << 16  # real values kept for each tensor of a case
+INDEX_DTYPES = (torch.int32, torch.int64)
 Axis = tuple[tuple[int, int], ...]  # (tensor, dimension) pairs that change size together
 
 
@@ -58,7 +61,10 @@ def tensor(dtype: torch.dtype, *shape: int, **details: Any) -> TensorSpec:
 
 @dataclass(frozen=True)
 class Case:
-    """Arguments with a TensorSpec in each tensor's place, and a Snapshot in a config's or a function's."""
+    """Arguments with a TensorSpec in each tensor's place, and a Snapshot in a config's or a function's.
+
+    A cache is packed, as `runtime.cache_layout` describes.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -77,7 +83,25 @@ class Case:
         """Its configs and functions."""
         return [each.restored() for each in leaves(Snapshot, (self.args, self.kwargs))]
 
-    def with_tensors(self, tensors: Sequence[Any]) -> "Case":
+    @property
+    def takes_cache(self) -> bool:
+        return bool(packed_caches(self.args, self.kwargs))
+
+    @property
+    def cache_parts(self) -> dict[str, int]:
+        """For each tensor and integer of its caches, by name, the index among its tensors."""
+        numbered = self.with_tensors(range(len(self.tensors)))
+        return parts_of(numbered.args, numbered.kwargs)
+
+    @property
+    def written(self) -> list[int]:
+        """The indices of the tensors of its caches that the site writes in place."""
+        caches, parts = packed_caches(self.args, self.kwargs), self.cache_parts
+        return [
+            parts[part_name(key, path)] for key, (layout, *_) in caches.items() for path in layout.written
+        ]
+
+    def with_tensors(self, tensors: Iterable[Any]) -> "Case":
         remaining = iter(tensors)
         args, kwargs = map_leaves(TensorSpec, lambda _: next(remaining), (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
@@ -93,10 +117,11 @@ class Case:
         return [replace(self, count=0, axes=axes, optional=True, other_axes=()) for axes in self.other_axes]
 
     def resized(self, sizes: Sequence[int]) -> "Case":
+        """The sizes in an axis keep their differences, as a mask stays one longer than a cache."""
         shapes = [list(spec.shape) for spec in self.tensors]
-        for axis, size in zip(self.axes, sizes, strict=True):
+        for axis, old, size in zip(self.axes, self.sizes, sizes, strict=True):
             for index, dim in axis:
-                shapes[index][dim] = size
+                shapes[index][dim] += size - old
         pairs = zip(self.tensors, shapes, strict=True)
         return self.with_tensors([s if list(s.shape) == shape else s.resized(shape) for s, shape in pairs])
 
@@ -135,7 +160,16 @@ class Case:
         ]
         case = self.with_tensors(slots)
         kwargs = {name: _slot(value) for name, value in case.kwargs.items()}
-        return Form(_slot(case.args), kwargs, self.autocast, tuple(axis for axis in self.axes if axis[1:]))
+        return Form(_slot(case.args), kwargs, self.autocast, tuple(self._equal_sizes()))
+
+    def _equal_sizes(self) -> Iterator[Axis]:
+        specs = self.tensors
+        for axis in self.axes:
+            groups: dict[int, Axis] = {}
+            for index, dim in axis:
+                size = specs[index].shape[dim]
+                groups[size] = (*groups.get(size, ()), (index, dim))
+            yield from (group for group in groups.values() if group[1:])
 
     def __str__(self) -> str:
         words = [*map(_show, self.args), *(f"{name}={_show(value)}" for name, value in self.kwargs.items())]
@@ -152,7 +186,9 @@ class Case:
 
         args, kwargs = map_leaves(TensorSpec, plain, (self.args, self.kwargs))
         data = {"args": args, "kwargs": kwargs, "count": self.count, "autocast": self.autocast}
-        return map_leaves(torch.dtype, dtype_name, map_leaves(Snapshot, _show, data))
+        return map_leaves(
+            torch.dtype, dtype_name, map_leaves(Snapshot, _show, map_leaves(Layout, _show, data))
+        )
 
 
 def with_residuals(alone: Case, with_sum: Case) -> list[Case]:
@@ -164,7 +200,7 @@ def with_residuals(alone: Case, with_sum: Case) -> list[Case]:
 
 
 def _slot(value: Any) -> Any:
-    if isinstance(value, Snapshot):
+    if isinstance(value, (Snapshot, Layout)):
         return value.slot
     return tuple(map(_slot, value)) if isinstance(value, (tuple, list)) else value
 
@@ -199,7 +235,7 @@ def _describe(value: Any) -> Any:
         )
     if type(value) in (tuple, list, torch.Size):
         return (list if type(value) is list else tuple)(map(_describe, value))
-    if value is None or type(value) in (bool, int, float, str, torch.dtype):
+    if value is None or type(value) in (bool, int, float, str, torch.dtype, Layout):
         return value
     raise NotReplayable(f"it takes a {type(value).__name__}, whose state cannot be recorded and restored")
 
@@ -208,7 +244,7 @@ def with_samples(case: Case, tensors: Sequence[torch.Tensor]) -> Case:
     specs = []
     for spec, real in zip(case.tensors, tensors, strict=True):
         rows = real.detach().reshape(-1, real.shape[-1]) if real.dim() > 1 and real.numel() else real.detach()
-        if rows.dim() > 1:  # whole rows, spread over the tensor
+        if rows.dim() > 1 and rows.numel():  # whole rows, spread over the tensor
             rows = rows[:: math.ceil(rows.numel() / SAMPLE_ELEMENTS)]
         sample = rows.flatten()[: max(SAMPLE_ELEMENTS, real.shape[-1] if real.dim() > 1 else 0)]
         specs.append(replace(spec, sample=sample.to("cpu", copy=True)))

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from autokernel_ci.profiling.cases import Case, TensorSpec
 from autokernel_ci.profiling.snapshots import Snapshot
+from autokernel_ci.runtime.cache_calls import on_stand_ins
 from autokernel_ci.runtime.layout import writable
 from autokernel_ci.runtime.tensors import map_leaves
 
@@ -87,13 +88,21 @@ def make_tensors(case: Case, device: torch.device, fill: Fill, seed: int) -> lis
 
 
 def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor]) -> Any:
+    """If the case takes a cache, the function gets a new stand-in for it, and the result is an Updated."""
+    with arguments_of(case, tensors) as (args, kwargs):
+        return on_stand_ins(function, args, kwargs)
+
+
+@contextlib.contextmanager
+def arguments_of(case: Case, tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
+    """Under the case's autocast. Its caches are still packed."""
     filled = case.with_tensors(tensors)
     args, kwargs = map_leaves(Snapshot, Snapshot.restored, (filled.args, filled.kwargs))
     autocast = (
         torch.autocast(tensors[0].device.type, case.autocast) if case.autocast else contextlib.nullcontext()
     )
     with autocast:
-        return function(*args, **kwargs)
+        yield args, kwargs
 
 
 @torch.no_grad()

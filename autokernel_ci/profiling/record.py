@@ -12,14 +12,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import set_checkpoint_early_stop
 from torch.utils.flop_counter import flop_registry
 
+from autokernel_ci.profiling import cache_records
 from autokernel_ci.profiling.cases import MAX_CASES, Case, NotReplayable, describe_call, with_samples
 from autokernel_ci.profiling.snapshots import Snapshot, snapshot
 from autokernel_ci.profiling.watch import Place, watching
 from autokernel_ci.project.devices import uncompiled
 from autokernel_ci.project.workload import LoadedWorkload
+from autokernel_ci.runtime.cache_calls import RETURNS_CACHE, Key, arguments, holds, is_packed, with_arguments
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.fingerprint import settings
+from autokernel_ci.runtime.objects import FUNCTION, slot_for
 from autokernel_ci.runtime.tensors import count_bytes, leaves, named_tensors
+
+_MAX_CACHE_CASES = 64  # while a step runs: the long ones come last, and their counts are not yet known
 
 
 @dataclass
@@ -33,19 +38,22 @@ class Recording:
     products: int = 0  # matrix products, convolutions and attention
     trains: bool = False  # whether a call needs a gradient
     obstacle: str = ""  # why its calls cannot be replayed
+    room: int = MAX_CASES
 
     def add(self, case: Case) -> None:
         known = self.cases.get(_key(case))
         if known is not None:
-            self.cases[_key(case)] = replace(known, count=known.count + case.count)
+            # The recorder has chosen the call that stands for a cache's bucket.
+            kept = case if self.room > MAX_CASES and case.takes_cache else known
+            self.cases[_key(case)] = replace(kept, count=known.count + case.count)
         elif self.has_room_for(case):
-            if len(self.cases) == MAX_CASES:
+            if len(self.cases) == self.room:
                 del self.cases[_key(min(self.cases.values(), key=cost))]
             self.cases[_key(case)] = case
 
     def has_room_for(self, case: Case) -> bool:
         """At the cap, a new case takes the place of a cheaper one."""
-        return len(self.cases) < MAX_CASES or cost(case) > min(map(cost, self.cases.values()))
+        return len(self.cases) < self.room or cost(case) > min(map(cost, self.cases.values()))
 
 
 def cost(case: Case) -> int:
@@ -53,6 +61,8 @@ def cost(case: Case) -> int:
 
 
 def _key(case: Case) -> str:
+    if case.takes_cache:
+        return cache_records.bucket_key(case)
     return repr((case.args, case.kwargs, case.autocast))
 
 
@@ -94,13 +104,26 @@ def _random_state() -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
+@dataclass
+class _Running:
+    """A call that has not yet returned."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    autocast: torch.dtype | None
+    objects: dict[Key, Snapshot]  # those that hold no tensor: configs, functions, and caches that are empty
+    packed: dict[Key, Any]  # the objects as caches, or else the NotReplayable that says why not
+    case: Case | None = None
+
+
 class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.meter = _Meter()
         self.recordings: dict[Place, Recording] = defaultdict(Recording)
         self.starts: list[tuple[float, int, int]] = []
-        self._objects: list[list[tuple[Any, Snapshot]]] = []  # of each call that is running, as it got them
+        self._running: list[_Running] = []
+        self.selectors: dict[Place, str | None] = {}
 
     def enter(self, place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         recording, flops = self.recordings[place], self.meter.flops
@@ -113,25 +136,74 @@ class Recorder:
         recording.bytes += count_bytes([*tensors, *weights])
         floats = [tensor.dtype for tensor in [*tensors, *weights] if tensor.is_floating_point()]
         recording.dtype = recording.dtype or autocast or next(iter(floats), None)
+        given = arguments(args, kwargs)
+        objects = {key: before for key, value in given.items() if (before := snapshot(value))}
+        slots = {key: slot for key, value in given.items() if (slot := slot_for(value))}
+        packed = {key: self._pack(place, given[key]) for key, slot in slots.items() if slot.kind != FUNCTION}
+        self._running.append(call := _Running(args, kwargs, autocast, objects, packed))
+        call.case = self._case(recording, call)
+        self.meter.flops = flops  # sampling is not the model's work
+        self.starts.append((flops, self.meter.draws, self.meter.products))
+
+    def _pack(self, place: Place, value: Any) -> tuple[Any, ...] | NotReplayable:
+        if place not in self.selectors:
+            layers = [] if place.references else [*place.modules.values()]
+            self.selectors[place] = cache_records.selector_of(layers)
         try:
-            case = describe_call(args, kwargs, autocast, objects=True)
-            if not tensors or any(tensor.device != self.device for tensor in tensors):
+            return cache_records.pack(value, place, self.selectors[place], self.device)
+        except NotReplayable as error:
+            return error
+
+    def _case(self, recording: Recording, call: _Running) -> Case | None:
+        """With samples, if it is to be kept. None if the call cannot be replayed."""
+        caches = {key: packed for key, packed in call.packed.items() if key not in call.objects}
+        args, kwargs = with_arguments(call.args, call.kwargs, caches)
+        own, tensors = leaves(torch.Tensor, (call.args, call.kwargs)), leaves(torch.Tensor, (args, kwargs))
+        try:
+            if errors := [packed for packed in caches.values() if not is_packed(packed)]:
+                raise errors[0]
+            case = describe_call(args, kwargs, call.autocast, objects=True)
+            if not own or any(tensor.device != self.device for tensor in own):
                 raise NotReplayable(f"it takes no tensor, or one that is not on {self.device}")
-            is_new = _key(case) not in recording.cases and recording.has_room_for(case)
-            recording.add(with_samples(case, tensors) if is_new else case)
+            if tensors[0] is not own[0]:
+                raise NotReplayable("it takes a cache before its first tensor")
         except NotReplayable as error:
             recording.obstacle = str(error)
-        self.meter.flops = flops  # sampling is not the model's work
-        self._objects.append([(x, before) for x in (*args, *kwargs.values()) if (before := snapshot(x))])
-        self.starts.append((flops, self.meter.draws, self.meter.products))
+            return None
+        if any(tensor.device != self.device for tensor in tensors):  # a cache may move at its first call
+            return None
+        known = recording.cases.get(_key(case))
+        if caches:
+            recording.room = _MAX_CACHE_CASES
+        if caches and known:
+            if cache_records.extent(case) <= cache_records.extent(known):
+                return replace(cache_records.with_positions(known, tensors), count=1)
+        elif known or not recording.has_room_for(case):
+            return case
+        return with_samples(case, tensors)
 
     def leave(self, place: Place, result: Any) -> None:
         recording, (flops, draws, products) = self.recordings[place], self.starts.pop()
         recording.flops += self.meter.flops - flops
         recording.products += self.meter.products - products
         recording.bytes += count_bytes(result)
-        changed = [before.slot.kind for value, before in self._objects.pop() if snapshot(value) != before]
-        if changed:
+        call, spent = self._running.pop(), self.meter.flops
+        given = arguments(call.args, call.kwargs)
+        after = {key: snapshot(given[key]) for key in call.objects}
+        if filled := [key for key in call.objects if after[key] is None and key in call.packed]:
+            call.objects = {key: before for key, before in call.objects.items() if key not in filled}
+            call.case = self._case(recording, call)
+        self.meter.flops = spent
+        if call.case:
+            recording.add(call.case)
+        caches = [key for key in call.packed if key not in call.objects]
+        recording.bytes += sum(
+            count_bytes(call.packed[key][1:]) for key in caches if is_packed(call.packed[key])
+        )
+        changed = [before.slot.kind for key, before in call.objects.items() if after[key] != before]
+        if any(holds(result, given[key]) for key in caches):
+            recording.obstacle = RETURNS_CACHE
+        elif changed:
             recording.obstacle = f"it changes the {changed[0]} that it takes, and that cannot be restored"
         elif self.meter.draws > draws:
             recording.obstacle = "it draws random numbers, as active dropout does"
@@ -149,6 +221,10 @@ def record(workload: LoadedWorkload, places: Sequence[Place]) -> dict[Place, Rec
     changed = {module for module, values in before.items() if values != settings(module)}
     around_compiled = workload.blocks.holders(before)
     for place, recording in recorder.recordings.items():
+        if not (recording.cases or recording.obstacle):
+            recording.obstacle = f"its cache holds a tensor that is not on {workload.device}"
+        if recorder.selectors.get(place) and any(case.takes_cache for case in recording.cases.values()):
+            place.original = cache_records.judged_layer(place)
         if place.original in around_compiled:
             recording.obstacle = "it holds a block that you compiled"
         if isinstance(place.original, nn.Module) and not changed.isdisjoint(place.original.modules()):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from autokernel_ci.profiling import recognise
+from autokernel_ci.profiling import cache_cases, recognise
 from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
 from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import Case
@@ -237,7 +237,13 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
         obstacle = obstacle or "the recipe compiles the loss by itself"
     flops = sum(recording.flops for recording in recordings) / calls
     found, read = None, frozenset[str]()
-    may_have_family = recognise.could_be_family(first.original)
+    takes_cache = any(case.takes_cache for case in cases)
+    if takes_cache and not obstacle:
+        run = workload.run_at(modules.values())
+        obstacle = cache_cases.obstacle(run, workload.trains, holds_layers(first.original))
+    if takes_cache and not obstacle:
+        cases, obstacle = cache_cases.completed(first.original, is_module, cases, device)
+    may_have_family = recognise.could_be_family(first.original) and not takes_cache
     if not obstacle and may_have_family:
         cases = [with_axes(first.original, case, device) for case in cases]
     is_whole = first.original is workload.model and next(workload.model.children(), None) is not None

@@ -8,14 +8,16 @@ from typing import Any, TypeVar
 import torch
 
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.profiling.inputs import call, make_tensors
+from autokernel_ci.profiling.inputs import Fill, arguments_of, make_tensors
 from autokernel_ci.project.devices import uncompiled
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import Target
+from autokernel_ci.runtime.cache_layout import Layout
 from autokernel_ci.runtime.errors import Untraceable, describe
 from autokernel_ci.runtime.invocation import Invocation
 from autokernel_ci.runtime.reads import Reads
 from autokernel_ci.runtime.sizes import is_trace, sizes_of, stored_trace
+from autokernel_ci.runtime.tensors import map_leaves
 from autokernel_ci.runtime.trace import Lines, Trace, record
 
 Result = TypeVar("Result")
@@ -28,7 +30,7 @@ def why_untraceable(
     """The reason, or else the paths of the module's tensors that it reads."""
     try:
         with torch.set_grad_enabled(workload.trains):
-            return "", _on_case(_trace, original, is_module, case.small(), workload.device).state
+            return "", on_case(_trace, original, is_module, case.small(), workload.device).state
     except Untraceable as error:
         return str(error), frozenset()
     except Exception as error:
@@ -44,7 +46,11 @@ def site_traces(
         for case, gradients in ((c, g) for c in cases for g in dict.fromkeys([workload.trains, False])):
             trace = functools.partial(stored_trace, axes=case.form().axes)
             with torch.set_grad_enabled(gradients), contextlib.suppress(Untraceable):
-                traces[_on_case(trace, original, target.kind == "module", case, workload.device)] = None
+                # With a cache, each layer is a build, and a symbolic trace for each would be slow.
+                is_repeat = case.takes_cache and original is not builds[0]
+                if is_repeat and computes(original, target, case, workload.device, [*traces]):
+                    continue
+                traces[on_case(trace, original, target.kind == "module", case, workload.device)] = None
     return tuple(traces)
 
 
@@ -56,7 +62,7 @@ def computes(
         return any(is_trace(stored, lines, sizes) for stored in traces)
 
     try:
-        return _on_case(is_stored, original, target.kind == "module", case, device)
+        return on_case(is_stored, original, target.kind == "module", case, device)
     except Exception:
         return False
 
@@ -66,9 +72,15 @@ def _trace(invocation: Invocation) -> Trace:
         return record(rehearsal, Reads())
 
 
-def _on_case(
-    use: Callable[[Invocation], Result], original: Original, is_module: bool, case: Case, device: torch.device
+def on_case(
+    use: Callable[[Invocation], Result],
+    original: Original,
+    is_module: bool,
+    case: Case,
+    device: torch.device,
+    fill: Fill = "real",
 ) -> Result:
-    tensors = make_tensors(case, device, "real", 0)
-    with uncompiled():
-        return call(lambda *args, **kwargs: use(Invocation(original, args, kwargs, is_module)), case, tensors)
+    tensors = make_tensors(case, device, fill, 0)
+    with uncompiled(), arguments_of(case, tensors) as given:
+        args, kwargs = map_leaves(Layout, lambda layout: layout.at(original), given)
+        return use(Invocation(original, args, kwargs, is_module))

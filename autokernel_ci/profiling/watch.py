@@ -28,6 +28,7 @@ class Place:
     digest: str
     modules: dict[str, nn.Module] = field(default_factory=dict)  # the owners, by path
     references: tuple[Reference, ...] = ()  # to a function
+    running: nn.Module | None = None  # of its modules, the one that was called last
 
     @property
     def name(self) -> str:
@@ -73,7 +74,10 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
         finally:
             listener.leave(place, result)
 
-    def run_module(place: Place, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_module(
+        place: Place, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        place.running = module
         running.append(place.owner)
         try:
             return reported(place, forward, *args, **kwargs)
@@ -94,5 +98,5 @@ def watching(places: Sequence[Place], listener: Listener) -> Iterator[None]:
             undo.callback(rebind(location, watch_function))
         for place in places:
             for module in () if place.references else place.modules.values():
-                undo.enter_context(forward_through(module, functools.partial(run_module, place)))
+                undo.enter_context(forward_through(module, functools.partial(run_module, place, module)))
         yield

@@ -8,6 +8,7 @@ code read stay the same.
 import contextlib
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,7 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from autokernel_ci.runtime.answers import Answers, Runner
+from autokernel_ci.runtime.cache_calls import on_stand_ins
 from autokernel_ci.runtime.comparison import KernelRaised, compare, heeds, with_random_values
 from autokernel_ci.runtime.declines import Reason, Refusal
 from autokernel_ci.runtime.errors import BindingWarning, DrawsNumbers, Untraceable, describe
@@ -35,7 +37,7 @@ from autokernel_ci.runtime.swap import DECLINED, originals_only
 from autokernel_ci.runtime.trace import Lines, record, with_aliases
 
 # Past these, calls of a new kind run the original: the code's Python values, or its branches, never settle.
-MAX_VARIANTS = 256  # of a binding
+MAX_VARIANTS = 256  # of a binding, or of each layer if the site takes a cache
 MAX_TRACES = 128  # of a variant
 _lock = threading.RLock()  # a variant that is being traced does not yet know which calls are its own
 
@@ -61,12 +63,18 @@ class _Variant:
     traces: int = 0
 
 
+@dataclass
+class _Variants:
+    known: list[_Variant] = field(default_factory=list)
+    made: int = 0
+
+
 class Admission:
     def __init__(self, kernel: LoadedKernel) -> None:
         self._kernel, self._binding = kernel, kernel.binding
         self._kernel_names = source_names(kernel.launcher)
-        self._variants: list[_Variant] = []
-        self._variants_made, self._is_quiet = 0, False
+        self._variants: dict[Any, _Variants] = defaultdict(_Variants)  # by the call's layers
+        self._is_quiet = False
         self._no_variant = Refusal(Reason.UNSETTLED)  # for a call that finds none
         self.mismatch = ""  # why the code is not the binding's, for as long as no call has matched
 
@@ -91,18 +99,19 @@ class Admission:
     def _variant_for(self, call: Invocation) -> _Variant | Refusal:
         if has_function_mode():
             return Refusal(Reason.TRANSFORMED)
-        found = next((variant for variant in self._variants if variant.answers.applies_to(call)), None)
-        if found is None and self._variants_made < MAX_VARIANTS:
-            self._variants_made += 1
+        variants = self._variants[call.layers]
+        found = next((variant for variant in variants.known if variant.answers.applies_to(call)), None)
+        if found is None and variants.made < MAX_VARIANTS:
+            variants.made += 1
             heeds_mode = self._binding.traces is None or "training" in self._kernel_names  # as `_misfit` does
             reads = Reads(["training"] if heeds_mode else [])
             try:
-                self._variants.append(found := _Variant(Answers(reads, call), reads))
+                variants.known.append(found := _Variant(Answers(reads, call), reads))
                 self._no_variant = Refusal(Reason.UNSETTLED)
             except Untraceable as error:
                 self._no_variant = Refusal(Reason.UNTRACEABLE, str(error))
-            if self._variants_made == MAX_VARIANTS:
-                del self._variants[1:-1]  # so that a call which finds none is quick to learn it
+            if variants.made == MAX_VARIANTS:
+                del variants.known[1:-1]  # so that a call which finds none is quick to learn it
                 site = self._binding.site
                 self._kernel.warn(
                     f"the original code runs at {site}: the Python values that it reads keep changing"
@@ -232,8 +241,11 @@ class Admission:
         self, call: Invocation, traced: Approval, variant: _Variant, bucket: Any
     ) -> Approval | Refusal:
         def kernel(call: Invocation) -> Any:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                return self._kernel.run(call.module, args, kwargs)
+
             with originals_only():
-                return self._kernel.run(call.module, call.args, call.kwargs)
+                return on_stand_ins(run, call.args, call.kwargs)
 
         is_region = self._binding.target.pattern is not None  # the pass lays its outputs out
         has_no_trace = self._binding.traces is None and not is_region

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 from autokernel_ci.runtime import rebind
 from autokernel_ci.runtime.admission import Admission
 from autokernel_ci.runtime.answers import Runner, no_answer
+from autokernel_ci.runtime.cache_runner import CacheRunner
 from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.errors import BindingWarning, describe
 from autokernel_ci.runtime.invocation import Invocation
@@ -76,6 +77,8 @@ class BoundKernel(LoadedKernel):
         self.recipe = self.binding.recipe if is_checked else None
         self._refusal = self.binding.guard.refusal()
         self.admission = Admission(self)
+        guard = self.binding.guard
+        self._cache_runner = CacheRunner(guard, self._packed_runner) if guard.takes_cache else None
         self.known_runner: Callable[..., Any] = no_answer  # of a function's calls; each module has its own
         self.hits = self.traced_hits = 0
         self.is_enlisted = False  # a region's, once the pass has looked for it in a graph
@@ -101,9 +104,14 @@ class BoundKernel(LoadedKernel):
             return self._decline(REFUSALS[Reason.RECIPE], module, args, kwargs)
         run = (place or self).known_runner(module, args, kwargs)
         if not run:
-            if reason := self._refusal(args, kwargs, False):
+            if self._cache_runner is not None:
+                if scope.inside is (self if module is None else module):
+                    return DECLINED
+                run = self._cache_runner.runner(module, args, kwargs)
+            elif reason := self._refusal(args, kwargs, False):
                 return self._decline(REFUSALS[reason], module, args, kwargs)
-            run = self._admit(self.invocation(module, args, kwargs), place or self)
+            else:
+                run = self._admit(self.invocation(module, args, kwargs), place or self)
         try:
             result = run(module, args, kwargs)
         except (torch.OutOfMemoryError, _StopRecomputationError):  # the second ends a checkpoint's replay
@@ -138,6 +146,16 @@ class BoundKernel(LoadedKernel):
                 self.warn(f"the kernel for {self.binding.site} {words}")
         return DECLINED
 
+    def _packed_runner(
+        self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any], place: "ModuleKernel"
+    ) -> Runner:
+        """As `offer` finds one, for a call whose caches are packed."""
+        if run := place.known_runner(module, args, kwargs):
+            return run
+        if reason := self._refusal(args, kwargs, False):
+            return REFUSALS[reason]
+        return self._admit(self.invocation(module, args, kwargs), place)
+
     def _admit(self, call: Invocation, place: "BoundKernel | ModuleKernel") -> Runner:
         if not self.is_checked:
             return self.run
@@ -150,6 +168,8 @@ class BoundKernel(LoadedKernel):
         """Dynamo runs this, and `compiled` reads its variables by name."""
         if scope.recipe != self.recipe:
             return self._decline_traced(Reason.RECIPE, module, args, kwargs)
+        if self._cache_runner is not None:
+            return self._decline_traced(Reason.COMPILED_CACHE, module, args, kwargs)
         if not _has_known_sizes():
             return self._decline_traced(Reason.DATA_DEPENDENT, module, args, kwargs)
         if reason := self._refusal(args, kwargs, True):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from autokernel_ci.runtime.cache_calls import Updated
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.invocation import Invocation, Tensors, allocate_like
 from autokernel_ci.runtime.layout import Order, memory_order, writable
@@ -42,6 +43,7 @@ class _Outcome:
     strides: list[tuple[int, ...]]
     is_dense: bool
     writes_arguments: bool
+    cache: dict[str, object]  # what its caches then hold, other than tensors
 
 
 def compare(call: Invocation, kernel: Callable[[Invocation], object]) -> Agreement | None:
@@ -57,11 +59,10 @@ def compare(call: Invocation, kernel: Callable[[Invocation], object]) -> Agreeme
         return None
     expected = _outcome(call, Invocation.run)
     assert expected is not None
-    for name in expected.forms | got.forms:
-        if got.forms.get(name) != expected.forms.get(name):
-            return Agreement(
-                f"{name} is {got.forms.get(name)}, and the original's is {expected.forms.get(name)}"
-            )
+    ours, theirs = {**got.forms, **got.cache}, {**expected.forms, **expected.cache}
+    for name in theirs | ours:
+        if ours.get(name) != theirs.get(name):
+            return Agreement(f"{name} is {ours.get(name)}, and the original's is {theirs.get(name)}")
     eps = _working_eps(call)
     if _fault(got.values, expected.values, expected.values, eps):
         nudged = _outcome(_nudged(call, eps), Invocation.run)
@@ -70,7 +71,8 @@ def compare(call: Invocation, kernel: Callable[[Invocation], object]) -> Agreeme
             return Agreement(fault)
     differs = got.strides != expected.strides
     orders = tuple(map(memory_order, expected.strides)) if differs else None
-    return Agreement("", orders, (expected.is_dense or not differs) and not expected.writes_arguments)
+    can_be_laid_out = expected.is_dense and not expected.cache
+    return Agreement("", orders, (can_be_laid_out or not differs) and not expected.writes_arguments)
 
 
 def heeds(call: Invocation, run: Callable[[Invocation], object], path: str) -> bool:
@@ -134,6 +136,7 @@ def _outcome(call: Invocation, run: Callable[[Invocation], object]) -> _Outcome 
         ],
         all(x.permute(memory_order(x.stride())).is_contiguous() for x in outputs.values()),
         call.needs_gradient and any(x._version for x in arguments.values()),
+        dict(result.rest) if isinstance(result, Updated) else {},
     )
 
 

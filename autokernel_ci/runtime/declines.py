@@ -121,6 +121,11 @@ class Reason(IntEnum):
         "keep values that change on each call, such as a step count, out of the compiled modules",
     )
     GENERATION = "generate cannot use a static cache for this call", "nothing: the stock code runs it"
+    CACHE = "the cache cannot be copied for the checks", "see 'Sites that take a cache' in docs/apply.md"
+    COMPILED_CACHE = (
+        "the site takes a cache, and such a kernel runs only in eager",
+        "run in eager, or delete the binding: the sites inside it can have kernels under torch.compile",
+    )
 
 
 @dataclass(frozen=True)

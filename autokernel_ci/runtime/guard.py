@@ -9,7 +9,7 @@ import torch
 from autokernel_ci.runtime.declines import Reason
 from autokernel_ci.runtime.device import autocast_dtype, dtype_name, named_dtype
 from autokernel_ci.runtime.modes import is_transformed
-from autokernel_ci.runtime.objects import ObjectSlot
+from autokernel_ci.runtime.objects import CacheSlot, ObjectSlot
 from autokernel_ci.runtime.tensors import leaves
 from autokernel_ci.runtime.unrolled import Unrolled
 
@@ -65,7 +65,7 @@ class TensorSlot:
 
 @dataclass(frozen=True)
 class Form:
-    """One accepted call. A slot is a TensorSlot, an ObjectSlot, a tuple of slots, or a constant to equal."""
+    """One accepted call. A slot is for a tensor, an object or a cache, a tuple of slots, or a constant."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -113,7 +113,7 @@ def _conditions(code: Unrolled, slot: Any, value: str, tensors: dict[str, Tensor
         tensors[name] = slot
         yield Reason.ARGUMENTS, f"isinstance({name} := {value}, {code.value(torch.Tensor)})"
         yield Reason.LAYOUT, dense(name)
-    elif isinstance(slot, ObjectSlot):
+    elif isinstance(slot, (ObjectSlot, CacheSlot)):
         yield Reason.ARGUMENTS, slot.condition(code, value)
     elif isinstance(slot, tuple):
         yield Reason.ARGUMENTS, f"isinstance({value}, (tuple, list)) and len({value}) == {len(slot)}"
@@ -137,6 +137,10 @@ class Guard:
     # Of the first tensor, in rising order. At other sizes the kernel was slower, or was not tried.
     elements: tuple[Range, ...] = ((0, None),)
     static_only: bool = False  # it failed in a graph with symbolic sizes
+
+    @property
+    def takes_cache(self) -> bool:
+        return any(leaves(CacheSlot, (form.args, form.kwargs)) for form in self.forms)
 
     def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return not self.refusal()(args, kwargs, False)
@@ -275,6 +279,8 @@ def _slot_to_json(slot: Any) -> Any:
         return {"dtype": dtype_name(slot.dtype), "shape": slot.shape} | limits
     if isinstance(slot, ObjectSlot):
         return {"object": slot.kind}
+    if isinstance(slot, CacheSlot):
+        return {"cache": slot.structure, "selector": slot.selector, "written": slot.written}
     if isinstance(slot, torch.dtype):
         return {"dtype": dtype_name(slot)}
     return [_slot_to_json(item) for item in slot] if isinstance(slot, tuple) else slot
@@ -283,6 +289,9 @@ def _slot_to_json(slot: Any) -> Any:
 def _slot_from_json(data: Any) -> Any:
     if isinstance(data, dict) and "object" in data:
         return ObjectSlot(str(data["object"]))
+    if isinstance(data, dict) and "cache" in data:
+        selector = data["selector"] and str(data["selector"])
+        return CacheSlot(str(data["cache"]), selector, tuple(map(str, data["written"])))
     if isinstance(data, dict):
         dtype = named_dtype(data["dtype"])
         if not all(size is None or type(size) is int for size in data.get("shape", ())):

@@ -1,6 +1,7 @@
 """One call of the user's code at a site, and ways to try it out that leave no mark on the model."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autokernel_ci.runtime.cache_calls import on_stand_ins, packed_caches, parts_of
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.layout import dense_strides, memory_order, span
 from autokernel_ci.runtime.swap import originals_only, replaced_forward
@@ -34,6 +36,16 @@ class Invocation:
     @property
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return tuple(self.args), dict(sorted(self.kwargs.items()))
+
+    @property
+    def cache_parts(self) -> Tensors:
+        """The tensors of its packed caches, by name."""
+        return parts_of(self.args, self.kwargs)
+
+    @property
+    def layers(self) -> tuple[int | None, ...]:
+        """For each packed cache, the index of the entry that is this module's."""
+        return tuple(layout.index for layout, *_ in packed_caches(self.args, self.kwargs).values())
 
     @property
     def device(self) -> torch.device:
@@ -73,10 +85,10 @@ class Invocation:
 
     def run(self) -> Any:
         """The user's code, with no kernel in it, and without the hooks of the module itself."""
+        module = self.module
+        code = self.site if module is None else functools.partial(replaced_forward(module), module)
         with originals_only():
-            if self.module is None:
-                return self.site(*self.args, **self.kwargs)
-            return replaced_forward(self.module)(self.module, *self.args, **self.kwargs)
+            return on_stand_ins(code, self.args, self.kwargs)
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator["Invocation"]:

@@ -1,6 +1,7 @@
-"""Arguments that are neither tensors nor plain values: a config, or a function.
+"""Arguments that are neither tensors nor plain values: a config, a function or a cache.
 
-A guard knows only their kind. What the code does with one shows in its trace, as with a module's attributes.
+A guard knows only the kind of the first two. What the code does with one shows in its trace, as with a
+module's attributes.
 """
 
 from dataclasses import dataclass
@@ -26,6 +27,21 @@ class ObjectSlot:
         if self.kind == FUNCTION:
             return f"callable({value}) and not isinstance({value}, {code.value(torch.nn.Module)})"
         return f"type({value}).__name__ == {code.value(self.kind)}"
+
+
+@dataclass(frozen=True)
+class CacheSlot:
+    """It stands first in a tuple, before the slots of a packed cache's tensors. See `cache_layout`."""
+
+    structure: str
+    selector: str | None
+    written: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"<{self.structure}>"
+
+    def condition(self, code: Unrolled, value: str) -> str:
+        return f"getattr({value}, 'structure', None) == {code.value(self.structure)}"
 
 
 def slot_for(value: Any) -> ObjectSlot | None:

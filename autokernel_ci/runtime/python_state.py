@@ -25,6 +25,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
+from autokernel_ci.runtime.cache_calls import is_packed
+from autokernel_ci.runtime.cache_layout import Layout
 from autokernel_ci.runtime.errors import DrawsNumbers, Untraceable
 from autokernel_ci.runtime.guard import PLAIN, dense, is_dense
 from autokernel_ci.runtime.invocation import Invocation
@@ -103,6 +105,9 @@ class _Walk:
         for expression, value in self._arguments(call):
             if slot_for(value):  # the code may read and change a config as it does the module
                 self._visit(expression, value)
+            elif is_packed(value):  # it runs on a stand-in, but with the user's classes
+                for kind in value[0].classes:
+                    self._namespace(kind)
         wanted: dict[int, set[str]] = collections.defaultdict(set)
         for code, namespace in reads.codes.items():
             wanted[id(namespace)] |= (
@@ -133,6 +138,10 @@ class _Walk:
             )
         if kind in (int, float, str, bytes, complex, torch.device) and value == value:
             self._reads.add_strings([value])
+            code.require(
+                f"type(value := {expression}) is {code.value(kind)} and value == {code.value(value)}"
+            )
+        elif kind is Layout:
             code.require(
                 f"type(value := {expression}) is {code.value(kind)} and value == {code.value(value)}"
             )

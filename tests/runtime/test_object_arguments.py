@@ -114,8 +114,8 @@ def test_a_call_that_changes_its_config_keeps_the_original(models):
     assert "changes the Config" in profiled(Model(logs=True), (X,)).site("Norm").obstacle
 
 
-def test_an_object_that_holds_a_tensor_is_still_skipped():
-    assert "it takes a Config" in profiled(Model(log=[X]), (X,)).site("Norm").obstacle
+def test_an_object_that_holds_a_module_is_still_skipped():
+    assert "it takes a Config" in profiled(Model(log=[nn.Identity()]), (X,)).site("Norm").obstacle
 
 
 def test_the_judge_passes_them_on_and_sees_a_kernel_change_one(found, tmp_path, few_rounds):

@@ -12,6 +12,7 @@ from autokernel_ci.judge.correctness.trials import Change, Trial
 from autokernel_ci.judge.problem import Problem
 from autokernel_ci.profiling.inputs import call, fill_tensors, random_values, randomise_weights
 from autokernel_ci.project.devices import synchronize
+from autokernel_ci.runtime.cache_runner import restorer
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.layout import writable
 from autokernel_ci.runtime.tensors import named_tensors
@@ -95,11 +96,31 @@ class Subject:
         generator = torch.Generator(first.device).manual_seed(trial.seed + 1)
         pool = random_values(trial.case.tensors[0], target.numel() + WINDOWS, generator).to(first.dtype)
 
+        rewind = self.rewinder(trial, tensors)
+
         def slide(window: int) -> None:
+            rewind()
             target.copy_(pool[window : window + target.numel()].view(target.shape))
             set_level(window and 1 + window % weight_changes.LEVELS)
 
         return slide
+
+    @staticmethod
+    def rewinder(trial: Trial, tensors: list[torch.Tensor]) -> Callable[[], None]:
+        """It undoes what calls have since written into their cache, so that each starts from one state."""
+        return restorer([tensors[index] for index in trial.case.written])
+
+    def repeater(
+        self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]
+    ) -> Callable[[], tuple[Any, Any]]:
+        """`invoke`, to be called many times in a row."""
+        rewind = self.rewinder(trial, tensors)
+
+        def run() -> tuple[Any, Any]:
+            rewind()
+            return self.invoke(function, trial, tensors)
+
+        return run
 
     def invoke(
         self, function: Callable[..., Any], trial: Trial, tensors: list[torch.Tensor]
