@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from autokernel_ci.runtime.answers import Answers, Runner
+from autokernel_ci.runtime.answers import Answers, Runner, answers_for
 from autokernel_ci.runtime.cache_calls import on_stand_ins
 from autokernel_ci.runtime.comparison import KernelRaised, compare, heeds, with_random_values
 from autokernel_ci.runtime.declines import Reason, Refusal
@@ -26,13 +26,13 @@ from autokernel_ci.runtime.fingerprint import has_fingerprint, is_in_mode
 from autokernel_ci.runtime.guard import is_plain
 from autokernel_ci.runtime.invocation import Invocation, Tensors, first_places
 from autokernel_ci.runtime.kernel_file import source_names
-from autokernel_ci.runtime.layout import Order, laid_out, memory_order
+from autokernel_ci.runtime.layout import Order, laid_out, rough_layout
 from autokernel_ci.runtime.loaded import LoadedKernel
 from autokernel_ci.runtime.modes import has_function_mode, unobserved
 from autokernel_ci.runtime.python_state import HOOKS
 from autokernel_ci.runtime.reads import Reads
 from autokernel_ci.runtime.second_derivative import detour_for
-from autokernel_ci.runtime.sizes import evaluate, is_trace, sizes_of, trace_symbolically
+from autokernel_ci.runtime.sizes import bucket_of, evaluate, is_trace, sizes_of, trace_symbolically
 from autokernel_ci.runtime.swap import DECLINED, originals_only
 from autokernel_ci.runtime.trace import Lines, record, with_aliases
 
@@ -87,7 +87,9 @@ class Admission:
                 return runner, variant.answers
             answer, is_final = self._attempt(call, variant)
             runner = answer if isinstance(answer, Refusal) else self._runner(answer, call)
-            if is_final:
+            if is_final and isinstance(answer, Approval):
+                variant.answers.approve(call, runner, answer.conditions)
+            elif is_final:
                 variant.answers.add(call, runner)
             return runner, variant.answers
 
@@ -106,7 +108,7 @@ class Admission:
             heeds_mode = self._binding.traces is None or "training" in self._kernel_names  # as `_misfit` does
             reads = Reads(["training"] if heeds_mode else [])
             try:
-                variants.known.append(found := _Variant(Answers(reads, call), reads))
+                variants.known.append(found := _Variant(answers_for(reads, call), reads))
                 self._no_variant = Refusal(Reason.UNSETTLED)
             except Untraceable as error:
                 self._no_variant = Refusal(Reason.UNTRACEABLE, str(error))
@@ -149,9 +151,9 @@ class Admission:
         layout = (
             first_places(call.tensors),
             *((x.dtype, x.device, x.requires_grad, x.shape, x.stride()) for x in state),
-            *((x.dtype, x.requires_grad, x.is_contiguous(), memory_order(x.stride())) for x in call.tensors),
+            *map(rough_layout, call.tensors),
         )
-        bucket = layout, tuple((size - 1).bit_length() for size in sizes.values())
+        bucket = layout, bucket_of(sizes)
         traced = variant.traced.setdefault(layout, [])
         found = next((each for each in traced if all(evaluate(c, sizes) for c in each.conditions)), None)
         if found and (bucket, found.conditions) in variant.compared:
@@ -168,7 +170,7 @@ class Admission:
                 answer = self._trace(call, variant.reads)
             finally:  # the code may have read values that no earlier call did
                 try:
-                    variant.answers = Answers(variant.reads, call)
+                    variant.answers = answers_for(variant.reads, call)
                 except Untraceable as error:  # it names a generator, or too much
                     answer = Refusal(Reason.UNTRACEABLE, str(error))
             if isinstance(answer, Refusal):

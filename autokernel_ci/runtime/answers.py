@@ -12,9 +12,11 @@ from torch.utils import _python_dispatch
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.guard import is_dense
 from autokernel_ci.runtime.invocation import Invocation, first_places
+from autokernel_ci.runtime.layout import rough_layout
 from autokernel_ci.runtime.modes import has_function_mode, is_transformed
 from autokernel_ci.runtime.python_state import same_values
 from autokernel_ci.runtime.reads import Reads
+from autokernel_ci.runtime.sizes import Sizes, bucket_of, evaluate, sizes_of
 
 Runner = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]  # of `(module, args, kwargs)`
 _Answer = tuple[Callable[..., Any], Runner | None]  # the native check, and the runner
@@ -27,6 +29,10 @@ _ignores_signs = functools.partial(
 
 def no_answer(*call: Any) -> Any:
     return None
+
+
+def answers_for(reads: Reads, call: Invocation) -> "Answers":
+    return (RangedAnswers if call.layers else Answers)(reads, call)
 
 
 class Answers:
@@ -79,6 +85,10 @@ class Answers:
         self.last, self._before_last = (matches, runner), self.last
         self._known[_kind(tensors)] = self.last
 
+    def approve(self, call: Invocation, runner: Runner, conditions: tuple[str, ...]) -> None:
+        """As `add`, for a kernel that may take each call in the bucket whose sizes meet `conditions`."""
+        self.add(call, runner)
+
     def _find(self, *tensors: torch.Tensor) -> Runner | None:
         found: _Answer | None = self._before_last
         if _ignores_signs() or not (found and found[0](*tensors)):
@@ -87,6 +97,49 @@ class Answers:
             return None
         self.last, self._before_last = found, self.last
         return found[1]
+
+
+class RangedAnswers(Answers):
+    """For calls with a cache, whose sizes seldom repeat. An approval stands for a whole bucket of sizes.
+
+    It must be asked only about calls that the guard accepts.
+    """
+
+    def __init__(self, reads: Reads, call: Invocation) -> None:
+        super().__init__(reads, call)
+        self._ranges: dict[Any, dict[tuple[str, ...], Runner]] = {}  # by bucket and conditions
+        self._exact_runner, self.runner = self.runner, self._runner
+
+    def approve(self, call: Invocation, runner: Runner, conditions: tuple[str, ...]) -> None:
+        if found := self._bucket(call.module, call.args, call.kwargs):
+            if len(self._ranges) >= _MAX_KINDS:
+                self._ranges.clear()
+            self._ranges.setdefault(found[0], {})[conditions] = runner
+
+    def _runner(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner | None:
+        if not (found := self._bucket(module, args, kwargs)):
+            return None
+        bucket, sizes = found
+        for conditions, runner in self._ranges.get(bucket, {}).copy().items():
+            if all(evaluate(condition, sizes) for condition in conditions):
+                return runner
+        return self._exact_runner(module, args, kwargs)
+
+    def _bucket(
+        self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Sizes] | None:
+        if not (tensors := self._tensors(module, args, kwargs)):
+            return None
+        given = Invocation(module, args, kwargs, is_module=False).tensors
+        ids, sizes = set(map(id, given)), sizes_of(given)
+        rest = _kind([x for x in tensors if id(x) not in ids])
+        return (
+            rest,
+            first_places(tensors),
+            *map(rough_layout, given),
+            bucket_of(sizes),
+            given[0].device,
+        ), sizes
 
 
 def _kind(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:

@@ -149,12 +149,12 @@ class BoundKernel(LoadedKernel):
     def _packed_runner(
         self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any], place: "ModuleKernel"
     ) -> Runner:
-        """As `offer` finds one, for a call whose caches are packed."""
-        if run := place.known_runner(module, args, kwargs):
-            return run
+        """For a call whose caches are packed. The guard comes first, as an answer spans many sizes."""
         if reason := self._refusal(args, kwargs, False):
             return REFUSALS[reason]
-        return self._admit(self.invocation(module, args, kwargs), place)
+        return place.known_runner(module, args, kwargs) or self._admit(
+            self.invocation(module, args, kwargs), place
+        )
 
     def _admit(self, call: Invocation, place: "BoundKernel | ModuleKernel") -> Runner:
         if not self.is_checked:

@@ -15,6 +15,11 @@ def memory_order(strides: Sequence[int]) -> Order:
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
 
 
+def rough_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What stays the same when its sizes change."""
+    return tensor.dtype, tensor.requires_grad, tensor.is_contiguous(), memory_order(tensor.stride())
+
+
 def dense_strides(shape: Sequence[Any], order: Order) -> list[Any]:
     strides, step = [1] * len(shape), 1
     for dim in reversed(order):

@@ -31,6 +31,11 @@ def sizes_of(tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
     return {f"x{index}_{dim}": size for index, x in enumerate(tensors) for dim, size in enumerate(x.shape)}
 
 
+def bucket_of(sizes: Sizes) -> tuple[int, ...]:
+    """A bucket ends at each power of two."""
+    return tuple([(size - 1).bit_length() for size in sizes.values()])
+
+
 @functools.cache
 def _compiled(expression: str) -> CodeType:
     tree = ast.parse(expression, mode="eval")

@@ -88,11 +88,12 @@ def state_of(cache):
 
 
 _UPDATE = "cache.update(new, module.number)"
-# Each leaves the right output in `seen`, so only the cache can give it away.
+# Most leave the right output in `seen`, so only the cache can give them away.
 _BODIES = {
     "forgets": (
         "seen = torch.cat([cache.rows[module.number], new], 1) if len(cache.rows) > module.number else new"
     ),
+    "appends itself": "seen = type(cache).__base__.update(cache, new, module.number)",
     "twice": f"seen = {_UPDATE}.clone(); {_UPDATE}",
     "miscounts": f"seen = {_UPDATE}; cache.used[module.number] += 1",
     "misplaces": f"seen = {_UPDATE}.clone(); cache.rows[module.number][:, -1] = new[:, 0]",

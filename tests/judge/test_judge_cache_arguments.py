@@ -35,3 +35,12 @@ def test_a_right_kernel_passes_and_one_that_leaves_another_cache_does_not(kind, 
         for fault in faults:
             verdict = judge.judge(candidate(fault))
             assert verdict.correctness == "FAIL", (fault, verdict.reason)
+
+
+def test_the_guard_that_a_kernel_earns_has_a_range_for_the_cache_s_length(tmp_path, few_rounds):
+    with judge_of(Appends, tmp_path) as judge:
+        verdict = judge.confirm(candidate(), None)
+    assert verdict.correctness == "PASS", verdict.reason
+    (rows,) = (slot for form in verdict.guard.forms for slot in form.args[1][1:])
+    assert rows.shape == (None, None, 8) and rows.max_shape[1] > 15
+    assert not verdict.guard.compiles

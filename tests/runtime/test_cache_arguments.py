@@ -137,6 +137,18 @@ def test_under_torch_compile_the_original_runs_and_explain_says_why(bound):
     assert hits(model)[SITE] == 2
 
 
+class Forgets(Appends):
+    def update(self, new, layer):
+        rows = super().update(new, layer)
+        return rows * 0.5 if rows.shape[1] > 14 else rows
+
+
+def test_a_branch_on_the_length_inside_a_bucket_keeps_the_original(bound):
+    model, stock = bound(Forgets, kernel("appends itself"))
+    assert_same(model, stock, prompt(), steps=13)
+    assert hits(model)[SITE] == 2 * 12
+
+
 class Peeks(Appends):
     def update(self, new, layer):
         return super().update(new, layer) + self.rows[0].sum()

@@ -8,6 +8,9 @@ from binding_helpers import profiled
 from torch import nn
 
 from autokernel_ci import apply, explain, hits
+from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.problem import site_problem
+from autokernel_ci.judge.site_judge import open_judge
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
@@ -56,3 +59,16 @@ def test_a_decoder_layer_does_with_a_mask_that_grows(tmp_path):
 
 def test_attention_does_with_a_static_cache(tmp_path):
     check(tmp_path, "LlamaAttention", cache_implementation="static")
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}], ids=["dynamic", "static"])
+def test_the_judge_confirms_attention_and_fails_one_that_runs_twice(options, tmp_path, few_rounds):
+    found = profiled(Chat(**options), (prompt(2, 5, padded=True), 6))
+    twice = FORWARDS.replace("return ", "out = ") + "    module.forward(*args, **kwargs)\n    return out\n"
+    with open_judge(
+        site_problem(found.site("LlamaAttention"), found.profile, found.workload), tmp_path
+    ) as judge:
+        right = judge.confirm(Candidate({"kernel.py": FORWARDS.encode()}), None)
+        wrong = judge.judge(Candidate({"kernel.py": twice.encode()}))
+    assert right.correctness == "PASS", right.reason
+    assert wrong.correctness == "FAIL", wrong.reason
