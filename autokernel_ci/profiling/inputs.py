@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -87,22 +87,15 @@ def make_tensors(case: Case, device: torch.device, fill: Fill, seed: int) -> lis
     return tensors
 
 
-def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor]) -> Any:
-    """If the case takes a cache, the function gets a new stand-in for it, and the result is an Updated."""
-    with arguments_of(case, tensors) as (args, kwargs):
-        return on_stand_ins(function, args, kwargs)
-
-
-@contextlib.contextmanager
-def arguments_of(case: Case, tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
-    """Under the case's autocast. Its caches are still packed."""
+def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor], packed: bool = False) -> Any:
+    """Unless it takes them `packed`, the function gets new stand-ins for caches, as in `on_stand_ins`."""
     filled = case.with_tensors(tensors)
     args, kwargs = map_leaves(Snapshot, Snapshot.restored, (filled.args, filled.kwargs))
     autocast = (
         torch.autocast(tensors[0].device.type, case.autocast) if case.autocast else contextlib.nullcontext()
     )
     with autocast:
-        yield args, kwargs
+        return function(*args, **kwargs) if packed else on_stand_ins(function, args, kwargs)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.profiling.inputs import Fill, arguments_of, make_tensors
+from autokernel_ci.profiling.inputs import Fill, call, make_tensors
 from autokernel_ci.project.devices import uncompiled
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import Target
@@ -80,7 +80,9 @@ def on_case(
     device: torch.device,
     fill: Fill = "real",
 ) -> Result:
-    tensors = make_tensors(case, device, fill, 0)
-    with uncompiled(), arguments_of(case, tensors) as given:
-        args, kwargs = map_leaves(Layout, lambda layout: layout.at(original), given)
+    def invoke(*args: Any, **kwargs: Any) -> Result:
+        args, kwargs = map_leaves(Layout, lambda layout: layout.at(original), (args, kwargs))
         return use(Invocation(original, args, kwargs, is_module))
+
+    with uncompiled():
+        return call(invoke, case, make_tensors(case, device, fill, 0), packed=True)

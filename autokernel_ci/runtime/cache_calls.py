@@ -63,8 +63,9 @@ def holds(result: Any, cache: Any) -> bool:
 
 def on_stand_ins(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """An Updated, or DECLINED. With no packed cache among the arguments, it is the function's own result."""
-    if not (packed := packed_caches(args, kwargs)):
+    if not any(map(is_packed, (*args, *kwargs.values()))):  # quick, since the judge times this
         return function(*args, **kwargs)
+    packed = packed_caches(args, kwargs)
     strays: list[str] = []
     caches = {key: layout.build(tensors, strays) for key, (layout, *tensors) in packed.items()}
     args, kwargs = with_arguments(args, kwargs, caches)

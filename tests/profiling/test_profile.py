@@ -51,10 +51,9 @@ def test_stock_models(name):
     assert len({site.id.lower() for site in profile.sites}) == len(shares)
 
 
-def test_a_site_that_takes_a_cache_is_open_unless_it_returns_that():
-    found = profiled(*stock_models.llama(CPU))
-    assert found.site("LlamaAttention").obstacle == ""
-    assert "returns the cache" in found.site("LlamaModel").obstacle
+def test_a_site_that_takes_a_cache_is_open():
+    site = profiled(*stock_models.llama(CPU)).site("LlamaAttention")
+    assert site.obstacle == "" and "DynamicCache" in str(site.cases[0])
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -39,7 +39,9 @@ def prompt(batch, length, padded):
 
 def check(root, name, padded=False, **options):
     stock, ids = Chat(**options), prompt(2, 5, padded)
-    profiled(stock, (ids,)).bind(root, name, source=FORWARDS)
+    found = profiled(stock, (ids,))
+    assert "returns the cache" in found.site("LlamaModel").obstacle
+    found.bind(root, name, source=FORWARDS)
     model = apply(copy.deepcopy(stock), root=root)
     calls = [(ids, 4)] if options else [(ids, 4), (prompt(3, 7, padded), 12)]
     with torch.no_grad():
@@ -62,7 +64,7 @@ def test_attention_does_with_a_static_cache(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}], ids=["dynamic", "static"])
-def test_the_judge_confirms_attention_and_fails_one_that_runs_twice(options, tmp_path, few_rounds):
+def test_the_judge_confirms_attention_and_rejects_one_that_runs_twice(options, tmp_path, few_rounds):
     found = profiled(Chat(**options), (prompt(2, 5, padded=True), 6))
     twice = FORWARDS.replace("return ", "out = ") + "    module.forward(*args, **kwargs)\n    return out\n"
     with open_judge(
@@ -71,4 +73,4 @@ def test_the_judge_confirms_attention_and_fails_one_that_runs_twice(options, tmp
         right = judge.confirm(Candidate({"kernel.py": FORWARDS.encode()}), None)
         wrong = judge.judge(Candidate({"kernel.py": twice.encode()}))
     assert right.correctness == "PASS", right.reason
-    assert wrong.correctness == "FAIL", wrong.reason
+    assert wrong.correctness in ("FAIL", "CRASH")  # its second call may not fit the mask or the cache
