@@ -10,6 +10,7 @@ from torch import nn
 
 from autokernel_ci.profiling.cases import Case, TensorSpec
 from autokernel_ci.profiling.snapshots import Snapshot
+from autokernel_ci.runtime.cache_calls import on_stand_ins
 from autokernel_ci.runtime.layout import writable
 from autokernel_ci.runtime.tensors import map_leaves
 
@@ -86,14 +87,15 @@ def make_tensors(case: Case, device: torch.device, fill: Fill, seed: int) -> lis
     return tensors
 
 
-def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor]) -> Any:
+def call(function: Callable[..., Any], case: Case, tensors: list[torch.Tensor], packed: bool = False) -> Any:
+    """Unless it takes them `packed`, the function gets new stand-ins for caches, as in `on_stand_ins`."""
     filled = case.with_tensors(tensors)
     args, kwargs = map_leaves(Snapshot, Snapshot.restored, (filled.args, filled.kwargs))
     autocast = (
         torch.autocast(tensors[0].device.type, case.autocast) if case.autocast else contextlib.nullcontext()
     )
     with autocast:
-        return function(*args, **kwargs)
+        return function(*args, **kwargs) if packed else on_stand_ins(function, args, kwargs)
 
 
 @torch.no_grad()

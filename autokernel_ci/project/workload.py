@@ -165,10 +165,13 @@ def seed_everything(seed: int) -> None:
 
 
 @recording()
-def load_workload(project: Project, name: str, device: torch.device) -> LoadedWorkload:
+def load_workload(
+    project: Project, name: str, device: torch.device, is_known: bool = False
+) -> LoadedWorkload:
     """The user's model with no kernels in it, after a step. Each process gets the same weights.
 
     If the factory has compiled any module, the workload's `run` in `project` becomes one that compiles.
+    One that `is_known` has been loaded before in this run, so its step is not tried for whether it repeats.
     """
     config = project.config.workloads[name]
     if replays(config.run) and device.type != "cuda":
@@ -193,11 +196,11 @@ def load_workload(project: Project, name: str, device: torch.device) -> LoadedWo
     with user_code(f"workload {name}: reset()", project.folder):
         workload.reset()
     with user_code(f"workload {name}: the {'model' if call is None else 'step'}", project.folder):
-        _take_first_steps(workload)
+        _take_first_steps(workload, is_known)
     return workload
 
 
-def _take_first_steps(workload: LoadedWorkload) -> None:
+def _take_first_steps(workload: LoadedWorkload, is_known: bool) -> None:
     """A model that returns tensors takes one. Any other job also shows what it calls, and that it repeats."""
     if workload.call is not None:
         seed_everything(0)
@@ -219,6 +222,8 @@ def _take_first_steps(workload: LoadedWorkload) -> None:
             "in it. Give as the Workload's model the modules that the step calls"
         )
     workload.blocks.modules = workload.blocks.modules or called
+    if is_known:
+        return
     dtypes = {weight.dtype for weight in workload.model.parameters()} | {workload.autocast or torch.float32}
     # The first step may differ in good faith, since it sets things up.
     if changed_output(first, second, dtypes) and (output := _why_not_repeating(workload, called, dtypes)):

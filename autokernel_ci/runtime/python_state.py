@@ -25,6 +25,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
+from autokernel_ci.runtime.cache_calls import is_packed
+from autokernel_ci.runtime.cache_layout import Layout
 from autokernel_ci.runtime.errors import DrawsNumbers, Untraceable
 from autokernel_ci.runtime.guard import PLAIN, dense, is_dense
 from autokernel_ci.runtime.invocation import Invocation
@@ -39,6 +41,8 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_autokernel"}
 _PROBES = {"getattr", "hasattr", "AttributeError", "Exception", "__getattr__"}
 _LISTINGS = {*_TABLES, *(f"{named}{what}" for named in ("", "named_") for what in ("children", "modules"))}
 _LISTINGS |= {"parameters", "named_parameters", "buffers", "named_buffers", "state_dict"}
+_KNOWS_CACHE = "it may know a cache by its identity, and the checks run on a stand-in for the cache"
+_LEAST_ADDRESS = 1 << 24  # a smaller integer is no object's `id` or `hash`
 _FEW = 6  # names that are quicker to look up one by one
 _CACHED_FUNCTION: type = type(functools.cache(abs))
 # How to reach what each of these holds.
@@ -99,10 +103,15 @@ class _Walk:
         self._may_find_nothing = self._reflects or not _PROBES.isdisjoint(reads.names)
         self._seen: dict[int, tuple[str, Any]] = {}  # each object's expression; holding it keeps its id
         self._count, self._has_children = 0, False
+        self._caches = {kind for _, x in self._arguments(call) if is_packed(x) for kind in x[0].classes[:1]}
+        self._takes_ids = any({"id", "hash"} & bytecode(code).global_names for code in reads.codes)
         self._visit(self.code.value(call.site) if call.module is None else "module", call.site, is_site=True)
         for expression, value in self._arguments(call):
             if slot_for(value):  # the code may read and change a config as it does the module
                 self._visit(expression, value)
+            elif is_packed(value):  # it runs on a stand-in, but with the user's classes
+                for kind in value[0].classes:
+                    self._namespace(kind)
         wanted: dict[int, set[str]] = collections.defaultdict(set)
         for code, namespace in reads.codes.items():
             wanted[id(namespace)] |= (
@@ -127,12 +136,20 @@ class _Walk:
     def _visit(self, expression: str, value: Any, is_site: bool = False) -> None:
         code, kind = self.code, type(value)
         self._count += 1
+        if self._caches and any(
+            map(self._may_name_a_cache, value if isinstance(value, (set, dict)) else [value])
+        ):
+            raise Untraceable(_KNOWS_CACHE)
         if self._count > MAX_VALUES:
             raise Untraceable(
                 f"it may read over {MAX_VALUES:,} Python values, too many to check on each call"
             )
         if kind in (int, float, str, bytes, complex, torch.device) and value == value:
             self._reads.add_strings([value])
+            code.require(
+                f"type(value := {expression}) is {code.value(kind)} and value == {code.value(value)}"
+            )
+        elif kind is Layout:
             code.require(
                 f"type(value := {expression}) is {code.value(kind)} and value == {code.value(value)}"
             )
@@ -157,6 +174,11 @@ class _Walk:
                 self._function(name, value)
             else:
                 self._object(name, value, is_site)
+
+    def _may_name_a_cache(self, value: Any) -> bool:
+        if type(value) is int:
+            return self._takes_ids and value >= _LEAST_ADDRESS
+        return type(value() if isinstance(value, weakref.ref) else value) in self._caches
 
     def _tensor(self, name: str, tensor: torch.Tensor) -> None:
         if not is_dense(tensor):  # sharded, sparse or the like, so the original runs

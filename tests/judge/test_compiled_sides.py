@@ -38,15 +38,15 @@ HALF = "def kernel_fn(x):\n    return x * 0.5\n"
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    def started(decorator="", rows=(3,), run="compile", merged=None):
+    def started(decorator="", merged=None):
         (tmp_path / "sides_model.py").write_text(MODEL.format(decorator=decorator))
         model = import_file(tmp_path / "sides_model.py", "sides_model").Model()
-        found = profiled(model, *((torch.randn(count, 16),) for count in rows), run=run)
-        monkeypatch.setattr(worker, "load_workload", lambda *_: found.workload)
+        found = profiled(model, (torch.randn(3, 16),), run="compile")
+        monkeypatch.setattr(worker, "load_workload", lambda *_, **__: found.workload)
         monkeypatch.setattr(worker, "open_device", torch.device)
         job = worker.JobWorker(None, "w", "cpu", Settings.current())
         files = [found.bind(tmp_path, site, source=source) for site, source in (merged or {}).items()]
-        job.add("base", files, "compile")
+        job.add("base", files)
         return found, job
 
     def backend(graph, inputs):
@@ -65,22 +65,13 @@ def start(tmp_path, monkeypatch):
 def test_each_side_is_one_graph_even_in_a_class_marked_as_those_of_diffusers_are(start, tmp_path, decorator):
     found, job = start(decorator)
     for site, source in {"halved": HALF, "RMSNorm": None, "Block": kernel_source(None)}.items():
-        assert job.add(site, [found.bind(tmp_path, site, source=source)], "compile")["hits"] == {
-            f"w.{site}": 2
-        }
+        assert job.add(site, [found.bind(tmp_path, site, source=source)])["hits"] == {f"w.{site}": 2}
     assert len(start.graphs) == 4
-
-
-def test_to_compare_with_torch_compile_inputs_of_several_sizes_are_compiled_once(start):
-    start(rows=(3, 5, 9), run="eager")
-    (graph,) = start.graphs
-    (x,) = (node for node in graph.graph.find_nodes(op="placeholder") if node.name == "l_x_")
-    assert [type(size) for size in x.meta["example_value"].shape] == [torch.SymInt, int]
 
 
 def test_a_kernel_for_a_function_of_an_imported_module_is_compiled_once(start, tmp_path):
     found, job = start(merged={"gelu": "import torch\nkernel_fn = lambda x: torch.ops.aten.gelu(x)\n"})
-    assert job.add("halved", [found.bind(tmp_path, "halved", source=HALF)], "compile")["hits"]["w.halved"]
+    assert job.add("halved", [found.bind(tmp_path, "halved", source=HALF)])["hits"]["w.halved"]
     for side in "base", "halved", "base":
         job.prepare(side)
         job.step()
@@ -91,4 +82,4 @@ def test_a_kernel_whose_graph_break_would_slow_the_base_is_refused(start, tmp_pa
     found, job = start()
     source = "import torch\n" + HALF.replace("return", "torch._dynamo.graph_break()\n    return")
     with pytest.raises(RuntimeError, match="it breaks the graph"):
-        job.add("halved", [found.bind(tmp_path, "halved", source=source)], "compile")
+        job.add("halved", [found.bind(tmp_path, "halved", source=source)])

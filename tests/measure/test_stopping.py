@@ -33,7 +33,7 @@ class ScriptedWorker:
             self.now += times.sum() / 1e6 + 1e-5
             self.steps.append(self._side)
             return times.tolist()
-        return {"hits": {}, "unused": {}}
+        return {"hits": {}, "unused": {}, "failures": {}, "first_step_seconds": 0, "is_compiled": False}
 
 
 @pytest.fixture

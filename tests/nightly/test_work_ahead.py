@@ -134,7 +134,7 @@ def test_a_winner_that_we_did_not_ship_meets_the_whole_job_only_in_a_new_sandbox
         return SimpleNamespace(worker=worker)
 
     for name in "load_workload", "expected_outputs":
-        monkeypatch.setattr(job_judge, name, lambda *_: None)
+        monkeypatch.setattr(job_judge, name, lambda *_, **__: None)
     monkeypatch.setattr(whole_job, "is_shipped", lambda _: is_shipped)
     names, servers = itertools.chain(["shared"], itertools.repeat("new")), []
     monkeypatch.setattr(WorkerPool, "_new_server", lambda _: server(next(names)))

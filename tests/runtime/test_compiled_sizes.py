@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from autokernel_ci import apply, explain, hits
+from autokernel_ci.profiling.compiled_step import CompiledStep
 from autokernel_ci.profiling.regions import find_regions
 from autokernel_ci.profiling.sites import profile_workload
 from autokernel_ci.project.compiled_blocks import take_out_compilation
@@ -168,9 +169,13 @@ def summary(regions):
     return {r.name: (r.pattern, r.recording.calls, len(r.recording.cases)) for r in regions}
 
 
+def regions_of(workload):
+    return find_regions(workload, CompiledStep(workload, [], None, only_traced=True))[0]
+
+
 def test_the_regions_of_inputs_of_several_sizes_are_found_once_with_all_cases(found):
     sizes = ((9, 1), (5, 2), (12, 4), (6, 3))
-    regions, _ = find_regions(workload_of(Model(), *(inputs(*each) for each in sizes), outputs=["loss"]))
+    regions = regions_of(workload_of(Model(), *(inputs(*each) for each in sizes), outputs=["loss"]))
     assert len(regions) == 3
     assert summary(regions) == {
         name.removesuffix("_region"): (found.site(name).target.pattern, 4 * found.site(name).calls, 4)
@@ -181,7 +186,7 @@ def test_the_regions_of_inputs_of_several_sizes_are_found_once_with_all_cases(fo
 def test_regions_in_checkpointed_blocks_are_found_and_train(found, root):
     stock = Model()
     stock.checkpoints = True
-    regions, _ = find_regions(workload_of(stock, inputs(), step="train", outputs=["loss"]))
+    regions = regions_of(workload_of(stock, inputs(), step="train", outputs=["loss"]))
     patterns = {found.site(name).target.pattern.source("f") for name in (ATTENTION, LOSS, QKV)}
     assert {region.pattern.source("f") for region in regions} == patterns
     model, call = apply(copy.deepcopy(stock), root=root, outputs=["loss"]), inputs(7, 5)

@@ -111,4 +111,4 @@ def test_a_night_carries_on_and_its_kernel_runs_beside_the_earlier_one(repositor
     assert (rows[: len(earlier)] == earlier) == is_same_software  # other software starts a site afresh
     assert report["nights"] == 2 and "torch has gone from 0.1" in report["summary"]
     repository.git("merge", branch)
-    check_apply(repository, versions=[3, 1])
+    check_apply(repository, versions=[4, 1])

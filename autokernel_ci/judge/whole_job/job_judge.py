@@ -45,7 +45,7 @@ class JobJudge:
         """It takes as much memory as a step in higher precision."""
         if self._expected is None:
             loaded, self._loaded = self._loaded, None
-            loaded = loaded or load_workload(self._project, self.name, self.pool.device)
+            loaded = loaded or load_workload(self._project, self.name, self.pool.device, is_known=True)
             self._expected = Expectations(expected_outputs(loaded, self._seed))
 
     def expect_if_possible(self) -> bool:

@@ -33,7 +33,7 @@ class JobWorker:
     def __init__(self, project: Project, name: str, device: str, settings: Settings) -> None:
         self._device = open_device(device)
         settings.install()
-        self._workload = load_workload(project, name, self._device)
+        self._workload = load_workload(project, name, self._device, is_known=True)
         self._sides: dict[str, tuple[Plan, Callable[[], list[Any]]]] = {}
         self._run: Callable[[], list[Any]] = self._workload.step
         self._results: list[Any] = []
