@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import enum
 import functools
+import gc
 import operator
 import os
 import random
@@ -175,9 +176,14 @@ class _Walk:
             else:
                 self._object(name, value, is_site)
 
+    @functools.cached_property
+    def _cache_ids(self) -> set[int]:
+        alive = (x for x in gc.get_referrers(*self._caches) if type(x) in self._caches)
+        return {number for cache in alive for number in (id(cache), object.__hash__(cache))}
+
     def _may_name_a_cache(self, value: Any) -> bool:
         if type(value) is int:
-            return self._takes_ids and value >= _LEAST_ADDRESS
+            return self._takes_ids and value >= _LEAST_ADDRESS and value in self._cache_ids
         return type(value() if isinstance(value, weakref.ref) else value) in self._caches
 
     def _tensor(self, name: str, tensor: torch.Tensor) -> None:
