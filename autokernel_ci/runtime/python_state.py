@@ -87,6 +87,13 @@ def is_generator(value: Any) -> bool:
     return isinstance(owner, random.Random) or type(owner).__module__.startswith("numpy.random.")
 
 
+@functools.lru_cache(4096)
+def _is_id_of(number: int, *kinds: type) -> bool:
+    """Whether it is the `id` or the `hash` of a live object of these classes. It looks at every object."""
+    alive = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    return any(number in (id(each), object.__hash__(each)) for each in alive)
+
+
 def _whole_walk(reads: Reads, call: Invocation) -> "_Walk":
     while True:  # a string among the values may name an attribute that has been passed over
         known = len(reads.names), len(reads.strings), len(reads.codes)
@@ -176,14 +183,9 @@ class _Walk:
             else:
                 self._object(name, value, is_site)
 
-    @functools.cached_property
-    def _cache_ids(self) -> set[int]:
-        alive = (x for x in gc.get_referrers(*self._caches) if type(x) in self._caches)
-        return {number for cache in alive for number in (id(cache), object.__hash__(cache))}
-
     def _may_name_a_cache(self, value: Any) -> bool:
         if type(value) is int:
-            return self._takes_ids and value >= _LEAST_ADDRESS and value in self._cache_ids
+            return self._takes_ids and value >= _LEAST_ADDRESS and _is_id_of(value, *self._caches)
         return type(value() if isinstance(value, weakref.ref) else value) in self._caches
 
     def _tensor(self, name: str, tensor: torch.Tensor) -> None:
