@@ -9,7 +9,7 @@ import torch
 
 from autokernel_ci.judge.policy import isolation_notes
 from autokernel_ci.measure.card import CardWatch, machine_versions
-from autokernel_ci.nightly.verification import Findings, Gain
+from autokernel_ci.nightly.findings import Findings, Gain
 from autokernel_ci.nightly.whole_job import WholeJob
 from autokernel_ci.project.baselines import comparable_baseline, drifts
 from autokernel_ci.project.devices import library_versions, software_versions

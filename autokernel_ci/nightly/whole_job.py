@@ -15,7 +15,8 @@ from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly.audit import GLANCE_SECONDS
 from autokernel_ci.nightly.evidence import Table
-from autokernel_ci.nightly.verification import Findings, Verification
+from autokernel_ci.nightly.findings import Findings
+from autokernel_ci.nightly.verification import Verification
 from autokernel_ci.project.baselines import time_drift
 from autokernel_ci.project.config import Project
 from autokernel_ci.project.plans import RecipePlan, WorkloadPlan
