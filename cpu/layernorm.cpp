@@ -6,44 +6,16 @@
 #include <tvm/ffi/function.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <vector>
 
+#include "floats.h"
+
 namespace {
 
-using std::bit_cast;
 using tvm::ffi::Optional;
 using tvm::ffi::TensorView;
-
-// The 16-bit formats convert by integer arithmetic, which vectorises on every target. Both round to
-// nearest even.
-struct BFloat16 {
-  uint16_t bits;
-  void operator=(float value) {
-    uint32_t u = bit_cast<uint32_t>(value);
-    bits = (value != value ? 0x7fc00000 : u + 0x7fff + (u >> 16 & 1)) >> 16;
-  }
-  operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
-};
-
-struct Float16 {
-  uint16_t bits;
-  void operator=(float value) {
-    uint32_t u = bit_cast<uint32_t>(std::fabs(value));
-    uint32_t normal = std::min((u - (112 << 23) + 0xfff + (u >> 13 & 1)) >> 13, 0x7c00u);
-    uint32_t subnormal = bit_cast<uint32_t>(std::fabs(value) + 0.5f) - bit_cast<uint32_t>(0.5f);
-    uint32_t magnitude = u > 0x7f800000 ? 0x7e00 : u < (113 << 23) ? subnormal : normal;
-    bits = magnitude | (bit_cast<uint32_t>(value) >> 16 & 0x8000);
-  }
-  operator float() const {
-    int32_t m = bits & 0x7fff;
-    int32_t normal = (m << 13) + (m >= 0x7c00 ? 224 << 23 : 112 << 23);
-    uint32_t magnitude = m < 0x400 ? bit_cast<int32_t>(m * 0x1p-24f) : normal;
-    return bit_cast<float>(magnitude | (uint32_t{bits} >> 15 << 31));
-  }
-};
 
 // Calls `body` with the tensor's data as a typed pointer.
 void with_data(TensorView tensor, auto body) {

@@ -18,6 +18,7 @@ LAYERS = [
     "search",
     "judge",
     "profiling",
+    "fusion",
     "measure sandbox",
     "project",
     "runtime",

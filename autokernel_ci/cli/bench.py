@@ -47,7 +47,8 @@ def extract(
         report.lines = [
             f"{'Kept your edited' if name in edited else 'Wrote'} {folder / name}" for name in files
         ]
-        if starter_path(problem.family, backend, problem.needs_gradients) is None:
+        is_generated = problem.generated and problem.generated.items() <= files.items()
+        if not (is_generated or starter_path(problem.family, backend, problem.needs_gradients)):
             report.lines.append(f"No {backend} starter suits this site, so kernel.py is plain PyTorch.")
         report.lines.append(f"Judge it with: autokernel-ci bench {folder / 'kernel.py'} --site {problem.id}")
 

@@ -30,6 +30,7 @@ def optimize(
         from autokernel_ci.judge.site_judge import problem_pool
         from autokernel_ci.measure.card import CardWatch
         from autokernel_ci.search.agents import make_agent
+        from autokernel_ci.search.agents.search import own_starter
         from autokernel_ci.search.site import CONFIRM_SECONDS, SiteSearch, end_run
 
         project = load_project(Path.cwd())
@@ -40,7 +41,7 @@ def optimize(
                 DataBranch(Repository.open(project.folder), project).restore(deadline)
             problem = find_problem(project, site, chosen)
             if obstacle := chosen_agent.obstacle(
-                problem.family, chosen.type, problem.needs_gradients, problem.target.pattern
+                problem.family, chosen.type, problem.needs_gradients, bool(own_starter(problem))
             ):
                 raise CannotRun(f"{problem.id}: {obstacle}")
             card = CardWatch(chosen)

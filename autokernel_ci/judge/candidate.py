@@ -114,9 +114,9 @@ class Candidate:
 
 
 def _within_limit(source: Path) -> bytes:
-    """A native source comes with its headers in it, and they count towards its size."""
+    """A source comes with its template and its headers in it, and they count towards its size."""
     if source.stat().st_size <= MAX_BYTES:
-        content = standalone(source, MAX_BYTES + 1) if source.suffix in _NATIVE else source.read_bytes()
+        content = standalone(source, MAX_BYTES + 1)
         if len(content) <= MAX_BYTES:
             return content
     raise CannotRun(f"{source} is larger than {MAX_BYTES >> 20} MiB")

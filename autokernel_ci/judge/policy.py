@@ -4,6 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from autokernel_ci.fusion.generate import was_generated
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.library import LIBRARY, PLAIN_FOLDER, STARTER_FOLDERS
@@ -52,9 +53,12 @@ def _ways_out() -> str:
 
 
 def is_shipped(candidate: Candidate) -> bool:
+    """A starter, or a kernel that we have generated."""
     folders = (*STARTER_FOLDERS.values(), PLAIN_FOLDER)
     starters = (path for folder in folders for path in (LIBRARY / folder).glob("*.py"))
-    return any(Candidate.read(path).files == candidate.files for path in starters)
+    return was_generated(candidate.files) or any(
+        Candidate.read(path).files == candidate.files for path in starters
+    )
 
 
 def _is_merged(project: Project, candidate: Candidate) -> bool:

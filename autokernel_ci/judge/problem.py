@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 from torch import nn
 
+from autokernel_ci.fusion.generate import Files
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.families import family_named
@@ -49,6 +50,7 @@ class Problem:
     traces: tuple[Lines, ...] | None = None
     recipe: str | None = None  # as in a binding
     host_ratio: float = 1.0  # as in the profile
+    generated: Files | None = None  # as in the site
 
     @property
     def is_site(self) -> bool:
@@ -153,6 +155,7 @@ def site_problem(site: Site, profile: Profile, workload: LoadedWorkload) -> Prob
         traces=site_traces(site.builds, cases, site.target, workload),
         recipe=workload.recipe.digest if workload.recipe and compiles(site.run) else None,
         host_ratio=profile.host_ratio,
+        generated=site.generated,
     )
 
 

@@ -17,6 +17,7 @@ from autokernel_ci.project.git import Repository
 from autokernel_ci.project.records import JobGain
 from autokernel_ci.runtime.binding import Binding, parse_binding
 from autokernel_ci.runtime.errors import CannotRun
+from autokernel_ci.runtime.includes import with_stored_template
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 from autokernel_ci.runtime.recipe import Recipe, parse_recipe
 from autokernel_ci.runtime.store import SOURCE_FILES, check_source, listed_sources, parse_document
@@ -89,10 +90,17 @@ class Reviews:
 
     def _sources(self, commit: str, folder: str, binding: bytes) -> dict[str, bytes]:
         listed, files = listed_sources(parse_document(binding)), {}
+        kernels = PurePosixPath(folder).parents[1]
+
+        def read_template(name: str) -> bytes | None:
+            return self.repository.read_file(commit, f"{kernels}/sources/{name}")
+
         for name in listed or SOURCE_FILES:
-            path = PurePosixPath(folder).parents[1] / listed[name] if listed else f"{folder}/{name}"
-            content = self.repository.read_file(commit, str(path))
+            content = self.repository.read_file(
+                commit, f"{kernels}/{listed[name]}" if listed else f"{folder}/{name}"
+            )
             if listed:
+                content = content and with_stored_template(content, read_template)
                 check_source(listed[name], content)
             if content is not None:
                 files[name] = content

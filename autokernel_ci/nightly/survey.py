@@ -19,12 +19,12 @@ from autokernel_ci.project.formatting import duration
 from autokernel_ci.project.plans import RecipePlan, SiteFacts, WorkloadPlan
 from autokernel_ci.project.under_recipe import under_recipe
 from autokernel_ci.project.workload import load_workload
-from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.runtime.recipe import parse_recipe, recipe_site
+from autokernel_ci.search.agents.search import own_starter
 from autokernel_ci.search.merged import engages, merged_folder, merged_kernel
 from autokernel_ci.search.scheduler import LEAST_SECONDS, Scheduler
 
-Obstacle = Callable[[str | None, str, bool, Pattern | None], str]  # as `Agent.obstacle`
+Obstacle = Callable[[str | None, str, bool, bool], str]  # as `Agent.obstacle`
 log = logging.getLogger(__name__)
 
 
@@ -140,7 +140,9 @@ class Survey:
 
     def obstacle_for(self, obstacle: Obstacle, site: Site) -> str:
         """Why an agent can do nothing at the site; empty if it can."""
-        return obstacle(site.family, self._workload.device.type, self._workload.trains, site.target.pattern)
+        return obstacle(
+            site.family, self._workload.device.type, self._workload.trains, bool(own_starter(site))
+        )
 
     def _obstacle(self, site: Site) -> str:
         return (

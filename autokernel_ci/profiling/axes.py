@@ -48,12 +48,25 @@ def with_axes_along(
     for dim in sorted(dims, key=lambda dim: (-first.shape[dim], -dim)):
         used = {*sizes, *(size for spec in specs for size in spec.shape)}
         size = next((prime for prime in _PRIMES if prime not in used), _PRIMES[0])
-        for axis in itertools.islice(_guesses(case, dim), _MAX_GUESSES):
-            if runs((*case.axes, axis), [*sizes, size]):
-                case, sizes = replace(case, axes=(*case.axes, axis)), [*sizes, size]
+        axes = itertools.islice(_guesses(case, dim), _MAX_GUESSES)
+        guesses = (replace(case, axes=(*case.axes, axis)) for axis in axes)
+        for guess in itertools.chain(guesses, () if dim else _with_fractions(case)):
+            if runs_at(original, guess.resized([*sizes, size]), device):
+                case, sizes = guess, [*sizes, size]
                 break
     alternatives = (axes for axes in _with_broadcasts(case) if runs(axes, sizes))
     return replace(case, other_axes=tuple(itertools.islice(alternatives, _MAX_ALTERNATIVES)))
+
+
+def _with_fractions(case: Case) -> Iterator[Case]:
+    """The first tensor's batch may count windows, where another's counts the images that have them."""
+    batch, axis = case.tensors[0].shape[0], next(_guesses(case, 0))
+    taken = {place for each in (axis, *case.axes) for place in each}
+    for index, spec in enumerate(case.tensors):
+        is_free = spec.shape and not spec.is_weight and (index, 0) not in taken
+        if is_free and 0 < spec.shape[0] < batch and batch % spec.shape[0] == 0:
+            fraction = (index, 0), batch // spec.shape[0]
+            yield replace(case, axes=(*case.axes, (*axis, (index, 0))), fractions=(fraction,))
 
 
 def _leading_dims(spec: TensorSpec) -> int:

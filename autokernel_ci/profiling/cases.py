@@ -73,6 +73,8 @@ class Case:
     axes: tuple[Axis, ...] = ()
     optional: bool = False  # beyond the family's contract: a kernel may raise, but not be wrong
     other_axes: tuple[tuple[Axis, ...], ...] = ()  # that fit the call as well, where a size is 1
+    # Dimensions that are a fraction of their axis, with the divisor: images, where the axis is of windows.
+    fractions: tuple[tuple[tuple[int, int], int], ...] = ()
 
     @property
     def tensors(self) -> list[TensorSpec]:
@@ -119,9 +121,11 @@ class Case:
     def resized(self, sizes: Sequence[int]) -> "Case":
         """The sizes in an axis keep their differences, as a mask stays one longer than a cache."""
         shapes = [list(spec.shape) for spec in self.tensors]
+        divisors = dict(self.fractions)
         for axis, old, size in zip(self.axes, self.sizes, sizes, strict=True):
+            size += -size % math.lcm(*(divisors.get(place, 1) for place in axis))
             for index, dim in axis:
-                shapes[index][dim] += size - old
+                shapes[index][dim] += (size - old) // divisors.get((index, dim), 1)
         pairs = zip(self.tensors, shapes, strict=True)
         return self.with_tensors([s if list(s.shape) == shape else s.resized(shape) for s, shape in pairs])
 

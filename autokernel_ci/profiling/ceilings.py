@@ -45,6 +45,12 @@ def _peak_flops(device: torch.device, dtype: torch.dtype, precision: str) -> flo
     return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right.t(), out=out), device)
 
 
+def on_split_operands(line: Roofline, device: torch.device) -> Roofline:
+    """For fp32 products as three TF32 ones each. Tensor cores do those at half of their 16-bit rate."""
+    sixth = _peak_flops(device, torch.float16, Settings.current().matmul) / 6
+    return line.model_copy(update={"peak_flops": max(line.peak_flops, sixth)})
+
+
 def forget_ceilings() -> None:
     _bandwidth.cache_clear()
     _peak_flops.cache_clear()

@@ -15,15 +15,19 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.compiled_step import CompiledStep
+from autokernel_ci.profiling.generated import backend_for
 from autokernel_ci.profiling.graph_breaks import graph_breaks
+from autokernel_ci.profiling.lifting import Proposed, is_weight
 from autokernel_ci.profiling.record import Recorder, Recording
-from autokernel_ci.profiling.region_search import Proposed, is_weight, propose
+from autokernel_ci.profiling.region_growth import Grower
+from autokernel_ci.profiling.region_search import propose
 from autokernel_ci.profiling.watch import Place
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.checkpoints import graph_modules, origin
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import drop_idle_nodes
+from autokernel_ci.runtime.layout import CHANNELS_LAST, in_order
+from autokernel_ci.runtime.normal_form import is_bias, normalise
 from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.runtime.tensors import named_tensors
 
@@ -39,6 +43,7 @@ class Region:
     place: Place
     weights: list[bool]  # for each input
     drops: bool  # it works only if the model returns nothing but the workload's `outputs`
+    is_grown: bool  # its kernel is generated, and serves weights of any shapes
     obstacle: str = ""
     recording: Recording = field(default_factory=Recording)
     modules: set[nn.Module] = field(default_factory=set)  # whose whole work is inside it
@@ -83,6 +88,7 @@ class _Tracer:
     def __init__(self, workload: LoadedWorkload) -> None:
         self._workload, self._recorder = workload, Recorder(workload.device)
         self._regions: dict[Any, Region] = {}
+        self._grower = Grower(backend_for(workload.device))
         self._returned: dict[Region, list[torch.Tensor]] = defaultdict(list)  # from inside it, by a graph
         self._holders: dict[int, list[tuple[str, nn.Module]]] = defaultdict(list)  # by a weight's id
         for path, module in workload.model.named_modules():
@@ -93,14 +99,14 @@ class _Tracer:
         """The graph runs as it is, with a probe after each region that counts its work on meta tensors."""
         modules = graph_modules(module)
         for each in modules:
-            drop_idle_nodes(each.graph)
+            normalise(each.graph)
         real = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         frame: Any = InstructionTranslator.current_tx()
         caller, resumes = frame.f_locals.get("self"), frame.f_code.co_name.startswith("torch_dynamo_resume")
         is_whole = not (resumes or frame.output.compile_subgraph_reason.graph_break)
         root = type(caller) if isinstance(caller, nn.Module) else type(self._workload.model)
         probes = []
-        for found in [found for each in modules for found in propose(each.graph)]:
+        for found in [found for each in modules for found in propose(each.graph, self._grower)]:
             match = found.match
             inner = [
                 n for n in match.nodes if n not in match.outputs and any(u.op == "output" for u in n.users)
@@ -126,7 +132,9 @@ class _Tracer:
             self._add_holders(
                 region, [x for x, is_one in zip(tensors, region.weights, strict=True) if is_one]
             )
-            self._recorder.enter(region.place, tensors, {})
+            images = region.pattern.channels_last
+            given = [in_order(x, CHANNELS_LAST) if index in images else x for index, x in enumerate(tensors)]
+            self._recorder.enter(region.place, given, {})
             shapes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
             if dtype := autocast_dtype(self._workload.device.type):  # which passes over meta tensors
                 shapes = [shape.to(dtype) if shape.is_floating_point() else shape for shape in shapes]
@@ -157,17 +165,18 @@ class _Tracer:
         if not owners:
             return None
         text = json.dumps(found.pattern.to_json())
-        key = (text, start, tuple(weight.shape for weight in weights), drops)
+        key = (text, start, tuple(weight.shape for weight in weights if not found.is_grown), drops)
         if key not in self._regions:
             place = Place(found.pattern.function(), start, hashlib.sha256(text.encode()).hexdigest()[:16])
             name = f"{_holder_of(match.nodes, root).__name__}.{found.name}"
-            self._regions[key] = Region(name, found.pattern, place, list(map(is_weight, match.inputs)), drops)
+            are_weights = list(map(is_weight, match.inputs))
+            self._regions[key] = Region(name, found.pattern, place, are_weights, drops, found.is_grown)
         region, frames = self._regions[key], list(map(_frames, match.nodes))
         region.place.modules |= owners
         region.functions |= set.union(*frames) - set.intersection(*frames)
         region.functions |= {node.target for node in match.nodes}
         region.callers |= set(classes)
-        region.occurrences.append(match.nodes)
+        region.occurrences.append([node for node in match.nodes if not is_bias(node)])
         return region
 
     def regions(self, results: list[Any]) -> list[Region]:

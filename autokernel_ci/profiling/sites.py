@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from autokernel_ci.fusion.axes import Unsupported
+from autokernel_ci.fusion.generate import Files
 from autokernel_ci.profiling import cache_cases, recognise
 from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
 from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.profiling.ceilings import roofline, with_backward
+from autokernel_ci.profiling.ceilings import on_split_operands, roofline, with_backward
 from autokernel_ci.profiling.compiled_step import CompiledStep
 from autokernel_ci.profiling.functions import called_functions
+from autokernel_ci.profiling.generated import backend_for, generate_for, with_open_sizes
 from autokernel_ci.profiling.record import Recording, cost, record
 from autokernel_ci.profiling.traces import why_untraceable
 from autokernel_ci.profiling.watch import Place, find_places
@@ -58,6 +61,7 @@ class Site:
     run: Run = "eager"  # the workload's, unless the user compiled only other modules
     fused: float = 0  # the part of its time that is in kernels which do its neighbours' work too
     builds: tuple[Callable[..., Any], ...] = ()  # one for each set of settings among its modules
+    generated: Files | None = None  # a kernel that was written from its operators
 
     @property
     def name(self) -> str:
@@ -189,10 +193,24 @@ def _regions(workload: LoadedWorkload, step: CompiledStep) -> "tuple[dict[str, R
 
 
 def _region_site(site_id: str, region: "Region", workload: LoadedWorkload) -> Site:
-    site = _site(site_id, [region.place], [region.recording], workload)
+    site = _site(site_id, [region.place], [region.recording], workload, not region.is_grown)
+    if region.is_grown and not site.obstacle:
+        site = _with_generated(site, region.name.endswith("attention"), workload.device)
+    if site.generated and region.name.endswith("product") and workload.device.type == "cuda":
+        site = replace(site, roofline=on_split_operands(site.roofline, workload.device))
     target = replace(site.target, kind="region", function=region.name, pattern=region.pattern)
     outputs = tuple(workload.config.outputs or ()) if region.drops else None
     return replace(site, target=target, outputs=outputs)
+
+
+def _with_generated(site: Site, is_attention: bool, device: torch.device) -> Site:
+    cases = [with_open_sizes(site.original, case, is_attention, device) for case in site.cases]
+    try:
+        files, cases = generate_for(site.original, cases, device, backend_for(device))
+    except Unsupported as error:
+        log.info("%s: no kernel can be generated, as %s", site.id, error)
+        return replace(site, cases=cases)
+    return replace(site, cases=cases, generated=files)
 
 
 def _group(recordings: Mapping[Place, Recording], regions: Mapping[Place, Stack]) -> list[list[Place]]:
@@ -232,7 +250,13 @@ def _unique(workload: str, names: list[str]) -> list[str]:
     return ids
 
 
-def _site(site_id: str, places: list[Place], recordings: list[Recording], workload: LoadedWorkload) -> Site:
+def _site(
+    site_id: str,
+    places: list[Place],
+    recordings: list[Recording],
+    workload: LoadedWorkload,
+    seeks_family: bool = True,
+) -> Site:
     first, merged, device = places[0], Recording(), workload.device
     is_module = first.original in first.modules.values()
     for case in (case for recording in recordings for case in recording.cases.values()):
@@ -256,7 +280,7 @@ def _site(site_id: str, places: list[Place], recordings: list[Recording], worklo
         obstacle = cache_cases.obstacle(run, workload.trains, holds_layers(first.original))
     if takes_cache and not obstacle:
         cases, obstacle = cache_cases.completed(first.original, is_module, cases, device)
-    may_have_family = recognise.could_be_family(first.original) and not takes_cache
+    may_have_family = seeks_family and recognise.could_be_family(first.original) and not takes_cache
     if not obstacle and may_have_family:
         cases = [with_axes(first.original, case, device) for case in cases]
     is_whole = first.original is workload.model and next(workload.model.children(), None) is not None

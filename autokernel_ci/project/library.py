@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+from autokernel_ci.runtime.includes import TEMPLATE_END, standalone
 from autokernel_ci.runtime.kernel_file import constants
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -28,6 +29,11 @@ def starter_path(family: str | None, backend: str, backward: bool = False) -> Pa
 def plain_starter_path(family: str | None) -> Path | None:
     path = LIBRARY / PLAIN_FOLDER / f"{family}.py"
     return path if path.is_file() else None
+
+
+def with_cpu_template(source: bytes) -> bytes:
+    template = standalone(LIBRARY / STARTER_FOLDERS["cpu"] / "reduction.h").replace(b"#pragma once\n", b"")
+    return template + b"\n// " + TEMPLATE_END + b"\n" + source
 
 
 def _has_backward(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """What can be known about the nodes of a graph that Dynamo has traced."""
 
 import inspect
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,19 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from autokernel_ci.runtime.pattern import FUNCTIONS, METHODS, RESHAPES
+from autokernel_ci.runtime.pattern import FUNCTIONS, KINDS, RESHAPES
 
-_OPS = {function: name for name, function in FUNCTIONS.items()}
-_KNOWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "math")
+_OPS = {function: name for name, function in reversed(FUNCTIONS.items())}
+_KNOWN_MODULES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "_operator",
+    "math",
+)
+IS_KERNEL = "autokernel_kernel"  # in the meta of a call that has taken a region's place
 _WRITES = {"setitem", "delitem", "batch_norm", "instance_norm", "backward"}
 _WRITES |= {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
 _WRITES |= {"iand", "ior", "ixor", "ilshift", "irshift"}
@@ -37,11 +45,22 @@ def same_size(given: Any, size: Any) -> bool:
 
 def op_of(node: fx.Node) -> str | None:
     """Its name in a pattern, if it may be in one."""
-    if not is_tensor(node):
+    if not (isinstance(node, fx.Node) and node.op in ("call_method", "call_function") and node.args):
         return None
-    if node.op == "call_method":
-        return f".{node.target}" if f".{node.target}" in METHODS else None
-    return _OPS.get(node.target) if node.op == "call_function" else None
+    op = f".{node.target}" if node.op == "call_method" else _OPS.get(node.target)
+    return op if op in KINDS and is_tensor(first_result(node)) and not writes(node) else None
+
+
+def kind_of(node: fx.Node) -> str | None:
+    """Of its op: "pointwise", "cast", "view", "reduction", "product" or "other"."""
+    return KINDS.get(op_of(node) or "")
+
+
+def first_result(node: fx.Node) -> Any:
+    """Its fake result, or the first of those that a split gives."""
+    value = value_of(node)
+    is_split = _name(node) in ("chunk", "split", "unbind") and isinstance(value, (tuple, list))
+    return value[0] if is_split and value else value
 
 
 def is_view(node: fx.Node) -> bool:
@@ -74,7 +93,7 @@ def writes(node: fx.Node) -> bool:
 
 def is_pure(node: fx.Node) -> bool:
     """Whether it surely writes to no tensor, and switches no mode."""
-    if not node.op.startswith("call"):
+    if not node.op.startswith("call") or IS_KERNEL in node.meta:
         return True
     known = node.op == "call_method" or getattr(node.target, "__module__", None) in _KNOWN_MODULES
     return known and _name(node)[0] != "_" and not writes(node)
@@ -100,19 +119,6 @@ def _updates(norm: fx.Node) -> bool:
 def has_tangents(graph: fx.Graph) -> bool:
     """Forward-mode derivatives ride on tensors that look plain, and a kernel would lose them."""
     return forward_ad._current_level >= 0 or any(_name(node) == "_enter_dual_level" for node in graph.nodes)
-
-
-def drop_idle_nodes(graph: fx.Graph) -> None:
-    """`x.to(x.device)` is x itself, and would tie a pattern to one device. An unused size would read x."""
-    for node in reversed(graph.nodes):
-        is_number = type(value_of(node)) in (int, torch.SymInt, torch.Size)
-        if is_number and node.target in ("size", operator.getitem) and not node.users:
-            graph.erase_node(node)
-    for node in graph.find_nodes(op="call_method", target="to"):
-        source, *rest = node.args
-        if is_tensor(source) and not node.kwargs and rest == [value_of(source).device]:
-            node.replace_all_uses_with(source)
-            graph.erase_node(node)
 
 
 def may_alias(user: fx.Node, node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 from autokernel_ci.runtime.tensors import named_tensors, with_tensors_replaced
 
 Order = tuple[int, ...]  # the outermost dimension first
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def memory_order(strides: Sequence[int]) -> Order:

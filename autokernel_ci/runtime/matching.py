@@ -1,5 +1,6 @@
 """Finds a pattern's ops in a graph, and puts one call in their place."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from operator import getitem
@@ -9,11 +10,14 @@ from torch import SymFloat, SymInt, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
 from autokernel_ci.runtime.graph import (
+    IS_KERNEL,
     arguments,
     between,
+    first_result,
     is_pure,
     is_tensor,
     is_view,
+    may_alias,
     op_of,
     same_size,
     value_of,
@@ -45,21 +49,28 @@ class Match:
         The graph returns the `ignored` nodes, but nobody will read them there.
         """
         inside = set(self.nodes)
+        distinct = len(inside) == len(self.nodes) and inside.isdisjoint(self.inputs)
+        # A kernel's results are new tensors, so a later write to one would not show in another.
+        pairs = itertools.product(self.outputs, (*self.inputs, *self.outputs))
+        are_apart = not any(output is not other and may_alias(output, other) for output, other in pairs)
+        return distinct and are_apart and self.is_in_order(ignored)
+
+    def is_in_order(self, ignored: Collection[fx.Node] = ()) -> bool:
+        inside, place = set(self.nodes), self.place
         for node in inside:
             readers = [
                 u for u in node.users if u not in inside and not (u.op == "output" and node in ignored)
             ]
-            if readers and (node not in self.outputs or min(readers) < self.place):
+            if readers and (node not in self.outputs or min(readers) < place):
                 return False
-        distinct = len(inside) == len(self.nodes) and inside.isdisjoint(self.inputs)
-        return distinct and all(map(is_pure, between(min(inside), max(inside))))
+        return all(map(is_pure, between(min(inside), max(inside))))
 
     def replace(self, target: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """`target(*args)` gives a list of the outputs. Nodes that nothing reads any more go."""
         graph = self.nodes[0].graph
         with graph.inserting_before(self.place):
             call = graph.call_function(target, args)
-            call.meta["example_value"] = list(map(value_of, self.outputs))
+            call.meta |= {"example_value": list(map(value_of, self.outputs)), IS_KERNEL: True}
             for index, node in enumerate(self.outputs):
                 node.replace_all_uses_with(graph.call_function(getitem, (call, index)), propagate_meta=True)
         for node in sorted(self.nodes, reverse=True):
@@ -69,10 +80,11 @@ class Match:
 
 def matches(graph: fx.Graph, pattern: Pattern) -> Iterator[Match]:
     """The caller may replace each before it takes the next."""
+    root, *others = pattern.outputs[-1:] if pattern.is_one_expression else pattern.outputs
     for node in list(graph.nodes):
         bound: _Bound = {}
-        if not node._erased and _unify(pattern, Ref(pattern.outputs[0]), node, bound, node):
-            found = (_match(pattern, whole) for whole in _completions(pattern, pattern.outputs[1:], bound))
+        if not node._erased and _unify(pattern, Ref(root), node, bound, node):
+            found = (_match(pattern, whole) for whole in _completions(pattern, others, bound))
             if match := next((match for match in found if match and match.is_separable()), None):
                 yield match
 
@@ -102,9 +114,9 @@ def _unify(pattern: Pattern, wanted: Any, given: Any, bound: _Bound, reader: fx.
             return bound[index] is given
         case Ref(index):
             bound[index] = given
-            return is_tensor(given) and (index < pattern.inputs or _is_step(pattern, index, given, bound))
-        case Size(dim):
-            shape = value_of(reader.args[0]).shape
+            return is_tensor(given) if index < pattern.inputs else _is_step(pattern, index, given, bound)
+        case Size(dim, of):
+            shape = getattr(value_of(reader.args[0] if of is None else bound.get(of)), "shape", ())
             return -len(shape) <= dim < len(shape) and same_size(value_of(given), shape[dim])
         case Mask():
             return wanted in mask_kinds(reader, given)
@@ -127,7 +139,7 @@ def _is_step(pattern: Pattern, index: int, node: fx.Node, bound: _Bound) -> bool
     step = pattern.steps[index - pattern.inputs]
     return (
         op_of(node) == step.op
-        and value_of(node).dtype == step.dtype
+        and first_result(node).dtype == step.dtype
         and node.kwargs.keys() == step.kwargs.keys()
         and _unify(pattern, step.args, _arguments_as_in(step, node), bound, node)
         and all(_unify(pattern, value, node.kwargs[key], bound, node) for key, value in step.kwargs.items())
@@ -136,7 +148,7 @@ def _is_step(pattern: Pattern, index: int, node: fx.Node, bound: _Bound) -> bool
 
 def _arguments_as_in(step: Step, node: fx.Node) -> tuple[Any, ...]:
     """A reshape is known by the shape that it gives, whether the code spells a size out or says -1."""
-    wanted, shape = step.args[1:], value_of(node).shape
+    wanted, shape = step.args[1:], first_result(node).shape
     if not is_view(node) or len(wanted) != len(shape) or not all(type(n) in (int, Size) for n in wanted):
         return arguments(node)
     return node.args[0], *(-1 if size == -1 else given for size, given in zip(wanted, shape, strict=True))

@@ -22,11 +22,13 @@ from autokernel_ci.runtime.compiled import STATIC_ONLY
 from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.device import autocast_dtype
 from autokernel_ci.runtime.errors import describe
-from autokernel_ci.runtime.graph import drop_idle_nodes, has_tangents, op_of, takes_any_layout, value_of
-from autokernel_ci.runtime.layout import in_order
+from autokernel_ci.runtime.graph import has_tangents, op_of, takes_any_layout, value_of
+from autokernel_ci.runtime.layout import CHANNELS_LAST, in_order
 from autokernel_ci.runtime.matching import Match, matches
 from autokernel_ci.runtime.native_library import implement
-from autokernel_ci.runtime.pattern import ATTENTION
+from autokernel_ci.runtime.normal_form import normalise, rejoin_biases
+from autokernel_ci.runtime.pattern import ATTENTION, Pattern
+from autokernel_ci.runtime.relaid import relaid
 from autokernel_ci.runtime.swap import DECLINED
 
 Tensors = Sequence[torch.Tensor]
@@ -43,12 +45,13 @@ class _Backend:
     def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         modules = graph_modules(module)
         for each in modules:
-            drop_idle_nodes(each.graph)
-        for kernel in () if any(has_tangents(each.graph) for each in modules) else self.kernels:
-            pattern = kernel.binding.target.pattern
-            assert pattern is not None
+            normalise(each.graph)
+        kernels = sorted(
+            self.kernels, key=lambda kernel: -len(_pattern(kernel).steps)
+        )  # a short pattern may be part of a long one
+        for kernel in () if any(has_tangents(each.graph) for each in modules) else kernels:
             try:
-                for match in (match for each in modules for match in matches(each.graph, pattern)):
+                for match in (match for each in modules for match in matches(each.graph, _pattern(kernel))):
                     given = list(map(value_of, match.inputs))
                     if refusal := _replace(match, kernel):
                         kernel.declines.add(kernel.retirement or refusal, given, {}, True)
@@ -57,8 +60,14 @@ class _Backend:
                 kernel.retire(describe(error, 2000))
         forget_blocks(modules)
         for each in modules:
+            rejoin_biases(each.graph)
             each.recompile()
         return self.inner(module, inputs, **options)
+
+
+def _pattern(kernel: BoundKernel) -> Pattern:
+    assert kernel.binding.target.pattern is not None
+    return kernel.binding.target.pattern
 
 
 def enlist(kernel: BoundKernel) -> None:
@@ -102,9 +111,28 @@ def _replace(match: Match, kernel: BoundKernel) -> Refusal | None:
     if match.needs_gradients:
         match.replace(_traced(kernel, orders), tuple(match.inputs))
         kernel.hits += 1
+    elif _pattern(kernel).channels_last:
+        match.replace(_with_channels_last(kernel, match), tuple(match.inputs))
     else:
         match.replace(torch.ops.autokernel_ci.region.default, (_key(kernel), list(match.inputs), orders))
     return None
+
+
+def _with_channels_last(kernel: BoundKernel, match: Match) -> Callable[..., list[torch.Tensor]]:
+    """The rest of the graph still sees the strides that it was traced with."""
+    key, images = _key(kernel), _pattern(kernel).channels_last
+    orders = [CHANNELS_LAST if takes_any_layout(node) else _order(node) for node in match.outputs]
+
+    def region_with_channels_last(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = [_in(CHANNELS_LAST, x) if index in images else x for index, x in enumerate(tensors)]
+        results = torch.ops.autokernel_ci.region.default(key, given, CHANNELS_LAST * len(orders))
+        return list(map(_in, orders, results))
+
+    return region_with_channels_last
+
+
+def _in(order: tuple[int, ...], tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dim_order() == order else relaid(tensor, order)
 
 
 def _key(kernel: BoundKernel) -> str:

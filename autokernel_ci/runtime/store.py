@@ -2,6 +2,7 @@
 
     kernels/<device>/<site>/binding.json           lists its sources
     kernels/sources/<family>-<digest>/kernel.py    or kernel.cu, or kernel.cpp
+    kernels/sources/template-<digest>/template.py  or template.h: the start of the sources that name it
 
 A source is named by its content. Bindings therefore share it, it cannot change under them, and two branches
 that add it do not conflict. A binding that lists no sources has them beside it, in one flat folder. That is
@@ -16,7 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autokernel_ci.runtime.includes import standalone
+from autokernel_ci.runtime.includes import split_template, standalone, stored_template
 from autokernel_ci.runtime.kernel_file import BINDING_FILE, KERNEL_FILE
 
 VERSION = 4
@@ -91,7 +92,14 @@ def stored_files(folder: str, flat: Mapping[str, bytes]) -> dict[str, bytes]:
     document.pop("sources", None)
     document = {"version": VERSION, "sources": list(sources)} | document
     listed_sources(document)
-    return {f"{folder}/{BINDING_FILE}": f"{format_document(document)}\n".encode(), **sources}
+    files = {f"{folder}/{BINDING_FILE}": f"{format_document(document)}\n".encode()}
+    for path, source in sources.items():
+        template, files[path] = split_template(source)
+        if template:
+            suffix, include = ("py", "# include") if path.endswith(".py") else ("h", "#include")
+            name = f"template-{_digest(template)}/template.{suffix}"
+            files |= {path: f'{include} "../{name}"\n'.encode() + files[path], f"sources/{name}": template}
+    return files
 
 
 def listed_sources(document: Mapping[str, Any]) -> dict[str, str]:
@@ -121,28 +129,42 @@ def source_files(binding_file: Path) -> dict[str, Path]:
 
 
 def _read_source(file: Path) -> bytes | None:
-    """As it will run or be built, which for C++ and CUDA is with any header that lies beside it."""
+    """As it will run or be built: with its template, and with any header that lies beside it."""
     if not file.is_file() or file.stat().st_size > MAX_SOURCE_BYTES:
         return None
-    return file.read_bytes() if file.name == KERNEL_FILE else standalone(file, MAX_SOURCE_BYTES)
+    return standalone(file, MAX_SOURCE_BYTES)
 
 
 def check_source(path: str, content: bytes | None) -> None:
     if content is None:
         raise ValueError(f"its source, {path}, is missing; restore it from git")
+    if template := stored_template(content):
+        raise ValueError(f"its template, sources/{template}, is missing; restore it from git")
     if not (named := _SOURCE.fullmatch(path)) or named["digest"] != _digest(content):
+        edited = (
+            f"{path}, or the template that it names,"
+            if split_template(normalized(content))[0]
+            else f"{path},"
+        )
         raise ValueError(
-            f"its source, {path}, has been edited; restore it from git, and keep formatters out of kernels/"
+            f"its source, {edited} has been edited; restore it from git, and keep formatters out of kernels/"
         )
 
 
 def kernel_folders(binding_file: Path) -> list[Path]:
-    """The binding's folder, and those of the sources that it lists, whatever state they are in."""
+    """The binding's folder, and those of its sources and their templates, whatever state they are in."""
     try:
         paths = list(listed_sources(read_document(binding_file)).values())
     except (OSError, ValueError):
         paths = []
-    return [binding_file.parent, *((_kernels_folder(binding_file) / path).parent for path in paths)]
+    files = [_kernels_folder(binding_file) / path for path in paths]
+    templates = [file.parent.parent / name for file in files if (name := _template_named_in(file))]
+    return [binding_file.parent, *(file.parent for file in (*files, *templates))]
+
+
+def _template_named_in(file: Path) -> str | None:
+    is_readable = file.is_file() and file.stat().st_size <= MAX_SOURCE_BYTES
+    return stored_template(file.read_bytes()) if is_readable else None
 
 
 def normalized(source: bytes) -> bytes:

@@ -27,7 +27,9 @@ def problem_files(problem: Problem, backend: str) -> dict[str, bytes]:
     """A starter that passes as it is, the reference, and the cases."""
     path = starter_path(problem.family, backend, problem.needs_gradients)
     reference = reference_source(problem)
-    if path is not None:
+    if problem.generated and Candidate(problem.generated).backend == backend:
+        starter = dict(problem.generated)
+    elif path is not None:
         starter = dict(Candidate.read(path).files)
     elif problem.family:
         starter = {KERNEL_FILE: plain_kernel(problem.family)}

@@ -5,7 +5,6 @@ from typing import Protocol
 from autokernel_ci.judge.policy import check_may_run_new_code
 from autokernel_ci.project.config import Project
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.search.agents.credentials import has_credentials
 from autokernel_ci.search.agents.search import SearchAgent
 from autokernel_ci.search.loop import Loop
@@ -18,7 +17,7 @@ class Agent(Protocol):
     writes_kernels: bool  # if not, it only tunes starters, and may do so at all sites at once
 
     def obstacle(
-        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+        self, family: str | None, device_type: str, needs_gradients: bool, has_own_starter: bool = False
     ) -> str:
         """Why it can do nothing at such a site; empty if it can."""
 

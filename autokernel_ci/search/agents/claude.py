@@ -9,7 +9,6 @@ from typing import Any
 from anthropic.types import Message, MessageParam
 
 from autokernel_ci.project.config import Project
-from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.search.agents.briefing import program_text
 from autokernel_ci.search.agents.claude_api import MAX_REPLY, Api, Hopeless, TooLong
 from autokernel_ci.search.agents.claude_tools import DEFINITIONS, Files, listing, run_tools
@@ -61,7 +60,7 @@ class ClaudeAgent:
         self._hopeless = ""
 
     def obstacle(
-        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+        self, family: str | None, device_type: str, needs_gradients: bool, has_own_starter: bool = False
     ) -> str:
         return ""
 

@@ -12,7 +12,6 @@ from autokernel_ci.project.config import Project
 from autokernel_ci.project.library import backends_for
 from autokernel_ci.project.results import format_results
 from autokernel_ci.runtime.errors import CannotRun
-from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.runtime.store import SOURCE_FILES
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.search.agents import command_client
@@ -65,7 +64,7 @@ class CommandAgent:
         self._served: dict[Path, Journal] = {}  # those whose winners have yet to be verified
 
     def obstacle(
-        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+        self, family: str | None, device_type: str, needs_gradients: bool, has_own_starter: bool = False
     ) -> str:
         return ""
 

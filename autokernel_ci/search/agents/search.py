@@ -1,15 +1,15 @@
-"""The `search` agent: tunes kernels that already exist, coarse to fine. It needs no model and no key."""
+"""The `search` agent: tunes starters and generated kernels, coarse to fine. It needs no model and no key."""
 
 import random
 from collections.abc import Sequence
-from pathlib import Path
 
 import optuna
 
 from autokernel_ci.judge.candidate import Candidate
+from autokernel_ci.judge.problem import Problem
+from autokernel_ci.profiling.sites import Site
 from autokernel_ci.project.library import plain_starter_path, starter_paths
 from autokernel_ci.runtime.kernel_file import Scalar
-from autokernel_ci.runtime.pattern import Pattern
 from autokernel_ci.search.agents.space import VARIANT, Space, Values
 from autokernel_ci.search.loop import MIN_GAIN, PLATEAU, Attempt, Loop, Stop
 
@@ -131,12 +131,12 @@ class SearchAgent:
     name, writes_kernels = "search", False
 
     def obstacle(
-        self, family: str | None, device_type: str, needs_gradients: bool, pattern: Pattern | None = None
+        self, family: str | None, device_type: str, needs_gradients: bool, has_own_starter: bool = False
     ) -> str:
-        if family is None:
-            return "it is of no family, and the search agent only tunes starters"
-        if _plain_starter(family, pattern):
+        if has_own_starter:
             return ""
+        if family is None:
+            return "it is of no family, and no kernel can be generated for it"
         if not starter_paths(family, device_type):
             return f"there is no {family} starter for this device"
         if not starter_paths(family, device_type, needs_gradients):
@@ -150,10 +150,18 @@ class SearchAgent:
 def starters(loop: Loop) -> list[tuple[Candidate, str]]:
     problem = loop.judge.problem
     paths = starter_paths(problem.family, problem.device.type, problem.needs_gradients)
-    paths += filter(None, [_plain_starter(problem.family, problem.target.pattern)])
-    return [(starter, f"{starter.backend} starter") for starter in map(Candidate.read, paths)]
+    found = [*map(Candidate.read, paths), *filter(None, [own_starter(problem)])]
+    return [
+        (each, f"{each.backend} {'generated kernel' if problem.generated else 'starter'}") for each in found
+    ]
 
 
-def _plain_starter(family: str | None, pattern: Pattern | None) -> Path | None:
-    """A region may call PyTorch's kernel in a slow way, as with a mask that only says "causal"."""
-    return plain_starter_path(family) if pattern and pattern.has_extras else None
+def own_starter(site: Site | Problem) -> Candidate | None:
+    """The kernel that was generated for a region, or else PyTorch's own.
+
+    A region may call that in a slow way, as with a mask that only says "causal".
+    """
+    if site.generated:
+        return Candidate(site.generated)
+    path = plain_starter_path(site.family) if site.target.pattern and site.target.pattern.has_extras else None
+    return Candidate.read(path) if path else None

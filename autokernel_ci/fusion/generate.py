@@ -1,0 +1,64 @@
+"""From a function and examples of its calls to the files of a kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from autokernel_ci.fusion.attention import Attention, is_attention
+from autokernel_ci.fusion.axes import Unsupported
+from autokernel_ci.fusion.cpp_file import CppFile
+from autokernel_ci.fusion.lowering import is_dense
+from autokernel_ci.fusion.product import Product
+from autokernel_ci.fusion.program import Program
+from autokernel_ci.fusion.reduction import triton_reduction
+from autokernel_ci.fusion.values import find
+from autokernel_ci.project.library import with_cpu_template
+from autokernel_ci.runtime.includes import with_templates
+from autokernel_ci.runtime.kernel_file import KERNEL_FILE
+
+Files = Mapping[str, bytes]
+Call = Sequence[torch.Tensor]
+_written: set[tuple[tuple[str, bytes], ...]] = set()
+
+
+def generalised(programs: Sequence[Program], recorded: Call) -> Program:
+    """One function's programs for several calls, as one: an axis whose size differs is left free.
+
+    An input that has gaps in the `recorded` call is read by its strides, and not copied.
+    """
+    first, *others = programs
+    if any(other.structure() != first.structure() for other in others):
+        raise Unsupported("what it computes changes with its sizes")
+    alike = zip(first.axes, *(other.axes for other in others), strict=True)
+    varying = [axes[0] for axes in alike if len({axis.size for axis in axes}) > 1]
+    inputs = tuple(replace(b, is_dense=is_dense(x)) for b, x in zip(first.inputs, recorded, strict=True))
+    return replace(first, inputs=inputs, names={axis: f"s{number}" for number, axis in enumerate(varying)})
+
+
+def kernel_files(program: Program, backend: str) -> Files:
+    """For "triton" or "cpu". Each file stands alone, with its template in it."""
+    has_products = bool(find("product", *program.values))
+    work = Attention(program) if is_attention(program) else Product(program) if has_products else None
+    if backend == "triton":
+        files = {KERNEL_FILE: with_templates((work.triton() if work else triton_reduction(program)).encode())}
+    else:
+        file = work.cpp() if work else CppFile(program)
+        if not work:
+            file.add_pass(program.stores)
+        launcher, source = file.texts()
+        files = {
+            KERNEL_FILE: with_templates(launcher.encode()),
+            "kernel.cpp": with_cpu_template(source.encode()),
+        }
+    return files
+
+
+def generate(program: Program, backend: str) -> Files:
+    _written.add(tuple(sorted((files := kernel_files(program, backend)).items())))
+    return files
+
+
+def was_generated(files: Files) -> bool:
+    """By this process. Such a kernel holds nothing but our templates, our operators and numbers."""
+    return tuple(sorted(files.items())) in _written
