@@ -1,6 +1,6 @@
 """From a function and examples of its calls to the files of a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,15 +11,14 @@ from autokernel_ci.fusion.cpp_file import CppFile
 from autokernel_ci.fusion.lowering import is_dense
 from autokernel_ci.fusion.product import Product
 from autokernel_ci.fusion.program import Program
+from autokernel_ci.fusion.provenance import Files
 from autokernel_ci.fusion.reduction import triton_reduction
 from autokernel_ci.fusion.values import find
 from autokernel_ci.project.library import with_cpu_template
 from autokernel_ci.runtime.includes import with_templates
 from autokernel_ci.runtime.kernel_file import KERNEL_FILE
 
-Files = Mapping[str, bytes]
 Call = Sequence[torch.Tensor]
-_written: set[tuple[tuple[str, bytes], ...]] = set()
 
 
 def generalised(programs: Sequence[Program], recorded: Call) -> Program:
@@ -52,13 +51,3 @@ def kernel_files(program: Program, backend: str) -> Files:
             "kernel.cpp": with_cpu_template(source.encode()),
         }
     return files
-
-
-def generate(program: Program, backend: str) -> Files:
-    _written.add(tuple(sorted((files := kernel_files(program, backend)).items())))
-    return files
-
-
-def was_generated(files: Files) -> bool:
-    """By this process. Such a kernel holds nothing but our templates, our operators and numbers."""
-    return tuple(sorted(files.items())) in _written

@@ -41,11 +41,20 @@ def entry_points(program: Program, lines: Sequence[str]) -> str:
     tests = [test for buffer in program.inputs for test in _tests(program, buffer)]
     varying = (program.size(joined(buffer.dims)) for buffer in program.results)
     tests += [f"{size} < MAX_ELEMENTS" for size in dict.fromkeys(varying)]
-    checks = [f"if not is_served({names}):", "    return False", *sizes, "return ("]
+    parameters, unpacking = names, []
+    if signature := program.signature:
+        pairs = zip(program.inputs, signature.sources, strict=True)
+        parameters, unpacking = (
+            signature.parameters,
+            [f"{buffer.name} = {source}" for buffer, source in pairs],
+        )
+    checks = [*unpacking, f"if not is_served({names}):", "    return False", *sizes, "return ("]
     checks += [f"    {'and ' * bool(number)}{test}" for number, test in enumerate(tests)]
-    results = ", ".join(result.name + _permute(_inverse(result.order)) for result in program.results)
-    body = [*sizes, *(allocation(program, result) for result in program.results), *lines, f"return {results}"]
-    return f"def supports({names}):\n{indented([*checks, ')'])}\n\ndef kernel_fn({names}):\n{indented(body)}"
+    results = (result.name + _permute(_inverse(result.order)) for result in program.results)
+    body = [*unpacking, *sizes, *(allocation(program, result) for result in program.results), *lines]
+    body.append(f"return {program.returned.format(*results)}")
+    functions = {"supports": [*checks, ")"], "kernel_fn": body}
+    return "\n\n".join(f"def {name}({parameters}):\n{indented(text)}" for name, text in functions.items())
 
 
 def _sizes(program: Program) -> list[str]:

@@ -54,9 +54,20 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Signature:
+    """Of a `kernel_fn` that takes a site's own arguments."""
+
+    parameters: str
+    sources: tuple[str, ...]  # an expression for each input
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: tuple[Buffer, ...]
     stores: tuple[Store, ...]  # one for each result
+    returned: str  # with {} in each result's place
+    operators: int  # that the original runs, not counting views
+    signature: Signature | None = None  # if the arguments are not just the inputs
     names: Mapping[Axis, str] = field(default_factory=dict)  # of the axes whose sizes vary from call to call
 
     @property
@@ -86,7 +97,7 @@ class Program:
 
         buffers = [(b.dtype, b.repeats, numbered(b.dims)) for b in (*self.inputs, *self.results)]
         steps = [(v.op, [values[each] for each in v.args], v.detail, numbered(v.dims)) for v in values]
-        return repr((buffers, steps, [values[value] for value in self.values]))
+        return repr((buffers, steps, [values[value] for value in self.values], self.returned, self.signature))
 
     def size(self, axes: Iterable[Axis | Fixed]) -> str:
         """Their extent, as an expression in Python, Triton and C++ alike."""

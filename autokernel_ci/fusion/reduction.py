@@ -25,6 +25,7 @@ class Reduction:
         kinds = {(each.detail[0], each.args[0], frozenset(each.consumed)) for each in self._statistics}
         if len(kinds) > 1:
             raise Unsupported("it takes more than one statistic")
+        self.kind: str
         self.kind, self._x, reduced = kinds.pop() if kinds else ("none", constant(0.0), frozenset[Axis]())
         self._after = [store for store in stores if not self._statistics or find("statistic", store.value)]
         self._before = [store for store in stores if store not in self._after]
@@ -75,9 +76,10 @@ def _is_run(axes: Axes, layout: Axes) -> bool:
 
 def triton_reduction(program: Program) -> str:
     work = Reduction(program.stores, {buffer.name: buffer for buffer in program.inputs})
-    if work.kind == "none":
-        raise Unsupported("it has no product and no reduction")
     file, names = TritonFile(program, "reduction"), []
+    if work.kind == "none":
+        file.function("work(data, j)", {"j": work.indices["j"]}, {}, program.stores)
+        return file.text("map_elements", ["t0", program.size(work.indices["j"]), "data, work"])
     indices = {name: axes for name, axes in work.indices.items() if name != "r" or work.form == "columns"}
     for name, given, stores, result in work.functions():
         more = "" if result else ", x, first, second"

@@ -72,7 +72,7 @@ for _name, _op in _LOGIC.items():
     RULES[f"bitwise_{_name}"] = RULES[f"logical_{_name}"] = functools.partial(_logic, _op)
 
 
-@rule("add add_")  # `linear` adds its bias in place, to a tensor of its own
+@rule("add")
 def _add(result: Result, x: Operand, y: Operand, alpha: float = 1) -> Symbolic:
     x, y = _as_result(result, x, y)
     return add(x, mul(y, alpha))

@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from autokernel_ci.fusion.generate import was_generated
+from autokernel_ci.fusion.provenance import was_generated
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.project.config import Config, Project
 from autokernel_ci.project.library import LIBRARY, PLAIN_FOLDER, STARTER_FOLDERS

@@ -9,7 +9,7 @@ import cloudpickle
 import torch
 from torch import nn
 
-from autokernel_ci.fusion.generate import Files
+from autokernel_ci.fusion.provenance import Files
 from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.families import family_named

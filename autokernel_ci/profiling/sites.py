@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autokernel_ci.fusion.axes import Unsupported
-from autokernel_ci.fusion.generate import Files
+from autokernel_ci.fusion.provenance import Files
 from autokernel_ci.profiling import cache_cases, recognise
 from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
 from autokernel_ci.profiling.axes import with_axes
@@ -20,7 +20,7 @@ from autokernel_ci.profiling.cases import Case
 from autokernel_ci.profiling.ceilings import on_split_operands, roofline, with_backward
 from autokernel_ci.profiling.compiled_step import CompiledStep
 from autokernel_ci.profiling.functions import called_functions
-from autokernel_ci.profiling.generated import backend_for, generate_for, with_open_sizes
+from autokernel_ci.profiling.generated import backend_for, for_own_call, for_region, with_open_sizes
 from autokernel_ci.profiling.record import Recording, cost, record
 from autokernel_ci.profiling.traces import why_untraceable
 from autokernel_ci.profiling.watch import Place, find_places
@@ -206,7 +206,7 @@ def _region_site(site_id: str, region: "Region", workload: LoadedWorkload) -> Si
 def _with_generated(site: Site, is_attention: bool, device: torch.device) -> Site:
     cases = [with_open_sizes(site.original, case, is_attention, device) for case in site.cases]
     try:
-        files, cases = generate_for(site.original, cases, device, backend_for(device))
+        files, cases = for_region(site.original, cases, device, backend_for(device))
     except Unsupported as error:
         log.info("%s: no kernel can be generated, as %s", site.id, error)
         return replace(site, cases=cases)
@@ -317,7 +317,15 @@ def _site(
     name, mapping = (found[0].name, found[1]) if found else (None, None)
     calls = max(calls - sum(recording.replays for recording in recordings), 1)
     site = Site(site_id, target, first.original, first.owner, cases, calls, name, mapping, obstacle, line)
-    return replace(site, run=run, builds=tuple(builds.values()))
+    site = replace(site, run=run, builds=tuple(builds.values()))
+    if may_have_family and not (found or obstacle or compiles(run) or workload.trains):
+        try:
+            return replace(
+                site, generated=for_own_call(site.builds, is_module, cases, device, backend_for(device))
+            )
+        except Unsupported as error:
+            log.debug("%s: no kernel can be generated, as %s", site.id, error)
+    return site
 
 
 def _may_cast(original: Callable[..., Any], workload: LoadedWorkload) -> bool:

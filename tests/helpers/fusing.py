@@ -187,6 +187,10 @@ REDUCTIONS = {
         lambda b, t: [r(b, t, 3, 16), r(16), r(t, 1, 16), r(t, 1, 16)],
     ),
 }
+REDUCTIONS["pointwise work alone"] = (
+    lambda x, gate: F.silu(x + 1, inplace=True) * gate,
+    lambda b, t: [heads(b, 3, t, 20), r(b, 3, 1, 20)],
+)
 EXAMPLES = PRODUCTS | ATTENTIONS | REDUCTIONS
 
 _UNARY = [

@@ -1,5 +1,6 @@
 """The cards that the starters are compiled for, and the calls that ask the most of them."""
 
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,16 @@ from autokernel_ci.runtime.kernel_file import load_kernel
 
 FAMILIES = (*FORMULAS, "projections", "linear_cross_entropy")
 PRODUCT_FAMILIES = (*TENSOR_CORE_FAMILIES, "projections", "linear_cross_entropy")
+TENSOR_MEMORY_COLUMNS = 512
+TENSOR_CORES = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma")
+
+
+def check_limits(binary, arch):
+    used = binary.metadata
+    assert used.shared <= SHARED_MEMORY[arch], f"{binary.name} needs {used.shared} bytes"
+    assert (used.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
+    if "tt.dot" in binary.asm["ttir"]:
+        assert used.num_stages > 1, f"{binary.name} has one stage"
 
 
 def pretend_card(arch, patch=setattr):

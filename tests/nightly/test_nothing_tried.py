@@ -120,7 +120,14 @@ def test_work_at_another_site_excuses_all_but_a_fault_of_the_machine(take):
 
 @pytest.mark.parametrize("full", [{"f_bavail": 3}, {"f_favail": 0}, {}], ids=["bytes", "files", "neither"])
 def test_an_obscure_error_on_a_full_disk_is_put_down_to_the_disk(take, monkeypatch, full):
-    disk = {"f_blocks": 1 << 20, "f_bavail": 1 << 19, "f_frsize": 4096, "f_files": 100, "f_favail": 50}
+    disk = {
+        "f_blocks": 1 << 20,
+        "f_bfree": 1 << 19,
+        "f_bavail": 1 << 19,
+        "f_frsize": 4096,
+        "f_files": 100,
+        "f_favail": 50,
+    }
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(**disk | full))
     error = RuntimeError("basic_ios::clear")
     for words in take(error).failure, cause_of(error):

@@ -7,6 +7,8 @@ import pytest
 from starter_cards import (
     FAMILIES,
     PRODUCT_FAMILIES,
+    TENSOR_CORES,
+    check_limits,
     cuda_launcher,
     cuda_library,
     demanding_calls,
@@ -19,21 +21,10 @@ from autokernel_ci.runtime import native_library
 from autokernel_ci.runtime.architectures import arch_name
 from autokernel_ci.runtime.kernel_file import load_kernel
 
-TENSOR_MEMORY_COLUMNS = 512
-TENSOR_CORES = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma")
-
 
 def check_declines(kernel, family, arch):
     assert not kernel.fits(SHARED_MEMORY[arch], 2)
     assert not any(kernel.supports(*args) for args in demanding_calls(family))
-
-
-def check_limits(binary, arch):
-    used = binary.metadata
-    assert used.shared <= SHARED_MEMORY[arch], f"{binary.name} needs {used.shared} bytes"
-    assert (used.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
-    if "tt.dot" in binary.asm["ttir"]:
-        assert used.num_stages > 1, f"{binary.name} has one stage"
 
 
 def compile_for(family, arch):

@@ -6,6 +6,7 @@ import pytest
 from starter_checks import FORMULAS, ROOT
 
 from autokernel_ci.project.library import starter_path
+from autokernel_ci.runtime.includes import standalone
 from autokernel_ci.runtime.kernel_file import constants
 
 
@@ -14,7 +15,7 @@ from autokernel_ci.runtime.kernel_file import constants
     [f"{folder}/{p.name}" for folder in ("kernels", "cpu", "cuda") for p in (ROOT / folder).glob("*.py")],
 )
 def test_tunables_are_literals_that_include_the_defaults(path):
-    found = constants(ast.parse((ROOT / path).read_text(encoding="utf-8")))
+    found = constants(ast.parse(standalone(ROOT / path)))
     tunables = ast.literal_eval(found["TUNABLES"].value)
     for name, choices in tunables.items():
         assert choices == sorted(choices)

@@ -4,10 +4,10 @@
     score(data, held, b, m, n, s)    # returns a tile of scores; b counts the heads of the whole batch
     store(data, b, m, d, x)          # takes a tile of the result
 
-They mask their own loads and stores, but b is always in range. A program holds a block of queries, and streams
-the keys and values past it, with a running maximum and sum. Scores and sums are fp32, and fp32 inputs never
-use TF32. With `causal`, query i sees keys 0 to i. A head such as 72 or 96 is taken as two blocks, 64 and the
-rest, and not as 128.
+They mask their own loads and stores, but b is always in range. A program holds a block of queries, and
+streams the keys and values past it, with a running maximum and sum. Scores and sums are fp32, and fp32 inputs
+never use TF32. With `causal`, query i sees keys 0 to i. A head such as 72 or 96 is taken as two blocks, 64
+and the rest, and not as 128.
 
 Consecutive query heads share a key head when there are fewer of those. With few queries, as in decoding, a
 block holds those of all such heads, and the keys are split among programs until the GPU is full.
@@ -69,8 +69,9 @@ def attention_kernel(
     data: tl.tensor, q_strides: tl.tensor, k_strides: tl.tensor, v_strides: tl.tensor,
     heads: tl.tensor, sharing: tl.tensor, queries: tl.tensor, keys: tl.tensor, span: tl.tensor,
     scale: tl.tensor, HOLD: tl.constexpr, SCORE: tl.constexpr, STORE: tl.constexpr, CAUSAL: tl.constexpr,
-    ZERO_IF_MASKED: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNIT: tl.constexpr,
-    TMA: tl.constexpr, FEW: tl.constexpr, SHORT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    ZERO_IF_MASKED: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    UNIT: tl.constexpr, TMA: tl.constexpr, FEW: tl.constexpr, SHORT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     together = sharing if FEW else 1
     blocks = tl.cdiv(together * queries, BLOCK_M)

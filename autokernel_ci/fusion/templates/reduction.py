@@ -172,6 +172,11 @@ def second_pass_kernel(
         EPILOGUE(data, b, r, j, AGAIN(data, b, r, j), first, second)
 
 
+@triton.jit
+def map_kernel(data: tl.tensor, WORK: tl.constexpr, TILE: tl.constexpr) -> None:
+    WORK(data, tl.program_id(0) * TILE + tl.arange(0, TILE))
+
+
 TILE = 2048  # elements
 WARPS = 4
 PROGRAMS = 8  # for each multiprocessor, when the work is split
@@ -190,6 +195,12 @@ WIDEST_BLOCK = 256  # of columns
 def fits(shared_memory: int, itemsize: int) -> bool:
     in_flight = 4 * (STAGES - 1) * TILE * itemsize  # of up to four inputs
     return 8 <= TILE // (32 * WARPS) <= 32 and in_flight <= shared_memory
+
+
+def map_elements(like: torch.Tensor, J: int, data: tuple[Any, ...], work: Any) -> None:
+    """Pointwise work alone: `work(data, j)` loads and stores."""
+    with torch.cuda.device(like.get_device()):
+        map_kernel[(ceil_div(J, TILE),)](data, work, TILE, num_warps=WARPS)
 
 
 def reduce_rows(
