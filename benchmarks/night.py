@@ -1,6 +1,6 @@
 """Runs a default night on a job in a new repository, and says what it tried and how busy it kept the card.
 
-python -m benchmarks.night dit | lora [--minutes 7]
+python -m benchmarks.night JOB [--minutes 7]
 """
 
 import argparse
@@ -13,12 +13,9 @@ from pathlib import Path
 import pynvml
 
 from autokernel_ci.project.results import read_results
+from benchmarks.jobs import JOBS
 from benchmarks.night_repository import make_repository, start_night
 
-JOBS: dict[str, dict[str, object]] = {
-    "dit": {"factory": "benchmarks.jobs:dit", "run": "compile"},
-    "lora": {"factory": "benchmarks.jobs:lora", "step": "train", "autocast": "bfloat16", "outputs": ["loss"]},
-}
 SAMPLE_SECONDS = 0.1
 SAMPLES_A_COLUMN = 100  # of the timeline
 

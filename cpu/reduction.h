@@ -81,7 +81,8 @@ struct Statistic {
       first += step * share, second += other.second + step * share * (step * count);
     } else if constexpr (kind == SOFTMAX) {
       float peak = maximum(maximum(first, other.first), -FLT_MAX);  // so that -inf alone adds 0 and not NaN
-      second = second * exponential(first - peak) + other.second * exponential(other.first - peak);
+      float decay = first == peak ? 1 : exponential(first - peak);  // any error at 0 would build up
+      second = second * decay + other.second * exponential(other.first - peak);
       first = peak;
     } else {
       first = kind == MAX ? maximum(first, other.first) : first + other.first;

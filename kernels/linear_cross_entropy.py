@@ -20,6 +20,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from autokernel_ci.fusion.templates.tiles import tile_at, tile_sums
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 IGNORED = tl.constexpr(-100)
@@ -51,21 +53,6 @@ def chosen_kernel(
 
 
 @triton.jit
-def _read(
-    matrix: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A block, with zeros past the edges. Without TMA, Triton would read a descriptor element by element."""
-    if TMA:
-        block = matrix.load([top, left])
-    else:
-        width = width // 8 * 8  # Triton only sees multiples of 16
-        row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
-        block = tl.load(matrix + row.to(tl.int64) * width + column, (row < rows) & (column < width), 0.0)
-    return block
-
-
-@triton.jit
 def _tile(
     e: tl.tensor, shifts_ptr: tl.tensor, sums_ptr: tl.tensor, x: tl.tensor, weight: tl.tensor,
     bias_ptr: tl.tensor, chosen_ptr: tl.tensor, rows: tl.tensor, classes: tl.tensor, width: tl.tensor,
@@ -74,10 +61,11 @@ def _tile(
     RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     # With TMA, e, x and weight are descriptors, which drop writes past an edge. Otherwise they are pointers.
-    z = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k in range(tl.cdiv(width, BLOCK_K)):
-        left = _read(x, m, k * BLOCK_K, rows, width, BLOCK_M, BLOCK_K, TMA)
-        z = tl.dot(left, _read(weight, n, k * BLOCK_K, classes, width, BLOCK_N, BLOCK_K, TMA).T, z)
+    width = width if TMA else width // 8 * 8  # it is such a multiple, but Triton only sees those of 16
+    z = tile_sums(
+        x, weight, m, n, rows, classes, width, (width, 1, 1, width, 0), "tma" if TMA else "pointers",
+        "transposed", BLOCK_M, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
     row, column = m + tl.arange(0, BLOCK_M), n + tl.arange(0, BLOCK_N)
     if bias_ptr is not None:
         z += tl.load(bias_ptr + column, column < classes if RAGGED else None).to(tl.float32)[None, :]
@@ -111,13 +99,10 @@ def tiles_kernel(
 ) -> None:  # fmt: skip
     program, programs = tl.program_id(0), tl.num_programs(0)
     down, whole = tl.cdiv(rows, BLOCK_M), classes // BLOCK_N
-    # Tiles sweep bands of GROUP rows of tiles, so those that run together share operands in L2.
     # Flattening lets the next tile's loads run during the epilogue.
-    band = GROUP * tl.maximum(whole, 1)
     for tile in tl.range(program, down * whole, programs, flatten=True):
-        top, within = tile // band * GROUP, tile % band
-        height = tl.minimum(down - top, GROUP)
-        m, n = (top + within % height) * BLOCK_M, within // height * BLOCK_N
+        row, column = tile_at(tile, down, tl.maximum(whole, 1), GROUP)
+        m, n = row * BLOCK_M, column * BLOCK_N
         _tile(
             e, shifts_ptr, sums_ptr, x, weight, bias_ptr, chosen_ptr, rows, classes, width, m, n,
             BLOCK_M, BLOCK_N, BLOCK_K, TMA, RAGGED=False,

@@ -94,7 +94,8 @@ class Attention:
         options += [f"causal={is_causal}", f"zero_if_masked={self._is_safe}"]
         options += [f"score_bytes={sum(b.dtype.itemsize for b in inputs if b.name in tiles)}"] * bool(tiles)
         options += ["hold=hold"] * bool(held)
-        return file.text("attend", [*self._operands(key_heads, self._dtype), ", ".join(options)])
+        file.call("attend", [*self._operands(key_heads, self._dtype), ", ".join(options)])
+        return file.text()
 
     def _without_causal_mask(self, score: Value) -> tuple[Value, bool]:
         """The template then skips the keys that lie ahead. The mask may come as a choice, or be added."""

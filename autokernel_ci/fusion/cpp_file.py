@@ -27,7 +27,7 @@ library = load_native(__file__)
 class CppFile:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._buffers = {b.name: replace(b, is_dense=True) for b in (*program.inputs, *program.results)}
+        self._buffers = {name: replace(b, is_dense=True) for name, b in program.buffers.items()}
         self._lines: list[str] = []  # of `kernel_fn`
         self._structs: list[str] = []
 

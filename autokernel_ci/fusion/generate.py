@@ -9,6 +9,7 @@ from autokernel_ci.fusion.attention import Attention, is_attention
 from autokernel_ci.fusion.axes import Unsupported
 from autokernel_ci.fusion.cpp_file import CppFile
 from autokernel_ci.fusion.lowering import is_dense
+from autokernel_ci.fusion.passes import in_passes
 from autokernel_ci.fusion.product import Product
 from autokernel_ci.fusion.program import Program
 from autokernel_ci.fusion.provenance import Files
@@ -35,19 +36,24 @@ def generalised(programs: Sequence[Program], recorded: Call) -> Program:
     return replace(first, inputs=inputs, names={axis: f"s{number}" for number, axis in enumerate(varying)})
 
 
-def kernel_files(program: Program, backend: str) -> Files:
+def kernel_files(program: Program, backend: str, most_passes: int = 1) -> Files:
     """For "triton" or "cpu". Each file stands alone, with its template in it."""
-    has_products = bool(find("product", *program.values))
-    work = Attention(program) if is_attention(program) else Product(program) if has_products else None
+    if find("product", *program.values):
+        work = Attention(program) if is_attention(program) else Product(program)
+        return _triton(work.triton()) if backend == "triton" else _cpp(work.cpp())
+    program, passes = in_passes(program, most_passes)
     if backend == "triton":
-        files = {KERNEL_FILE: with_templates((work.triton() if work else triton_reduction(program)).encode())}
-    else:
-        file = work.cpp() if work else CppFile(program)
-        if not work:
-            file.add_pass(program.stores)
-        launcher, source = file.texts()
-        files = {
-            KERNEL_FILE: with_templates(launcher.encode()),
-            "kernel.cpp": with_cpu_template(source.encode()),
-        }
-    return files
+        return _triton(triton_reduction(program, passes))
+    file = CppFile(program)
+    for stores in passes:
+        file.add_pass(stores)
+    return _cpp(file)
+
+
+def _triton(text: str) -> Files:
+    return {KERNEL_FILE: with_templates(text.encode())}
+
+
+def _cpp(file: CppFile) -> Files:
+    launcher, source = file.texts()
+    return {KERNEL_FILE: with_templates(launcher.encode()), "kernel.cpp": with_cpu_template(source.encode())}

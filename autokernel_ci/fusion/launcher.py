@@ -51,7 +51,8 @@ def entry_points(program: Program, lines: Sequence[str]) -> str:
     checks = [*unpacking, f"if not is_served({names}):", "    return False", *sizes, "return ("]
     checks += [f"    {'and ' * bool(number)}{test}" for number, test in enumerate(tests)]
     results = (result.name + _permute(_inverse(result.order)) for result in program.results)
-    body = [*unpacking, *sizes, *(allocation(program, result) for result in program.results), *lines]
+    made = *program.results, *program.temporaries
+    body = [*unpacking, *sizes, *(allocation(program, result) for result in made), *lines]
     body.append(f"return {program.returned.format(*results)}")
     functions = {"supports": [*checks, ")"], "kernel_fn": body}
     return "\n\n".join(f"def {name}({parameters}):\n{indented(text)}" for name, text in functions.items())

@@ -163,9 +163,10 @@ class _Tracer(TorchDispatchMode):
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions
+    from torch._decomp import core_aten_decompositions, get_decompositions
 
-    return dict(core_aten_decompositions())
+    activations = [getattr(torch.ops.aten, name) for name in ("elu", "leaky_relu", "hardtanh")]
+    return {**core_aten_decompositions(), **get_decompositions(activations)}
 
 
 class _Spelling(TorchFunctionMode):

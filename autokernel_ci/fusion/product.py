@@ -1,5 +1,6 @@
 """Fits a program to the product template: one or two products of the same left factor, and an epilogue."""
 
+import itertools
 from dataclasses import replace
 
 from autokernel_ci.fusion.axes import Axis, Fixed, Unsupported, extent, joined, without
@@ -44,13 +45,19 @@ class Product:
         plain = (
             s for s in self._stores if s.buffer.in_memory == s.in_memory == (*self._rows, *self._columns)
         )
-        main = next(plain, None)
+        handed = list(itertools.islice(plain, 3))
         given = dict(zip(self._products, ("first", "second"), strict=False))
-        others = [store for store in self._stores if store is not main]
+        others = [store for store in self._stores if store not in handed]
         file.function(
-            "epilogue(data, m, n, first, second)", indices, given, others, [main.value] if main else []
+            "epilogue(data, m, n, first, second)",
+            indices,
+            given,
+            others,
+            [store.value for store in handed],
+            True,
         )
-        out = f"{main.buffer.name}.view({', '.join(map(program.size, indices.values()))})" if main else "None"
+        shape = ", ".join(map(program.size, indices.values()))
+        outs = as_tuple(f"{store.buffer.name}.view({shape})" for store in handed)
         paired, distance = self._paired() or (None, 0)
         tiles = [
             load for load in find("load", *(s.value for s in self._stores)) if load.detail in file.loaded
@@ -58,7 +65,8 @@ class Product:
         is_heavy = bool(others) or any(not set(self._rows).isdisjoint(joined(load.dims)) for load in tiles)
         options = [f"pair={distance}"] * bool(distance) + ["in_parts=True"] * is_heavy
         rights = as_tuple([paired] if paired else self._rights)
-        return file.text("multiply", [self._left, rights, ", ".join([out, "data, epilogue", *options])])
+        file.call("multiply", [self._left, rights, ", ".join([outs, "data, epilogue", *options])])
+        return file.text()
 
     def _paired(self) -> tuple[str, int] | None:
         """One matrix, if the products' columns take turns in it, as in a rotation. With a turn's width."""

@@ -67,6 +67,7 @@ class Program:
     stores: tuple[Store, ...]  # one for each result
     returned: str  # with {} in each result's place
     operators: int  # that the original runs, not counting views
+    temporaries: tuple[Buffer, ...] = ()  # that one pass leaves for the next
     signature: Signature | None = None  # if the arguments are not just the inputs
     names: Mapping[Axis, str] = field(default_factory=dict)  # of the axes whose sizes vary from call to call
 
@@ -77,6 +78,10 @@ class Program:
     @property
     def values(self) -> list[Value]:
         return [store.value for store in self.stores]
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {buffer.name: buffer for buffer in (*self.inputs, *self.results, *self.temporaries)}
 
     def input(self, load: Value) -> Buffer:
         return next(buffer for buffer in self.inputs if buffer.name == load.detail)

@@ -74,21 +74,26 @@ def _is_run(axes: Axes, layout: Axes) -> bool:
     return set(axes).isdisjoint(layout) or any(layout[n : n + len(axes)] == axes for n in range(len(layout)))
 
 
-def triton_reduction(program: Program) -> str:
-    work = Reduction(program.stores, {buffer.name: buffer for buffer in program.inputs})
-    file, names = TritonFile(program, "reduction"), []
+def triton_reduction(program: Program, passes: Sequence[Sequence[Store]]) -> str:
+    file = TritonFile(program, "reduction")
+    for number, stores in enumerate(passes, 1):
+        _add_pass(file, stores, str(number) if passes[1:] else "")
+    return file.text()
+
+
+def _add_pass(file: TritonFile, stores: Sequence[Store], suffix: str) -> None:
+    program, names = file.program, []
+    work = Reduction(stores, program.buffers)
     if work.kind == "none":
-        file.function("work(data, j)", {"j": work.indices["j"]}, {}, program.stores)
-        return file.text("map_elements", ["t0", program.size(work.indices["j"]), "data, work"])
+        file.function(f"work{suffix}(data, j)", {"j": work.indices["j"]}, {}, stores)
+        file.call("map_elements", ["t0", program.size(work.indices["j"]), f"data, work{suffix}"])
+        return
     indices = {name: axes for name, axes in work.indices.items() if name != "r" or work.form == "columns"}
-    for name, given, stores, result in work.functions():
+    for name, given, own, result in work.functions():
         more = "" if result else ", x, first, second"
-        file.function(f"{name}(data, b, r, j{more})", indices, given, stores, result)
-        names.append(name)
+        file.function(f"{name}{suffix}(data, b, r, j{more})", indices, given, own, result)
+        names.append(name + suffix)
     sizes = [program.size(work.indices[name]) for name in indices]
     sizes += [program.size(work.width)] * (work.form == "columns")
-    functions = f"prologue, {names[-2]}, epilogue"
-    return file.text(
-        f"reduce_{work.form}",
-        ["t0", ", ".join(sizes), f'data, {functions}, "{work.kind}", pools={work.pools}'],
-    )
+    functions = f"data, {names[0]}, {names[-2]}, {names[-1]}"
+    file.call(f"reduce_{work.form}", ["t0", *sizes, f'{functions}, "{work.kind}", pools={work.pools}'])

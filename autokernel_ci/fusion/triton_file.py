@@ -17,29 +17,37 @@ class TritonFile:
     template: str
     in_range: tuple[str, ...] = ()  # as in `Loops`
     _functions: dict[str, list[str]] = field(default_factory=dict)  # each body, by its signature
+    _calls: list[tuple[str, str]] = field(default_factory=list)
     loaded: dict[str, Buffer] = field(default_factory=dict)
 
     def function(
         self, signature: str, indices: Mapping[str, Axes], given: Mapping[Value, str],
-        stores: Sequence[Store] = (), results: Sequence[Value] = (),
+        stores: Sequence[Store] = (), results: Sequence[Value] = (), in_a_tuple: bool = False,
     ) -> None:  # fmt: skip
-        buffers = {buffer.name: buffer for buffer in (*self.program.inputs, *self.program.results)}
         function = Function(
-            TRITON, Loops(self.program, indices, TRITON.divide, self.in_range), buffers, given
+            TRITON, Loops(self.program, indices, TRITON.divide, self.in_range), self.program.buffers, given
         )
         self._functions[signature] = function.body(stores, results)
+        if in_a_tuple and len(results) == 1:
+            self._functions[signature][-1] = (
+                f"return ({self._functions[signature][-1].removeprefix('return ')},)"
+            )
         self.loaded |= function.loaded
 
-    def text(self, call: str, arguments: Sequence[str]) -> str:
-        """The template's function `call` gets `arguments`. Among them, `data` is for the functions."""
+    def call(self, function: str, arguments: Sequence[str]) -> None:
+        """Of the template. Among the arguments, `data` is for the generated functions."""
+        self._calls.append((function, ", ".join(arguments)))
+
+    def text(self) -> str:
         data = self._data()
         unpacking = [f"{as_tuple(data)[1:-1]} = data"] * bool(data)
         functions = [
             f"@triton.jit\ndef {signature}:\n{indented([*unpacking, *body])}"
             for signature, body in self._functions.items()
         ]
-        launch = [f"data = {as_tuple(data.values())}", f"{call}({', '.join(arguments)})"]
-        head = f"from autokernel_ci.fusion.templates.{self.template} import {call}\n"
+        launch = [f"data = {as_tuple(data.values())}", *(f"{name}({given})" for name, given in self._calls)]
+        names = ", ".join(dict(self._calls))
+        head = f"from autokernel_ci.fusion.templates.{self.template} import {names}\n"
         return "\n\n".join([head, *functions, entry_points(self.program, launch)])
 
     def _data(self) -> dict[str, str]:
@@ -50,8 +58,7 @@ class TritonFile:
             found |= {
                 f"{buffer.name}_{dim}": f"{buffer.name}.stride({dim})" for dim in range(len(buffer.dims))
             }
-        found |= {
-            name: name for name in (*(b.name for b in self.program.results), *self.program.names.values())
-        }
+        made = (buffer.name for buffer in (*self.program.results, *self.program.temporaries))
+        found |= {name: name for name in (*made, *self.program.names.values())}
         used = names_in([line for body in self._functions.values() for line in body])
         return {name: text for name, text in found.items() if name in used}

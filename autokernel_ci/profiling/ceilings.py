@@ -23,6 +23,9 @@ def roofline(flops: float, nbytes: float, dtype: torch.dtype | None, device: tor
     peak_flops = _peak_flops(device, dtype, Settings.current().matmul)
     if device.type == "cpu":  # a CPU with no half-precision unit can still convert and use fp32
         peak_flops = max(peak_flops, _peak_flops(device, torch.float32, Settings.current().matmul))
+    elif dtype == torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0):
+        # Three TF32 products keep fp32's accuracy, and tensor cores do those at half of their 16-bit rate.
+        peak_flops = max(peak_flops, _peak_flops(device, torch.float16, Settings.current().matmul) / 6)
     return Roofline(
         flops=flops, bytes=nbytes, peak_flops=peak_flops, peak_bytes=_bandwidth(device, working_set)
     )
@@ -43,12 +46,6 @@ def _peak_flops(device: torch.device, dtype: torch.dtype, precision: str) -> flo
     left, right = torch.randn(2, size, size, device=device).to(dtype)
     out = torch.empty_like(left)
     return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right.t(), out=out), device)
-
-
-def on_split_operands(line: Roofline, device: torch.device) -> Roofline:
-    """For fp32 products as three TF32 ones each. Tensor cores do those at half of their 16-bit rate."""
-    sixth = _peak_flops(device, torch.float16, Settings.current().matmul) / 6
-    return line.model_copy(update={"peak_flops": max(line.peak_flops, sixth)})
 
 
 def forget_ceilings() -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from autokernel_ci.fusion.axes import Unsupported
 from autokernel_ci.fusion.generate import generalised, kernel_files
 from autokernel_ci.fusion.lowering import lower
+from autokernel_ci.fusion.passes import MAX_PASSES
 from autokernel_ci.fusion.program import Program, Signature
 from autokernel_ci.fusion.provenance import Files, as_generated
 from autokernel_ci.fusion.values import find
@@ -62,7 +63,7 @@ def for_own_call(
     )
     if program.operators < 2 and not find("statistic", *program.values):
         raise Unsupported("it is one operator, with nothing to fuse")
-    return as_generated(kernel_files(program, backend))
+    return as_generated(kernel_files(program, backend, MAX_PASSES))
 
 
 def _lowered(

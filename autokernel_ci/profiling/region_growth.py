@@ -114,7 +114,7 @@ class Grower:
             work = [each for each in nodes if each is not node and not _is_alias(each)]
             if self._backend == "cpu":  # there the product is PyTorch's own
                 return any(kind_of(each) == "pointwise" and _name(each) not in _LINEAR for each in work)
-            is_slow = value_of(node).dtype == torch.float32 and not torch.backends.cuda.matmul.allow_tf32
+            is_slow = value_of(node).dtype == torch.float32 and not _allows_tf32()
             return is_slow or any(kind_of(each) != "cast" for each in work)
 
         ways = filter(pays, self._grown(frozenset([node]), _elements(node), is_sibling))
@@ -253,6 +253,10 @@ def _preparation(factor: fx.Node) -> list[fx.Node]:
 def source_of(node: Any, nodes: Collection[fx.Node]) -> fx.Node:
     """The input of a region that this is made from."""
     return source_of(node.all_input_nodes[0], nodes) if node in nodes else node
+
+
+def _allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _factors(product: fx.Node) -> list[fx.Node]:

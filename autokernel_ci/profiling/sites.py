@@ -17,7 +17,7 @@ from autokernel_ci.profiling import cache_cases, recognise
 from autokernel_ci.profiling.attribution import INSIDE, Stack, attribute_time
 from autokernel_ci.profiling.axes import with_axes
 from autokernel_ci.profiling.cases import Case
-from autokernel_ci.profiling.ceilings import on_split_operands, roofline, with_backward
+from autokernel_ci.profiling.ceilings import roofline, with_backward
 from autokernel_ci.profiling.compiled_step import CompiledStep
 from autokernel_ci.profiling.functions import called_functions
 from autokernel_ci.profiling.generated import backend_for, for_own_call, for_region, with_open_sizes
@@ -196,8 +196,6 @@ def _region_site(site_id: str, region: "Region", workload: LoadedWorkload) -> Si
     site = _site(site_id, [region.place], [region.recording], workload, not region.is_grown)
     if region.is_grown and not site.obstacle:
         site = _with_generated(site, region.name.endswith("attention"), workload.device)
-    if site.generated and region.name.endswith("product") and workload.device.type == "cuda":
-        site = replace(site, roofline=on_split_operands(site.roofline, workload.device))
     target = replace(site.target, kind="region", function=region.name, pattern=region.pattern)
     outputs = tuple(workload.config.outputs or ()) if region.drops else None
     return replace(site, target=target, outputs=outputs)

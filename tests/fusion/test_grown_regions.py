@@ -56,7 +56,13 @@ def as_on_a_gpu(check):
 @as_on_a_gpu
 def interpret_a_block(root):
     applied, sites = with_generated_kernels(model := Conditioned(), conditions(3, 5), root)
-    print(operators(sites))
+    assert operators(sites) == [
+        "layer_norm add mul add",
+        "linear",  # fp32, which the template puts on the tensor cores
+        "linear gelu",
+        "linear mul add",
+        "transpose matmul truediv add softmax matmul transpose flatten add",
+    ]
     check_results(model, applied, [conditions(3, 5), conditions(2, 9), conditions(4, 20)])
     assert list(autokernel_ci.hits(applied).values()) == [3] * len(sites)
 
@@ -84,7 +90,7 @@ def decoder(tmp_path_factory):
 
 
 def test_a_norm_takes_in_the_biases_and_the_residual_before_it_and_the_activation_after_it(decoder):
-    print(operators(decoder[2]))
+    assert operators(decoder[2]) == ["add add group_norm silu", "add group_norm silu", "mean"]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -113,10 +119,10 @@ def test_the_judge_passes_a_generated_kernel_and_an_agent_starts_from_it(judges)
         (each for each in found.profile.sites if each.generated), key=lambda s: len(s.cases[0].tensors)
     )
     problem, kernel = site_problem(site, found.profile, found.workload), Candidate(site.generated)
-    assert site.generated.items() <= problem_files(problem, "cpp").items()
+    assert site.generated.items() <= problem_files(problem, "cpu").items()
     assert is_shipped(kernel)
     wrong = Candidate({name: text.replace(b"1e-05f", b"1e-02f") for name, text in site.generated.items()})
     assert not is_shipped(wrong)
     with judges.of(problem) as judge:
-        assert judge.evaluate(kernel).correctness == "PASS"
-        assert judge.evaluate(wrong).correctness == "FAIL"
+        assert judge.judge(kernel).correctness == "PASS"
+        assert judge.judge(wrong).correctness == "FAIL"

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import autokernel_ci
 from autokernel_ci.judge.candidate import Candidate, write_folder
 from autokernel_ci.judge.problem import site_problem
+from autokernel_ci.runtime.includes import split_template
 from autokernel_ci.runtime.store import kernel_folders, source_files
 
 pytestmark = pytest.mark.filterwarnings("error::autokernel_ci.BindingWarning")
@@ -77,8 +78,8 @@ def test_a_setting_that_is_a_constant_in_the_kernel_lets_it_go(merged, tmp_path)
     applied(*(inputs := call(3, 5)))
     for each in model, applied:
         each.blocks[0].norms[0].eps = 0.5
-    with pytest.warns(autokernel_ci.BindingWarning):
-        assert_close(applied(*inputs), model(*inputs))
+    assert_close(applied(*inputs), model(*inputs))
+    assert list(autokernel_ci.hits(applied).values()) == [3]
     applied.factors = model.factors = (0.5, 3.0)
     assert_close(applied(*inputs), model(*inputs))
 
@@ -108,7 +109,13 @@ def test_the_judge_passes_it_at_a_module_with_a_hook(judges):
     model.blocks[0].register_forward_hook(lambda module, args, result: [result[0] + 1, None])
     found, site = site_of(model)
     with judges.of(site_problem(site, found.profile, found.workload)) as judge:
-        assert judge.evaluate(Candidate(site.generated)).correctness == "PASS"
+        assert judge.judge(Candidate(site.generated)).correctness == "PASS"
+
+
+def test_modules_with_other_settings_get_kernels_of_their_own():
+    sites = profiled(Blocks(Modulated(), Modulated(eps=0.25)).eval(), call(3, 5)).profile.sites
+    sources = [site.generated["kernel.cpp"] for site in sites if isinstance(site.original, Modulated)]
+    assert sorted(b"+ 0.25f" in split_template(source)[1] for source in sources) == [False, True]
 
 
 class OddlyNamed(Modulated):
@@ -120,11 +127,15 @@ class OddlyNamed(Modulated):
 @pytest.mark.parametrize(
     "model",
     [
-        lambda: Blocks(Modulated(), Modulated(eps=0.1)),
         lambda: Blocks(*[Modulated()] * 2, factors=(0.5, 2.0)),
         lambda: Blocks(OddlyNamed()),
     ],
-    ids=["settings differ", "arguments differ", "a name is code"],
+    ids=["arguments differ", "a name is code"],
 )
 def test_where_one_kernel_would_not_serve_every_call_there_is_none(model):
-    assert site_of(model())[1].generated is None
+    sites = [
+        site
+        for site in profiled(model().eval(), call(3, 5)).profile.sites
+        if isinstance(site.original, Modulated)
+    ]
+    assert sites and not any(site.generated or site.obstacle for site in sites)

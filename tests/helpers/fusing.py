@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from autokernel_ci.fusion.generate import generalised, kernel_files
 from autokernel_ci.fusion.lowering import lower
+from autokernel_ci.fusion.passes import MAX_PASSES
 from autokernel_ci.judge.candidate import write_folder
 from autokernel_ci.runtime.kernel_file import load_kernel
 
@@ -72,6 +73,11 @@ def spelt_layer_norm(x, gain):
 def resnet_norm(x, bias, skip, gain, shift):
     total = (skip + (x + bias[:, None, None])) / 1.0
     return total, F.silu(F.group_norm(total, 4, gain, shift, 1e-6))
+
+
+def response_norm(x, gain, shift):
+    lengths = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    return gain * (x * (lengths / (lengths.mean(-1, keepdim=True) + 1e-6))) + shift + x
 
 
 def capped(q, k, v, mask):
@@ -191,6 +197,14 @@ REDUCTIONS["pointwise work alone"] = (
     lambda x, gate: F.silu(x + 1, inplace=True) * gate,
     lambda b, t: [heads(b, 3, t, 20), r(b, 3, 1, 20)],
 )
+REDUCTIONS["a statistic of statistics"] = (
+    response_norm,
+    lambda b, t: [r(b, t, 6, 20), r(1, 1, 1, 20), r(1, 1, 1, 20)],
+)
+REDUCTIONS["two norms, and one over everything"] = (
+    lambda x: F.layer_norm(x, (24,)).softmax(1) / x.abs().amax(),
+    lambda b, t: [r(b, t + 1, 24)],
+)
 EXAMPLES = PRODUCTS | ATTENTIONS | REDUCTIONS
 
 _UNARY = [
@@ -275,9 +289,13 @@ def random_example(kind, seed):
         ]
     )
 
+    then = rng.choice(
+        [lambda x: x, lambda x: x.mean(0), lambda x: x / (1 + x.abs().sum(3 - dim, keepdim=True))]
+    )
+
     def reduction(x, *others):
         others = list(others)
-        return after(reduce(before(x, others)), others)
+        return then(after(reduce(before(x, others)), others))
 
     return reduction, lambda b, t: [
         torch.empty_permuted((b, t + 1, width), order).normal_(),
@@ -299,7 +317,9 @@ def converted(tensors, dtype, device=CPU):
 def generated(example, backend, dtype=torch.float32, device=CPU):
     function, inputs = example
     calls = [converted(inputs(*sizes), dtype) for sizes in ((3, 5), (2, 7))]
-    return kernel_files(generalised([lower(function, call, device) for call in calls], calls[0]), backend)
+    return kernel_files(
+        generalised([lower(function, call, device) for call in calls], calls[0]), backend, MAX_PASSES
+    )
 
 
 def loaded(files, values=None):

@@ -45,7 +45,7 @@ def check_route(values, calls, sizes, dtype, device):
             assert_gradients_right("fused_mlp", kernel.kernel_fn, args, passes=1)
         reaches_gate = not {"x", "w_gate", "w_up"} <= set(frozen)
         fuses = (
-            values["FUSED_BACKWARD"] and kernel._card(args[0])[2] and "w_down" not in absent and reaches_gate
+            values["FUSED_BACKWARD"] and kernel.card(args[0])[2] and "w_down" not in absent and reaches_gate
         )
         assert launch.called == bool(fuses), (values, absent, frozen)
 
@@ -62,7 +62,7 @@ def count_kept(function, args):
 def test_only_gate_and_up_are_kept(compiles):
     pytest.importorskip("triton")
     kernel = starter()
-    kernel.hidden_kernel = MagicMock()
+    kernel.product_kernel = MagicMock()
     function = torch.compile(kernel.kernel_fn, backend="aot_eager", fullgraph=True, disable=not compiles)
     assert count_kept(function, arguments((128, 8, 24), torch.float16, "cpu")) == 2
 

@@ -100,7 +100,7 @@ def interpret():
 
 def compile_for(arch):
     arch, kernel = int(arch), starter("kernels")
-    compiled, kernel._card = (
+    compiled, kernel.card = (
         compile_instead_of_launching(arch),
         lambda x: (1, SHARED_MEMORY[arch], arch >= 90),
     )

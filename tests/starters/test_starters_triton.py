@@ -49,7 +49,7 @@ def compile_for_hopper():
         assert not hasattr(kernel, "fits") or kernel.fits(SHARED_MEMORY[90], 2)
     assert all(kernel.metadata.shared <= SHARED_MEMORY[90] for kernel in compiled)
     ptx = {kernel.name: kernel.asm["ptx"] for kernel in compiled}
-    for name in ("tma_kernel", "hidden_kernel", "attention_kernel"):
+    for name in ("product_kernel", "dhidden_kernel", "attention_kernel"):
         assert "wgmma" in ptx[name] and "cp.async.bulk.tensor" in ptx[name]
     assert "cp.async.cg" in ptx["row_loss_kernel"]  # 16 bytes at a time, though the width is odd
 

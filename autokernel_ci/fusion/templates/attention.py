@@ -5,9 +5,9 @@
     store(data, b, m, d, x)          # takes a tile of the result
 
 They mask their own loads and stores, but b is always in range. A program holds a block of queries, and
-streams the keys and values past it, with a running maximum and sum. Scores and sums are fp32, and fp32 inputs
-never use TF32. With `causal`, query i sees keys 0 to i. A head such as 72 or 96 is taken as two blocks, 64
-and the rest, and not as 128.
+streams the keys and values past it, with a running maximum and sum. Scores and sums are fp32. fp32 factors
+are split into two TF32 parts each, which keeps their accuracy. With `causal`, query i sees keys 0 to i. A
+head such as 72 or 96 is taken as two blocks, 64 and the rest, and not as 128.
 
 Consecutive query heads share a key head when there are fewer of those. With few queries, as in decoding, a
 block holds those of all such heads, and the keys are split among programs until the GPU is full.
@@ -106,12 +106,12 @@ def attention_kernel(
         for start in range(whole if edge else begin, end if edge else whole, BLOCK_N):
             n = start + tl.arange(0, BLOCK_N)[None, :]
             x = _block(k, k_strides, batch, key_head, start, keys, 0, MAIN, DIM, UNIT, TMA, BLOCK_N)
-            scores = tl.dot(q, x.T, input_precision="ieee")
+            scores = tl.dot(q, x.T, input_precision="tf32x3")
             if REST:
                 y = _block(
                     k_rest, k_strides, batch, key_head, start, keys, MAIN, REST, DIM, UNIT, TMA, BLOCK_N
                 )
-                scores = tl.dot(q_rest, y.T, scores, input_precision="ieee")
+                scores = tl.dot(q_rest, y.T, scores, input_precision="tf32x3")
             if SCORE is not None:
                 scores = SCORE(data, held, b, m, n, scores)
             if edge:
@@ -122,12 +122,12 @@ def attention_kernel(
             weights, decay = tl.exp2((scores - higher[:, None]) * rate), tl.exp2((peak - higher) * rate)
             total, peak = total * decay + tl.sum(weights, 1), higher
             x = _block(v, v_strides, batch, key_head, start, keys, 0, MAIN, DIM, UNIT, TMA, BLOCK_N)
-            out = tl.dot(weights.to(x.dtype), x, out * decay[:, None], input_precision="ieee")
+            out = tl.dot(weights.to(x.dtype), x, out * decay[:, None], input_precision="tf32x3")
             if REST:
                 y = _block(
                     v_rest, v_strides, batch, key_head, start, keys, MAIN, REST, DIM, UNIT, TMA, BLOCK_N
                 )
-                out_rest = tl.dot(weights.to(y.dtype), y, out_rest * decay[:, None], input_precision="ieee")
+                out_rest = tl.dot(weights.to(y.dtype), y, out_rest * decay[:, None], input_precision="tf32x3")
 
     d = tl.arange(0, MAIN)[None, :]
     if parts_ptr is None:
@@ -194,10 +194,17 @@ def attend(
     sharing, few = heads // key_heads, queries <= FEW_QUERIES
     processors, shared_memory, has_tma = card(Q)
     main, rest = (max(power_of_2(dim), 16), 0) if few else _head_blocks(dim)
-    # fp32 products run on the ordinary cores, which hold their operands in registers.
-    shrink = 4 if Q.dtype == torch.float32 else power_of_2(ceil_div(2 * (main + rest), ROW_BYTES))
-    m = max(min(BLOCK_M // shrink, power_of_2(queries)), 16)
+    is_split = Q.dtype == torch.float32
+    row_bytes = (main + rest) * Q.element_size()
+    shrink = power_of_2(ceil_div(row_bytes * (1 + is_split), ROW_BYTES))
+    m = max(min(BLOCK_M // (max(shrink // 2, 1) if is_split else shrink), power_of_2(queries)), 16)
     n = max(min(BLOCK_N // shrink, power_of_2(keys)), 16)
+    parts_kept = 2 if is_split and m >= 64 else 1  # of the queries; a smaller block splits them in registers
+    spare = shared_memory - 1024 - m * (row_bytes * parts_kept + n * score_bytes)
+    key_bytes = 2 * row_bytes + m * score_bytes
+    while n > 16 and 2 * n * key_bytes > spare:
+        n //= 2
+    stages = max(min(STAGES, spare // (n * key_bytes)), 1)
     programs, span, warps = batch * heads * ceil_div(queries, m), keys, min(WARPS, max(m // 16, 4))
     if few:
         programs = batch * key_heads * ceil_div(sharing * queries, m)
@@ -207,9 +214,6 @@ def attend(
     parts = (
         Q.new_empty((batch * heads * queries, splits, dim + 2), dtype=torch.float32) if splits > 1 else None
     )
-    row_bytes = (main + rest) * Q.element_size()
-    spare = shared_memory - 1024 - m * (row_bytes + n * score_bytes)
-    stages = max(min(STAGES, spare // (n * (2 * row_bytes + m * score_bytes))), 1)
     streams: list[Any] = [K, V, K, V] if rest else [K, V, None, None]
     if tma := has_tma and not (few or short) and Q.element_size() == 2 and tma_reads(K) and tma_reads(V):
         pairs = zip(streams, (main, main, rest, rest), strict=True)

@@ -109,11 +109,9 @@ def obstacle(agent: Agent, meta: MetaProblem, match: Match | None, device: torch
     family = match[0] if match else None
     if reason := agent.obstacle(family, device.type, False):
         return reason
-    if agent.name == "search" and device.type == "cuda":
-        if family in ("matmul", "fused_mlp"):
-            return f"the {family} starters leave fp32 products to PyTorch"
-        if family == "flash_attention" and meta.inputs[0].shape[-1] > _WIDEST_HEAD:
-            return f"the attention starters take heads of up to {_WIDEST_HEAD}"
+    is_attention = agent.name == "search" and device.type == "cuda" and family == "flash_attention"
+    if is_attention and meta.inputs[0].shape[-1] > _WIDEST_HEAD:
+        return f"the attention starters take heads of up to {_WIDEST_HEAD}"
     return ""
 
 
