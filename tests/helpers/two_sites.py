@@ -1,4 +1,4 @@
-"""A repository with two wasteful sites, and an agent that knows the answer to each."""
+"""A repository with two wasteful sites that no template takes, and an agent that knows the answer to each."""
 
 import json
 import sys
@@ -14,14 +14,14 @@ from torch import nn
 class Sine(nn.Module):
     def forward(self, x):
         for _ in range(40):
-            y = torch.sin(x) * 3
+            y = torch.sinh(x) * 3
         return y
 
 
 class Cosine(nn.Module):
     def forward(self, x):
         for _ in range(25):
-            y = torch.cos(x) * 3
+            y = torch.cosh(x) * 3
         return y
 
 
@@ -30,7 +30,7 @@ def build(device):
 """
 AGENT = """
 from pathlib import Path
-name = "cos" if "tiny.Cosine" in Path("site.md").read_text() else "sin"
+name = "cosh" if "tiny.Cosine" in Path("site.md").read_text() else "sinh"
 Path("kernel.py").write_text(f"import torch\\ndef kernel_fn(module, x):\\n    return torch.{name}(x) * 3\\n")
 """
 CONFIG = f"""

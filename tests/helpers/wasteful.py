@@ -1,4 +1,7 @@
-"""A project whose hot module is of no family and does its work forty times, and programs to optimise it."""
+"""A project whose hot module does its work forty times, and programs to optimise it.
+
+It is of no family, and no template has `atan`, so the programs are the only source of kernels.
+"""
 
 import json
 import sys
@@ -12,7 +15,7 @@ from torch import nn
 class Wasteful(nn.Module):
     def forward(self, x):
         for _ in range(40):
-            y = torch.sin(x) * 3
+            y = torch.atan(x) * 3
         return y
 
 
@@ -29,7 +32,7 @@ require-isolation = false
 [tool.autokernel.workloads.tiny]
 factory = "wasteful_model.py:build"
 """
-FAST = "import torch\n\n\ndef kernel_fn(module, x):\n    return torch.sin(x) * 3\n"
+FAST = "import torch\n\n\ndef kernel_fn(module, x):\n    return torch.atan(x) * 3\n"
 WRONG = FAST.replace("* 3", "* 2")
 PRELUDE = f"""
 import json, os, subprocess, sys, time

@@ -169,10 +169,10 @@ def test_a_real_night_sees_creep_and_unbinds_a_slow_kernel_and_one_that_crashes_
     (accepted,) = command(repository, "baseline")["baselines"]
 
     kernels = {
-        "tiny.Sine": "import torch\ndef kernel_fn(m, x): return [torch.sin(x) * 3 for _ in range(600)][0]",
+        "tiny.Sine": "import torch\ndef kernel_fn(m, x): return [torch.sinh(x) * 3 for _ in range(600)][0]",
         "tiny.Cosine": (
             "import os, torch\ncalls = []\ndef kernel_fn(m, x):\n  calls.append(1)\n"
-            "  return torch.cos(x) * 3 if len(calls) < 4 else os.abort()"
+            "  return torch.cosh(x) * 3 if len(calls) < 4 else os.abort()"
         ),
     }
     survey = Survey(load_project(repository.folder), "tiny", torch.device("cpu"), lambda *_: "")

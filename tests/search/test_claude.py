@@ -35,16 +35,18 @@ from autokernel_ci.search.agents.workbench import Workbench
 from autokernel_ci.search.journal import Journal
 from autokernel_ci.search.loop import IDEA, Loop, Stop
 
-FAST = kernel("def kernel_fn(module, x):\n    return torch.tanh(x) + x  # once\n")
+FAST = kernel("def kernel_fn(module, x):\n    return torch.atan(x) + x  # once\n")
 WRITE = call("write_file", name="kernel.py", content="def kernel_fn(module, x):\n    return x  # mine\n")
 TRY = call("experiment", description="an idea")
 PRICES = {"input": 4.0, "output": 20.0}
 
 
 class Wasteful(torch.nn.Module):
+    """No template has `atan`, so the agent starts with no generated kernel to tune."""
+
     def forward(self, x):
         for _ in range(12):
-            y = torch.tanh(x)
+            y = torch.atan(x)
         return y + x
 
 
@@ -59,7 +61,7 @@ def earlier(tmp_path_factory):
         journal = Journal(folder / "journal", problem)
         loop = Loop(judge, journal, CardWatch(CPU), time.monotonic() + 300, Cost(agent="claude"))
         loop.begin()
-        assert loop.experiment(FAST, IDEA, "one tanh").kept
+        assert loop.experiment(FAST, IDEA, "one atan").kept
         yield loop
 
 
@@ -126,11 +128,11 @@ def billed(server):
 
 
 def test_the_request_holds_the_program_the_brief_and_the_settings(night, server):
-    stop = night.configure(claude_effort="low").turn(says("Some thoughts.\nIt is bound by tanh.\n"))
-    assert str(stop) == "finished: It is bound by tanh."
+    stop = night.configure(claude_effort="low").turn(says("Some thoughts.\nIt is bound by atan.\n"))
+    assert str(stop) == "finished: It is bound by atan."
     (request,) = server.requests
     assert request["system"][0]["text"].startswith("# Make this site faster")
-    assert all(part in first_message(request) for part in ("range(12)", "one tanh: #1 KEPT", "# once"))
+    assert all(part in first_message(request) for part in ("range(12)", "one atan: #1 KEPT", "# once"))
     assert (request["thinking"]["type"], request["output_config"]) == ("adaptive", {"effort": "low"})
 
 
@@ -169,7 +171,7 @@ def test_files_are_edited_judged_and_restored(night, server):
 
 def test_a_profile_reaches_the_model(night, server):
     night.turn(Reply([call("profile", view="kernels")]), says("Done"))
-    assert "tanh" in server.results()[0]["content"] and not night.new_rows
+    assert "atan" in server.results()[0]["content"] and not night.new_rows
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_program_gets_its_folder_and_real_verdicts(turn, monkeypatch, capfd):
         assert "#1 FAIL" in bench("twice, not", key) and "judged before" in bench("again")
         KERNEL.write_text(FAST)
         assert "#2 KEPT" in bench("once")
-        assert "sin" in bench("--profile", "kernels")
+        assert "atan" in bench("--profile", "kernels")
         assert len(Path("results.tsv").read_text().splitlines()) == 4
         KERNEL.write_text("broken")
         Path("kernel.cpp").write_text("broken")
