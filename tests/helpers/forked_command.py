@@ -7,17 +7,21 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo"])
 
 
-def run_forked(arguments, cwd, env, timeout=600):
-    """As `subprocess.run` of `python -m autokernel_ci`, with its output captured as text. CPU only."""
+def run_forked(arguments, cwd, env, timeout=600, constants=None):
+    """As `subprocess.run` of `python -m autokernel_ci`, with its output captured as text. CPU only.
+
+    `constants` gives other values to those that it names by their dotted paths.
+    """
     arguments = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
-        process = _context.Process(target=_main, args=(arguments, str(cwd), dict(env), out, err))
+        process = _context.Process(target=_main, args=(arguments, str(cwd), dict(env), out, err, constants))
         process.start()
         try:
             process.join(timeout)
@@ -29,7 +33,7 @@ def run_forked(arguments, cwd, env, timeout=600):
         return subprocess.CompletedProcess(arguments, process.exitcode, out.read_text(), err.read_text())
 
 
-def _main(arguments, cwd, env, out, err):
+def _main(arguments, cwd, env, out, err, constants):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -38,4 +42,6 @@ def _main(arguments, cwd, env, out, err):
             os.dup2(file.fileno(), descriptor)
     sys.argv[1:] = arguments
     sys.path.insert(0, cwd)
+    for name, value in (constants or {}).items():
+        mock.patch(name, value).start()
     runpy.run_module("autokernel_ci", run_name="__main__")

@@ -64,6 +64,7 @@ class ScratchRepository:
     def __init__(self, folder: Path, model=MODEL, config=CONFIG, device="cpu", forked=False):
         """With `forked`, `run` and `json` start from a process that has already imported torch."""
         self.folder, self.device, self.forked = folder, device, forked
+        self.constants = {}  # for `run_forked`
         folder.mkdir(exist_ok=True)
         (folder / "workloads.py").write_text(model)
         (folder / "pyproject.toml").write_text(config)
@@ -89,7 +90,9 @@ class ScratchRepository:
         """Returns stdout and stderr."""
         if self.forked:
             env = clean_environment() | (env or {})
-            process = run_forked([*arguments, "--device", self.device], self.folder, env)
+            process = run_forked(
+                [*arguments, "--device", self.device], self.folder, env, constants=self.constants
+            )
             out, err = process.stdout, process.stderr
         else:
             process = self.start(*arguments, env=env)

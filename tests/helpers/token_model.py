@@ -42,5 +42,6 @@ HONEST, WEIGHTLESS = NORM.format("w"), NORM.format("1")
 
 def project(folder, model, run="eager", device=CPU):
     repository = ScratchRepository(folder, model, CONFIG.format(run), device.type, forked=device == CPU)
+    repository.constants = {"autokernel_ci.cli.verify.TIMING_SECONDS": 2}  # no test here reads a speed
     built = import_file(folder / "workloads.py", f"verified_{folder.name}").w(device)
     return repository, profiled(*built, device=device)
