@@ -61,10 +61,11 @@ def clean_environment():
 
 
 class ScratchRepository:
+    constants = None  # for `run_forked`
+
     def __init__(self, folder: Path, model=MODEL, config=CONFIG, device="cpu", forked=False):
         """With `forked`, `run` and `json` start from a process that has already imported torch."""
         self.folder, self.device, self.forked = folder, device, forked
-        self.constants = {}  # for `run_forked`
         folder.mkdir(exist_ok=True)
         (folder / "workloads.py").write_text(model)
         (folder / "pyproject.toml").write_text(config)
