@@ -175,7 +175,7 @@ def _results(
 
 def _fuses(x: torch.Tensor, *weights: torch.Tensor) -> bool:
     """With many rows and no TMA, cuBLAS is the faster."""
-    if VARIANT == "split" or card(x)[1] < MIN_SHARED_MEMORY or allows_tf32(x) or not 0 < len(x) < 2**30:
+    if card(x)[1] < MIN_SHARED_MEMORY or allows_tf32(x) or not 0 < len(x) < 2**30:
         return False
     if len({weight.stride() for weight in weights}) > 1:
         return False

@@ -20,10 +20,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from autokernel_ci.fusion.templates.pointwise import LOG2_E, LOWEST, MIN_SHARED_MEMORY, card
 from autokernel_ci.fusion.templates.tiles import tile_at, tile_sums
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-3.4028234663852886e38)
 IGNORED = tl.constexpr(-100)
 HEADROOM = tl.constexpr(40.0)  # of a logit over its shift: e stays below 2^58, which leaves room for products
 LINE = tl.constexpr(64)  # the rows of e are padded to whole cache lines of this many elements
@@ -166,7 +165,6 @@ WARPS = 8
 STAGES = 4  # fewer where shared memory is short
 RESIDENT = 1  # programs on a multiprocessor: with two, one's epilogue hides behind the other's products
 CHUNK = 2048  # rows whose e is held at once
-PORTABLE = False  # do without TMA on a card that has it
 TUNABLES = {
     "BLOCK_M": [64, 128, 256],
     "BLOCK_N": [128, 256],
@@ -180,8 +178,6 @@ TUNABLES = {
 
 BACKWARD = True
 ROUNDED_CHUNKS = 4  # a bf16 weight's gradient is summed in bf16 over at most so many chunks, else in fp32
-# Every card from sm_80 on has this much. On older ones, Triton's products do without the tensor cores.
-MIN_SHARED_MEMORY = 99 * 1024
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -205,16 +201,11 @@ def fits(shared_memory: int, itemsize: int) -> bool:
 
 def _card(x: Tensor) -> tuple[int, int]:
     """Its multiprocessors, and the shared memory that a program has for its stages and its result."""
-    if not x.is_cuda:
-        return 2, 227 * 1024
-    card: Any = torch.cuda.get_device_properties(x.device)
+    processors, shared_memory, _ = card(x)
     # Where the sums are in tensor memory, as on a B200, Triton takes this much more to rearrange them.
-    reserved = BLOCK_M * BLOCK_N // 2 if card.major in (10, 11) else 0
-    return card.multi_processor_count, card.shared_memory_per_block_optin - reserved
-
-
-def _uses_tma(x: Tensor) -> bool:
-    return not PORTABLE and (not x.is_cuda or torch.cuda.get_device_properties(x.device).major >= 9)
+    if x.is_cuda and torch.cuda.get_device_properties(x.device).major in (10, 11):
+        shared_memory -= BLOCK_M * BLOCK_N // 2
+    return processors, shared_memory
 
 
 def _aligned(matrix: Tensor, multiple: int = 1) -> Tensor:
@@ -233,7 +224,7 @@ def _tiles(
     """The shift and the sum of each row in each tile. `chosen` is the shift to prefer."""
     (rows, width), classes = x.shape, len(weight)
     processors, shared_memory = _card(x)
-    (n, k), tma = _tile_size(shared_memory), _uses_tma(x)
+    (n, k), tma = _tile_size(shared_memory), card(x)[2]
     across = triton.cdiv(classes, n)
 
     def operand(matrix: Tensor, block: list[int]) -> Tensor | TensorDescriptor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from autokernel_ci.fusion.addresses import Loops
 from autokernel_ci.fusion.axes import Index, Unsupported, joined
+from autokernel_ci.fusion.launcher import as_tuple
 from autokernel_ci.fusion.program import Buffer, Store
 from autokernel_ci.fusion.values import Value, walk
 
@@ -56,13 +57,16 @@ class Function:
         self._lines: list[str] = []
         self.loaded: dict[str, Buffer] = {}
 
-    def body(self, stores: Sequence[Store] = (), results: Sequence[Value] = ()) -> list[str]:
+    def body(
+        self, stores: Sequence[Store] = (), results: Sequence[Value] = (), in_a_tuple: bool = False
+    ) -> list[str]:
         roots = [*(store.value for store in stores), *results]
         self._uses = Counter([*roots, *(argument for value in walk(*roots) for argument in value.args)])
         for store in stores:
             self._lines.append(self._store(store, self._text(store.value)[0]))
         if texts := [self._text(result)[0] for result in results]:
-            self._lines.append(f"return {', '.join(texts)}{self._language.end}")
+            returned = as_tuple(texts) if in_a_tuple else ", ".join(texts)
+            self._lines.append(f"return {returned}{self._language.end}")
         return self._lines
 
     def _text(self, value: Value) -> tuple[str, int]:

@@ -48,14 +48,8 @@ class Product:
         handed = list(itertools.islice(plain, 3))
         given = dict(zip(self._products, ("first", "second"), strict=False))
         others = [store for store in self._stores if store not in handed]
-        file.function(
-            "epilogue(data, m, n, first, second)",
-            indices,
-            given,
-            others,
-            [store.value for store in handed],
-            True,
-        )
+        results = [store.value for store in handed]
+        file.function("epilogue(data, m, n, first, second)", indices, given, others, results, in_a_tuple=True)
         shape = ", ".join(map(program.size, indices.values()))
         outs = as_tuple(f"{store.buffer.name}.view({shape})" for store in handed)
         paired, distance = self._paired() or (None, 0)

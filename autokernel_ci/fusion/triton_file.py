@@ -27,11 +27,7 @@ class TritonFile:
         function = Function(
             TRITON, Loops(self.program, indices, TRITON.divide, self.in_range), self.program.buffers, given
         )
-        self._functions[signature] = function.body(stores, results)
-        if in_a_tuple and len(results) == 1:
-            self._functions[signature][-1] = (
-                f"return ({self._functions[signature][-1].removeprefix('return ')},)"
-            )
+        self._functions[signature] = function.body(stores, results, in_a_tuple)
         self.loaded |= function.loaded
 
     def call(self, function: str, arguments: Sequence[str]) -> None:

@@ -14,8 +14,8 @@ from autokernel_ci.runtime.kernel_file import load_kernel
 def starter(family, arch):
     """It sees such a card's shared memory, and uses TMA only if that card has it."""
     kernel = load_kernel(ROOT / "kernels" / f"{family}.py", {"PORTABLE": arch < 90})
-    card = getattr(kernel, name := "_card" if family == "linear_cross_entropy" else "card")
-    setattr(kernel, name, lambda x: (card(x)[0], SHARED_MEMORY[arch], *card(x)[2:]))
+    card = kernel.card
+    kernel.card = lambda x: (card(x)[0], SHARED_MEMORY[arch], card(x)[2])
     return kernel
 
 
