@@ -17,14 +17,20 @@ class Plan:
     ways: list[str]
 
 
+def known_jobs(project: Project) -> dict[str, WorkloadConfig]:
+    """The project's workloads go before the nine jobs."""
+    return {
+        key: WorkloadConfig.model_validate(entry) for key, entry in JOBS.items()
+    } | project.config.workloads
+
+
 def read_plan(argument: str, project: Project, ways: Sequence[str] = (), tiny: bool = False) -> Plan:
-    """The project's workloads go before the nine jobs. `ways` are for an argument that names none."""
+    """`ways` are for an argument that names none."""
     parts = re.fullmatch(r"(([\w-]+)(?:@([1-9]\d*)x([1-9]\d*))?)(?::(.+))?", argument)
     if parts is None:
         raise ValueError(f"{argument!r} is not like gpt2, gpt2@6x896 or gpt2@6x896:eager,ours+whole")
     name, job, batch, length, listed = parts.groups()
-    configs = {key: WorkloadConfig.model_validate(entry) for key, entry in JOBS.items()}
-    configs |= project.config.workloads
+    configs = known_jobs(project)
     if job not in configs:
         raise ValueError(f"there is no job {job!r}, only {', '.join(configs)}")
     try:

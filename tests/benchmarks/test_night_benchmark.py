@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from autokernel_ci.project.config import load_project
-from benchmarks import merge_nights, model_table
+from benchmarks import model_table, night
 from benchmarks.night_repository import git
 
 
@@ -15,10 +15,11 @@ from benchmarks.night_repository import git
 def run(tmp_path, monkeypatch):
     """Runs the command with nights that make a branch for each of a job's files, or fail if it has none."""
     root = tmp_path / "root"
+    monkeypatch.chdir(Path(__file__).parents[2])
 
     def command(files):
-        def night(folder, minutes, report, job):
-            assert minutes == 2 and job in load_project(folder).config.workloads
+        def start_night(folder, minutes, report, job, *_):
+            assert minutes == 2 and load_project(folder).config.workloads[job].run == "eager"
             improvements = [{"branch": f"{job}-{n}", "speedup": 1.1} for n in range(len(files[job]))]
             for improvement, name in zip(improvements, files[job], strict=True):
                 git(folder, "switch", "--quiet", "--create", improvement["branch"])
@@ -28,17 +29,17 @@ def run(tmp_path, monkeypatch):
             report.write_text(json.dumps({"improvements": improvements}) if improvements else "")
             return SimpleNamespace(wait=lambda: 0 if improvements else 2)
 
-        monkeypatch.setattr(merge_nights, "start_night", night)
+        monkeypatch.setattr(night, "start_night", start_night)
         with pytest.raises(SystemExit) as stopped:
-            merge_nights.main([*files, "--minutes", "2", "--root", str(root)])
+            night.main([*files, "--minutes", "2", "--root", str(root), "--device", "cpu"])
         return stopped.value.code, {path.name: path.read_text() for path in root.glob("*.txt")}
 
     return command
 
 
 def test_every_branch_of_every_night_is_merged(run):
-    merged = {"a.txt": "t5-0", "b.txt": "t5-1", "c.txt": "lora-0"}
-    assert run({"t5": ["a.txt", "b.txt"], "lora": ["c.txt"]}) == (0, merged)
+    merged = {"a.txt": "t5-0", "b.txt": "t5-1", "c.txt": "gpt2-0"}
+    assert run({"t5": ["a.txt", "b.txt"], "gpt2": ["c.txt"]}) == (0, merged)
 
 
 def test_a_conflict_is_reported_and_left_out(run, capsys):
@@ -62,7 +63,7 @@ def test_a_real_night_leaves_a_root_for_the_race(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
     shared = ["t5", "--tiny", "--device", "cpu", "--root", str(tmp_path)]
     with pytest.raises(SystemExit, match="0"):
-        merge_nights.main([*shared, "--minutes", "3"])
+        night.main([*shared, "--minutes", "3"])
     is_merged = "  merged " in capsys.readouterr().out  # on a busy machine, no gain may be proved
     with pytest.raises(SystemExit, match="0"):
         model_table.main([*shared, "--contenders", "eager", "ours", "--seconds", "0"])
