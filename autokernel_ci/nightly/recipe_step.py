@@ -15,9 +15,10 @@ from autokernel_ci.runtime.apply import match
 from autokernel_ci.runtime.recipe import Recipe, parse_recipe, recipe_site
 from autokernel_ci.runtime.store import merged_files
 from autokernel_ci.search.recipes.choice import choose_recipe
+from autokernel_ci.search.recipes.race import Deadlines
 
 LEAST_SECONDS = 100  # of a workload's time. With less, compiling one recipe would leave none to prove it
-READY_SHARE, LAST_SHARE = 0.4, 0.65  # of that time: see `RecipeRace`
+SHARES = Deadlines(first_ways=0.28, combined=0.4, last=0.65)  # of that time
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class RecipeStep:
             why = "" if not self.project.config.compare_compile else f"it needs {LEAST_SECONDS} s or more"
             return RecipePlan(in_force=standing, skipped=why)
         seconds = self.deadline - self.started
-        deadlines = self.started + READY_SHARE * seconds, self.started + LAST_SHARE * seconds
+        deadlines = Deadlines(*(self.started + share * seconds for share in SHARES))
         files = merged_files(self.project.root / "kernels")
         plan, choice = choose_recipe(judge, workload, files, proposed or merged, deadlines)
         if choice is None or (standing and choice.text == standing.text):

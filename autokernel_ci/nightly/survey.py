@@ -72,12 +72,13 @@ class Survey:
     def take_profile(self, judge: JobJudge | None = None) -> None:
         """Of the job as its recipe runs it. With a `judge`, the best free way is sought first."""
         project, name, device = self.project, self._workload.name, self._workload.device
-        step, own = self._recipes, [recipe_site(name)]
+        step, own, started = self._recipes, [recipe_site(name)], time.monotonic()
         if isinstance(step, RecipeStep):
             self.recipes = step.plan(judge, self._workload, self._read_review(own) if judge else Review())
             is_hurried = step.is_short_of_time(self.recipes)
         else:
             self.recipes, is_hurried = step, False
+        self.recipe_seconds = time.monotonic() - started
         self._recipe = parse_recipe(self.recipes.in_force.text) if self.recipes.in_force else None
         self._workload = under_recipe(self._workload, self._recipe)
         log.info("%s: profiling", name)

@@ -13,7 +13,7 @@ from autokernel_ci.search.site import CONFIRM_SECONDS
 COMPILE_SECONDS = 60.0  # for the whole model with one set of kernels
 MOST_WINNERS = 6  # that time is kept back for
 TABLE_SIDES = 2  # today's way and the best free way, timed again beside the winners
-VERIFYING_SHARE = 0.4  # the most of a workload's time that is kept back
+VERIFYING_SHARE = 0.4  # the most that is kept back, of the time that the race of recipes left
 Item = TypeVar("Item")
 
 
@@ -26,15 +26,21 @@ def shared_out(items: Sequence[Item], deadline: float) -> Iterator[tuple[Item, f
 
 def search_deadlines(survey: Survey, sites: int, started: float, deadline: float) -> tuple[float, float]:
     """When the search at so many sites must end, and when the final verdicts on its winners must."""
-    seconds = deadline - started
+    seconds = deadline - started - survey.recipe_seconds
     verifying = min(_verifying_seconds(survey, sites), VERIFYING_SHARE * seconds)
+    if survey.recipes.in_force and (compiling := survey.recipes.in_force.first_step_seconds):
+        verifying = max(verifying, compiling + _timing_seconds(survey, 0))  # a new recipe is proved first
     return deadline - verifying - min(CONFIRM_SECONDS, seconds / 6), deadline - 0.6 * verifying
 
 
 def _verifying_seconds(survey: Survey, sites: int) -> float:
     """The sides are each winner, the base and three combinations, and each merged kernel."""
-    run, step = survey.project.config.workloads[survey.name].run, survey.profile.step_us / 1e6
+    run = survey.project.config.workloads[survey.name].run
     sides = min(sites, MOST_WINNERS) + 4 + len(survey.scheduler.replaced)
     compilations = sides * (compiles(run) or survey.recipes.in_force is not None)
-    timing = (sides + TABLE_SIDES) * (1 + USUAL_PAIRS * sample_seconds(step, survey.pool.device))
-    return 3 * survey.load_seconds + compilations * COMPILE_SECONDS + timing
+    return 3 * survey.load_seconds + compilations * COMPILE_SECONDS + _timing_seconds(survey, sides)
+
+
+def _timing_seconds(survey: Survey, sides: int) -> float:
+    turn = sample_seconds(survey.profile.step_us / 1e6, survey.pool.device)
+    return (sides + TABLE_SIDES) * (1 + USUAL_PAIRS * turn)

@@ -12,7 +12,7 @@ from autokernel_ci.project.plans import RecipePlan
 from autokernel_ci.project.records import RecipeChoice
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.recipe import Recipe
-from autokernel_ci.search.recipes.race import NOT_READY, Entrant, RecipeRace, name_of
+from autokernel_ci.search.recipes.race import NOT_READY, Deadlines, Entrant, RecipeRace, name_of
 from autokernel_ci.search.recipes.structure import find_structure
 from autokernel_ci.search.recipes.ways import combined, first_ways
 
@@ -28,7 +28,7 @@ def choose_recipe(
     workload: LoadedWorkload,
     merged: Sequence[Path],
     known: Recipe | None,
-    deadlines: tuple[float, float],
+    deadlines: Deadlines,
 ) -> tuple[RecipePlan, RecipeChoice | None]:
     """The best free way, and the same as a choice if it beats the job with what is `merged`.
 
@@ -38,15 +38,16 @@ def choose_recipe(
     structure = find_structure(workload)
     ways = first_ways(workload, structure)
     today, plain = Entrant(None, merged), Entrant(None)
-    with closing(RecipeRace(judge, structure, *deadlines)) as race:
+    with closing(RecipeRace(judge, structure, deadlines.last)) as race:
         first, *others = (Entrant(way) for way in dict.fromkeys([*filter(None, [known]), *ways]))
-        race.enter([first, today, *others, *[plain] * bool(merged)])
+        race.enter([first, today, *others, *[plain] * bool(merged)], deadlines.first_ways)
         if structure.generator and not race.ranked:  # its calls may be of a kind that takes no static cache
-            race.enter([Entrant(way) for way in first_ways(workload, replace(structure, generator=None))])
+            others = [Entrant(way) for way in first_ways(workload, replace(structure, generator=None))]
+            race.enter(others, deadlines.combined)
         times = {each.recipe: each.microseconds for each in race.ranked if each.recipe}
         bases = [each.recipe for each in race.entrants if each.recipe and each.first_recipe in ways[:2]]
         if times and (way := combined(times, bases, OPTION_MARGIN)):
-            race.enter([Entrant(way)])
+            race.enter([Entrant(way)], deadlines.combined)
         right = race.final()
     tried = {name_of(each.recipe): each.outcome for each in race.entrants if each is not plain}
     plain = plain if merged else today

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -33,6 +34,14 @@ ORACLE_WORKERS = 3  # the expected outputs take about the memory of so many
 MOST_DESCENTS = 3  # into a part that is not one graph
 NOT_READY = "it was not ready in time"
 log = logging.getLogger(__name__)
+
+
+class Deadlines(NamedTuple):
+    """For compiling."""
+
+    first_ways: float
+    combined: float  # the way that has every option which gained by itself
+    last: float  # holds in place of both, while no recipe is ready
 
 
 @dataclass(eq=False)
@@ -65,10 +74,11 @@ class Entrant:
 
 
 class RecipeRace:
-    """Compiling ends at `ready_by`, or if no recipe is ready then, at `deadline`."""
+    """Compiling ends at a round's `ready_by`, or if no recipe is ready then, at `deadline`."""
 
-    def __init__(self, judge: JobJudge, structure: Structure, ready_by: float, deadline: float) -> None:
-        self._judge, self._structure, self._ready_by, self._deadline = judge, structure, ready_by, deadline
+    def __init__(self, judge: JobJudge, structure: Structure, deadline: float) -> None:
+        self._judge, self._structure = judge, structure
+        self._ready_by = self._deadline = deadline
         self.entrants: list[Entrant] = []
         self._building: set[Verifier] = set()
 
@@ -82,12 +92,13 @@ class RecipeRace:
         timed = [each for each in self.entrants if each.recipe and each.microseconds < math.inf]
         return sorted(timed, key=lambda each: each.microseconds)
 
-    def enter(self, entrants: Sequence[Entrant]) -> None:
+    def enter(self, entrants: Sequence[Entrant], ready_by: float) -> None:
         """Earlier ones get a worker first. If there is room, the expected outputs wait until they compile."""
         judge, queue = self._judge, self._judge.pool.queue
         if not judge.pool.slots.could_hold(ORACLE_WORKERS * judge.worker_bytes):
             judge.expect_if_possible()
         self.entrants += entrants
+        self._ready_by = ready_by
         tasks = [queue.start(functools.partial(self._try, each, n)) for n, each in enumerate(entrants)]
         expecting = queue.start(judge.expect_if_possible, math.inf)
         queue.results(tasks)
