@@ -193,7 +193,8 @@ def attend(
     (batch, heads, queries, dim), (_, key_heads, keys, _) = Q.shape, K.shape
     sharing, few = heads // key_heads, queries <= FEW_QUERIES
     processors, shared_memory, has_tma = card(Q)
-    main, rest = (max(power_of_2(dim), 16), 0) if few else _head_blocks(dim)
+    # With no loop over the keys, ptxas 12.8 loses the address of the second block of values.
+    main, rest = (max(power_of_2(dim), 16), 0) if few or keys <= BLOCK_N else _head_blocks(dim)
     is_split = Q.dtype == torch.float32
     row_bytes = (main + rest) * Q.element_size()
     shrink = power_of_2(ceil_div(row_bytes * (1 + is_split), ROW_BYTES))
