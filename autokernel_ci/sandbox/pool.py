@@ -14,6 +14,7 @@ from autokernel_ci.project.work_folder import work_folder
 from autokernel_ci.sandbox.caps import default_memory_bytes
 from autokernel_ci.sandbox.device_queue import DeviceQueue
 from autokernel_ci.sandbox.errors import NoWorker
+from autokernel_ci.sandbox.gathering import Gathering
 from autokernel_ci.sandbox.slots import Slots
 from autokernel_ci.sandbox.workers import ForkServer, Host
 
@@ -40,6 +41,7 @@ class WorkerPool:
         self.device, self.is_trusted = device, True
         self.queue = DeviceQueue(functools.partial(_enter_thread, device, torch.get_num_threads()))
         self.slots = Slots(self.queue, *_capacity(device))
+        self.unpausable = Gathering(self.queue)
         self._host = Host(self.queue)
         self._spare: ForkServer | None = None
         self._env = _openmp_settings(device)

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from autokernel_ci.sandbox.device_queue import LATER, URGENT, DeviceQueue
+from autokernel_ci.sandbox.gathering import Gathering
 from autokernel_ci.sandbox.slots import MOST_USES, ROOMY, Slots
 
 
@@ -170,3 +171,34 @@ def test_idle_workers_give_way_to_a_new_one_that_needs_their_memory(queue):
     slots = Slots(queue, 8, 10)
     workers = [use(slots, key, 4) for key in "abc"]
     assert [worker.is_waiting for worker in workers] == [False, True, True]
+
+
+def test_unpausable_work_runs_side_by_side_and_beside_nothing_else(queue):
+    gathering, meeting, ticks = Gathering(queue), threading.Barrier(3, timeout=10), []
+
+    def work(number):
+        meeting.wait()
+        before = len(ticks)
+        time.sleep(0.02)
+        return len(ticks) - before, 1 / number
+
+    def verdict(number):
+        with gathering.expected():
+            for _ in range(1 + 5 * number):
+                compile_for_a_moment(queue)
+            return gathering.run(lambda: work(number), time.monotonic() + 60)
+
+    def other():
+        while not all(task.done() for task in tasks):
+            ticks.append(compile_for_a_moment(queue))
+
+    tasks = [queue.start(functools.partial(verdict, number)) for number in range(3)]
+    queue.results([queue.start(other)])
+    assert ticks and [task.result() for task in tasks[1:]] == [(0, 1), (0, 0.5)]
+    assert isinstance(tasks[0].exception(), ZeroDivisionError)
+
+
+def test_unpausable_work_does_not_wait_for_ever_for_one_that_never_comes(queue):
+    gathering = Gathering(queue)
+    with gathering.expected(), gathering.expected():
+        assert gathering.run(lambda: "ran", time.monotonic() + 0.2) == "ran"

@@ -1,5 +1,6 @@
 """Runs a winner under compute-sanitizer, which sees the stray reads that no output shows."""
 
+import contextlib
 import re
 import shutil
 import time
@@ -11,6 +12,7 @@ from autokernel_ci.judge.problem import Problem
 from autokernel_ci.judge.site_worker import SiteWorker
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
+from autokernel_ci.sandbox.gathering import Gathering
 from autokernel_ci.sandbox.workers import ForkServer
 
 _FINDING = re.compile(
@@ -21,12 +23,16 @@ _OPTIONS = (
     *("--launch-timeout", "0"),  # else it stops listening after a minute, and a later start of CUDA hangs
 )
 START_SECONDS = 45  # for a worker, which keeps the device from all others meanwhile
+GATHERING_SECONDS = 15  # that one winner waits for others, while at least so many would remain
 
 
 class Sanitizer:
     """Its sandbox starts at once, so that it is ready when the other checks are done."""
 
-    def __init__(self, server: ForkServer, problem: Problem, problem_file: Path) -> None:
+    def __init__(
+        self, server: ForkServer, gathering: Gathering, problem: Problem, problem_file: Path
+    ) -> None:
+        self._gathering = gathering
         self._problem, self._problem_file, self._queue = problem, problem_file, server.host.queue
         self._server: ForkServer | None = None
         if problem.device.type == "cuda" and (program := shutil.which("compute-sanitizer")):
@@ -42,9 +48,16 @@ class Sanitizer:
 
     def check(self, binding_file: Path, seed: int, deadline: float) -> str:
         """Raises Rejected on a finding. Returns a note if the check could not be made."""
-        problem, server = self._problem, self._server
-        if server is None:
-            return "compute-sanitizer is not installed, so it did not run." * (problem.device.type == "cuda")
+        if (server := self._server) is None:
+            is_wanted = self._problem.device.type == "cuda"
+            return "compute-sanitizer is not installed, so it did not run." * is_wanted
+        with self._queue.released(), contextlib.suppress(OutOfTime, CannotRun):  # `_run` meets it again
+            server.wait_until_ready(deadline)
+        start_by = min(time.monotonic() + GATHERING_SECONDS, deadline - GATHERING_SECONDS)
+        return self._gathering.run(lambda: self._run(server, binding_file, seed, deadline), start_by)
+
+    def _run(self, server: ForkServer, binding_file: Path, seed: int, deadline: float) -> str:
+        problem = self._problem
         cases = [
             medium(case)
             for case in problem.cases
@@ -53,8 +66,6 @@ class Sanitizer:
         trials = [Trial("compute-sanitizer", case, seed=seed) for case in cases]
         started = False
         try:
-            with self._queue.released():
-                server.wait_until_ready(deadline)
             arguments = (self._problem_file, str(problem.device), False)
             start_by = min(time.monotonic() + START_SECONDS, deadline)
             with server.worker(SiteWorker, *arguments, deadline=start_by) as worker:
