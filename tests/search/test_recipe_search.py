@@ -18,6 +18,7 @@ from autokernel_ci.project.records import RecipeChoice
 from autokernel_ci.project.under_recipe import merged_recipe, under_recipe
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.recipe import parse_recipe
+from autokernel_ci.search.recipes.choice import handicap
 from autokernel_ci.search.recipes.structure import find_structure
 from autokernel_ci.search.recipes.ways import combined, first_ways, toggled
 
@@ -68,6 +69,19 @@ def test_the_options_that_gained_alone_are_tried_together():
     assert combined(times, [plain], 1.005).options == {"max-autotune"}
     del times[toggled(plain, ["max-autotune"])]
     assert combined(times, [plain], 1.005) is None
+
+
+@pytest.mark.parametrize(
+    ("graphs_us", "is_plain_known", "has_graphs"),
+    [(101.5, False, True), (103, False, False), (100.5, True, False), (97, True, True)],
+)
+def test_cuda_graphs_win_a_tie_unless_the_other_way_is_proposed_already(
+    graphs_us, is_plain_known, has_graphs
+):
+    plain = recipe_for(Net(), "")
+    times = {plain: 100, toggled(plain, ["cuda-graphs"]): graphs_us}
+    best = min(times, key=lambda way: times[way] * handicap(way, plain if is_plain_known else None))
+    assert ("cuda-graphs" in best.options) == has_graphs
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from autokernel_ci.judge.whole_job.job_judge import JobJudge
 from autokernel_ci.project.plans import RecipePlan
@@ -14,7 +15,7 @@ from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.recipe import Recipe
 from autokernel_ci.search.recipes.race import NOT_READY, Deadlines, Entrant, RecipeRace, name_of
 from autokernel_ci.search.recipes.structure import find_structure
-from autokernel_ci.search.recipes.ways import combined, first_ways
+from autokernel_ci.search.recipes.ways import GRAPHS, combined, first_ways
 
 OPTION_MARGIN = 1.005  # that an option must gain, to be worth its longer compile
 # Times from two processes differ by this much for no reason. So a recipe must lead by it to be proposed,
@@ -62,7 +63,7 @@ def choose_recipe(
         return RecipePlan(
             tried=tried, is_searched=bool(times) and plain.microseconds < math.inf, skipped=why
         ), None
-    best = min(right, key=lambda each: each.microseconds * _handicap(each, known))
+    best = min(right, key=lambda each: each.microseconds * handicap(cast(Recipe, each.recipe), known))
     assert best.recipe is not None
     is_free_way = best.microseconds < plain.microseconds
     plan = RecipePlan(tried=tried, is_searched=True, best_free=best.recipe.dumps() if is_free_way else None)
@@ -75,9 +76,12 @@ def choose_recipe(
     return plan, RecipeChoice(text=best.recipe.dumps(), first_step_seconds=seconds, tried=tried)
 
 
-def _handicap(entrant: Entrant, known: Recipe | None) -> float:
-    assert entrant.recipe is not None
-    return 1 / PROCESS_MARGIN if entrant.recipe == known else OPTION_MARGIN ** len(entrant.recipe.options)
+def handicap(recipe: Recipe, known: Recipe | None) -> float:
+    """CUDA graphs win a tie. Without them, a kernel's launch can cost the host more than the kernel saves."""
+    if recipe == known:
+        return 1 / PROCESS_MARGIN
+    has_advantage = known is None and GRAPHS in recipe.options
+    return OPTION_MARGIN ** len(recipe.options - {GRAPHS}) / (PROCESS_MARGIN if has_advantage else 1)
 
 
 def _is_part_of(recipe: Recipe | None, other: Recipe) -> bool:
