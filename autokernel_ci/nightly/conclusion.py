@@ -86,7 +86,7 @@ def conclude(
         notes += why_not
     except CannotRun as error:
         failures.append(str(error))
-    winners = _most_promising_first(plan, turns)
+    winners = {s.id: winner for s in plan.sites if s.id in turns and (winner := turns[s.id].winner)}
     if any(turn.tampered for turn in turns.values()):
         found = Findings()
     else:
@@ -128,16 +128,6 @@ def conclude(
     return Conclusion(
         outcome, plan, dict(turns), improvements, recipes, unbindings, cleared, obsolete, notes, failures
     )
-
-
-def _most_promising_first(plan: WorkloadPlan, turns: Mapping[str, Turn]) -> dict[str, Winner]:
-    winners = {
-        site.id: winner for site in plan.sites if site.id in turns and (winner := turns[site.id].winner)
-    }
-    saved = {
-        s.id: s.share * (1 - 1 / winners[s.id].site_speedup.ratio) for s in plan.sites if s.id in winners
-    }
-    return {site: winners[site] for site in sorted(saved, key=saved.__getitem__, reverse=True)}
 
 
 def _gain_in_words(gain: Gain) -> str:

@@ -133,11 +133,8 @@ class Survey:
             bound=site.bound,
             cases=[f"{case.count} × ({case})" for case in site.cases],
             roofline=site.roofline,
-            overlaps=self._overlaps(site.id),
+            overlaps=self.profile.overlaps(site.id),
         )
-
-    def _overlaps(self, site: str) -> list[str]:
-        return sorted({other for stack in self.profile.cost if site in stack for other in stack} - {site})
 
     def obstacle_for(self, obstacle: Obstacle, site: Site) -> str:
         """Why an agent can do nothing at the site; empty if it can."""
@@ -157,7 +154,7 @@ class Survey:
         review = self._review.without(self.obsolete)
         if site in review.open:
             return ""
-        if rivals := review.open.keys() & self._overlaps(site):
+        if rivals := review.open.keys() & self.profile.overlaps(site):
             return f"it overlaps {min(rivals)}, whose pull request is open"
         is_first = self.recipes.is_new and recipe_site(self.name) not in review.open
         return replace(review, room=review.room - is_first).why_no_room(site, self.project)

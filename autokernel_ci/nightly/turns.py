@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from autokernel_ci.measure.card import CardWatch
+from autokernel_ci.nightly.overlaps import job_ratio, outdone
 from autokernel_ci.nightly.survey import Survey
 from autokernel_ci.profiling.sites import Site
 from autokernel_ci.project.config import SCRATCH
@@ -83,8 +84,17 @@ class Turns:
             if self._agent.writes_kernels:
                 self._search_at(site).tune_starters(deadline)
             else:
-                self._search_at(site).run(deadline)
-                self._finish(site.id)
+                (search := self._search_at(site)).run(deadline)
+                is_short = deadline == self._search_by and search.stop.reason == "time"
+                self._finish(site.id, self._outdone().get(site.id, "") if is_short else "")
+
+    def _outdone(self) -> dict[str, str]:
+        """A night that is short of time keeps its final verdicts for the kernels that it could propose."""
+        profile = self._survey.profile
+        speedups = {site: search.best_speedup for site, search in self._searches.items()}
+        speedups |= {site: t.winner.site_speedup.ratio for site, t in self.finished.items() if t.winner}
+        ratios = {site: job_ratio(profile.cost_of(site), gain) for site, gain in speedups.items() if gain > 1}
+        return outdone(ratios, {site: profile.overlaps(site) for site in ratios})
 
     def _let_the_agent_write(self, sites: Sequence[Site]) -> Iterator[Turn]:
         """One site after another. Those that it does not reach keep what tuning found."""
@@ -125,9 +135,10 @@ class Turns:
             )
         return self._searches[site.id]
 
-    def _finish(self, site: str) -> None:
-        search = self._searches.pop(site)
-        turn = self.finished[site] = search.finish()
+    def _finish(self, site: str, why_later: str = "") -> None:
+        search = self._searches[site]
+        turn = self.finished[site] = search.finish(why_later)
+        del self._searches[site]
         if turn.winner:
             self._survey.scheduler.replaced.add(site)
         self._runs.append((search.journal, search.stop, turn))

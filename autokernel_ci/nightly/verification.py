@@ -1,7 +1,6 @@
 """Holds each site's winner against the whole job, where alone a gain counts."""
 
 import logging
-import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,11 +14,13 @@ from autokernel_ci.measure.stopping import PRECISION, Question, is_real
 from autokernel_ci.nightly import audit
 from autokernel_ci.nightly.evidence import Table, why_slower
 from autokernel_ci.nightly.findings import Findings, Gain
+from autokernel_ci.nightly.overlaps import Overlaps, best_disjoint, outdone
 from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Speedup, Unbinding
 from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
 
 NO_TIME_LEFT = "time ran out before it could be tried on the whole model"
+NOT_WITH_OTHERS = "faster on the whole model, but not yet tried with the others"
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +32,7 @@ class Verification:
         judge: JobJudge,
         sides: Sides,
         winners: Mapping[str, Path],
-        overlaps: Mapping[str, Collection[str]],
+        overlaps: Overlaps,
         margin: float,
         deadline: float,
         table: Table | None = None,
@@ -74,7 +75,7 @@ class Verification:
             self._sides.close()
         found.refused |= dict.fromkeys(self._untried(), reason)
         if not self._are_right_together:  # the user may merge every pull request, so only one is safe
-            found.keep_only_best("faster on the whole model, but not yet tried with the others")
+            found.keep_only_best(NOT_WITH_OTHERS)
         if self._sides.recipe and not found.recipe:
             found.refused.setdefault(self._sides.recipe.parent.name, reason)
         if self._table and (unproved := [site for site, gain in found.gains.items() if not gain.evidence]):
@@ -171,7 +172,21 @@ class Verification:
         return [site for site in self._winners if site not in self._found.gains | self._found.refused]
 
     def _side(self, sites: Collection[str]) -> Side:
-        return self._sides.having({site: path for site, path in self._winners.items() if site in sites})
+        return self._sides.having(self._bindings(sites))
+
+    def _bindings(self, sites: Collection[str]) -> dict[str, Path]:
+        return {site: path for site, path in self._winners.items() if site in sites}
+
+    def _has_time_for(self, groups: Sequence[Collection[str]]) -> bool:
+        """To build and time these, and then to take the evidence without which no gain is proposed."""
+        building = sum(self._sides.seconds_to_build(self._bindings(group)) for group in groups)
+        return building + self._sides.verifier.least_seconds(len(groups)) < self._spare_seconds(len(groups))
+
+    def _spare_seconds(self, racing: int) -> float:
+        """What the evidence leaves, if so many more sides were to gain."""
+        sides = len(self._found.gains) + racing + 1
+        evidence = self._sides.verifier.least_seconds(sides) if self._table else 0
+        return max(self._deadline - time.monotonic() - evidence, 0)
 
     def _try_alone(self) -> None:
         """In one race. A kernel that takes the worker down is refused, and the others get a new one.
@@ -231,16 +246,15 @@ class Verification:
         """A kernel for a parent undoes those for its children, so only one side of a nesting is proposed."""
         found = self._found
         ratios = {site: gain.speedup.ratio for site, gain in found.gains.items()}
-        kept = best_disjoint(ratios, self._overlaps)
-        for site in ratios.keys() - kept:
-            rivals = " and ".join(other for other in kept if other in self._overlaps.get(site, ()))
-            gain = interval(found.gains.pop(site).speedup)
-            found.refused[site] = f"{gain} on the whole model, but it overlaps {rivals}, with more to gain"
+        for site, why in outdone(ratios, self._overlaps).items():
+            found.refused[site] = f"{interval(found.gains.pop(site).speedup)} on the whole model, but {why}"
 
     def _try_together(self) -> None:
         found = self._found
         if len(found.gains) < 2:
             found.keep_only_best("")
+        elif not self._has_time_for([found.gains]):
+            found.keep_only_best(NOT_WITH_OTHERS)
         elif (side := self._side(found.gains)).comparison.fault:
             found.keep_only_best(
                 f"right alone, but not with the night's other kernels: {side.comparison.fault}"
@@ -295,6 +309,8 @@ class Verification:
         if not small or len(small) + len(proved) < 2:
             return
         groups = [[*proved, *small], *([small] if proved and len(small) > 1 else [])]
+        if proved and not self._has_time_for(groups):
+            return
         try:
             sides = [self._side(group) for group in groups]
             if not all(map(_all_ran_right, sides, groups)):
@@ -332,10 +348,10 @@ class Verification:
                 found.helpful.add(site)
 
     def _race(self, sides: Sequence[Side], share: float) -> list[Speedup]:
-        """While it is open whether a side gains, its timing may take this share of the time that is left."""
-        now = time.monotonic()
-        question = Question(self._margin, now + share * (self._deadline - now)) if share else None
-        seconds = min(len(sides) * self._seconds(2), (self._deadline - now) / 3)
+        """While it is open whether a side gains, its timing may take this share of the spare time."""
+        spare = self._spare_seconds(len(sides))
+        question = Question(self._margin, time.monotonic() + share * spare) if share else None
+        seconds = min(len(sides) * self._seconds(2), spare / 3)
         speedups = self._sides.verifier.race(self._sides.base, sides, seconds, question) if sides else {}
         return [speedups[side.name] for side in sides]
 
@@ -360,16 +376,3 @@ class Verification:
 
 def _all_ran_right(side: Side, sites: Collection[str]) -> bool:
     return not side.comparison.fault and all(map(side.hits.get, sites))
-
-
-def best_disjoint(ratios: Mapping[str, float], overlaps: Mapping[str, Collection[str]]) -> list[str]:
-    """Of these sites, those that do not overlap and save the most time between them."""
-    if not ratios:
-        return []
-    site = max(ratios, key=lambda site: sum(other in ratios for other in overlaps.get(site, ())))
-    rest = {other: ratio for other, ratio in ratios.items() if other != site}
-    apart = {other: ratio for other, ratio in rest.items() if other not in overlaps.get(site, ())}
-    choices = [[site, *best_disjoint(apart, overlaps)]]
-    if apart != rest:
-        choices.append(best_disjoint(rest, overlaps))
-    return max(choices, key=lambda sites: math.fsum(1 - 1 / ratios[site] for site in sites))

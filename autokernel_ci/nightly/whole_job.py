@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -16,6 +17,7 @@ from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly.audit import GLANCE_SECONDS
 from autokernel_ci.nightly.evidence import Table
 from autokernel_ci.nightly.findings import Findings
+from autokernel_ci.nightly.overlaps import job_ratio, outdone
 from autokernel_ci.nightly.verification import Verification
 from autokernel_ci.project.baselines import time_drift
 from autokernel_ci.project.config import Project
@@ -29,6 +31,7 @@ from autokernel_ci.runtime.store import merged_files
 from autokernel_ci.sandbox.errors import OutOfTime, Rejected
 from autokernel_ci.search.recipes.race import name_of
 
+BUILDING_SHARE = 0.4  # of the time for verifying. The rest is for timing, of the recipe first
 log = logging.getLogger(__name__)
 
 
@@ -69,13 +72,21 @@ class WholeJob:
         )
         log.info("%s: %s", plan.name, doing)
         gc.collect()
-        bindings = {site: self._staged(winner) for site, winner in winners.items()}
+        overlaps, config = {site.id: site.overlaps for site in plan.sites}, self.project.config
+        won = [site for site in plan.sites if site.id in winners]
+        ratios = {site.id: job_ratio(site.share, winners[site.id].site_speedup.ratio) for site in won}
+        behind = outdone(ratios, overlaps)
+        most_promising_first = sorted(ratios, key=lambda site: (site in behind, -ratios[site]))
+        bindings = {site: self._staged(winners[site]) for site in most_promising_first}
+        are_shipped = all(is_shipped(_code_of(winner)) for winner in winners.values())
+        if are_shipped and len(bindings) - len(behind) > 1:
+            self._build_ahead({site: path for site, path in bindings.items() if site not in behind})
+        sides.end_work_ahead_by(time.monotonic() + BUILDING_SHARE * (self._deadline - time.monotonic()))
         pool.queue.results(self._ahead)
-        if not all(is_shipped(_code_of(winner)) for winner in winners.values()):
+        if not are_shipped:
             pool.distrust()
         if not pool.is_trusted:
             sides.close()
-        overlaps, config = {site.id: site.overlaps for site in plan.sites}, self.project.config
         limits = config.min_speedup, self._deadline
         found = Verification(self.judge, sides, bindings, overlaps, *limits, self._table()).run()
         if found.figures and accepted and time_drift(accepted, found.figures, config.threshold_of(plan.name)):
@@ -109,6 +120,8 @@ class WholeJob:
                     slots.make_room()
                     self._sides.fill_caches(bindings)
             queue.results(earlier)
+            if time.monotonic() > self._sides.ahead_by:  # the verification builds it, if it has the time
+                return
             try:
                 self._sides.having(bindings)
                 self._sides.verifier.rest()

@@ -85,6 +85,10 @@ class Profile:
     def uncovered(self) -> float:
         return max(0.0, 1 - sum(site.share for site in self.sites))
 
+    def overlaps(self, site: str) -> list[str]:
+        """The sites that share some of its time."""
+        return sorted({other for stack in self.cost if site in stack for other in stack} - {site})
+
     def cost_of(self, site: str, outside: Collection[str] = ()) -> float:
         """The share of the step spent in a site, less what is spent under any of `outside`."""
         return sum(

@@ -70,14 +70,25 @@ class SiteSearch:
             self._begin()
             self._agent.run(self._loop)
 
-    def finish(self) -> Turn:
-        """Gives the best candidate its final verdict."""
+    @property
+    def best_speedup(self) -> float:
+        """So far, by a screening or a verdict."""
+        row = self.journal.challenger or self.journal.best_row
+        return (row and row.speedup_vs_pytorch) or 1
+
+    def finish(self, why_later: str = "") -> Turn:
+        """Gives the best candidate its final verdict, unless there is a reason to leave that."""
         loop, stop = self._loop, self.stop
         loop.log(f"stopped: {stop}")
         cost = loop.cost.model_copy(update={"minutes": self._seconds / 60})
         is_tampered = isinstance(stop, Tampered)
         with contextlib.closing(loop.judge):
-            winner, self.summary = (None, "nothing was confirmed") if is_tampered else self._confirmed(cost)
+            if is_tampered:
+                winner, self.summary = None, "nothing was confirmed"
+            elif why_later:
+                winner, self.summary = None, f"its {times(self.best_speedup)} is left for later: {why_later}"
+            else:
+                winner, self.summary = self._confirmed(cost)
         tried = winner is not None or has_tried(self.journal, self._scratch)
         hindrance = None if tried else hindrance_of(self.journal, stop, self._scratch)
         site, rows = loop.judge.problem.id, self.journal.this_run

@@ -150,6 +150,7 @@ def simulated_turns(folder, monkeypatch, outcome, sites, run=None, slots=1, seco
     survey = SimpleNamespace(
         project=Project(folder, Config()),
         pool=simulated_pool(slots),
+        profile=profile,
         scheduler=Scheduler(profile, lambda site: "", 1.01),
         obstacle_for=lambda obstacle, site: obstacle(site.family, "cpu", False),
         problem=lambda site: replace(

@@ -11,9 +11,9 @@ import torch
 
 from autokernel_ci.judge.candidate import Candidate
 from autokernel_ci.nightly.fleet import MAX_JOBS, assign, run_on_cards, with_share_of_budget
+from autokernel_ci.nightly.overlaps import best_disjoint
 from autokernel_ci.nightly.review import Review
 from autokernel_ci.nightly.survey import Survey
-from autokernel_ci.nightly.verification import best_disjoint
 from autokernel_ci.profiling.ceilings import forget_ceilings
 from autokernel_ci.project.config import Config, Project, load_project
 

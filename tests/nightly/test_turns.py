@@ -1,5 +1,6 @@
 """How a night's sites share the search, on a simulated device."""
 
+import contextlib
 import functools
 import itertools
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from simulated import simulated_turns
 from autokernel_ci.nightly.turns import ENDED
 from autokernel_ci.project.plans import NO_TIME
 from autokernel_ci.sandbox.errors import NoWorker
+from autokernel_ci.search.agents.search import SearchAgent
 from autokernel_ci.search.agents.space import Space
 from autokernel_ci.search.loop import Stop, Tampered
 
@@ -99,3 +101,28 @@ def test_after_tampering_nothing_is_confirmed(night):
     assert not any(call.stage == "confirm" for call in done.calls)
     assert list(done.finished) == ["w.Large"] and done.finished["w.Large"].tampered
     assert done.skipped == dict.fromkeys(BY_GAIN[1:], ENDED)
+
+
+@pytest.mark.parametrize(
+    ("reason", "confirmed"), [("time", {"w.Inner"}), ("plateau", {"w.Inner", "w.Outer"})]
+)
+def test_a_night_that_is_short_of_time_confirms_no_kernel_that_an_overlapping_one_outdoes(
+    night, monkeypatch, reason, confirmed
+):
+    def run(agent, loop):
+        tune(agent, loop)
+        tuned.append(loop)
+        loop.judge.slots.queue.wait_until(lambda: len(tuned) == 2)
+        raise Stop(reason)
+
+    def tune(agent, loop, run=SearchAgent.run):
+        with contextlib.suppress(Stop):
+            run(agent, loop)
+
+    tuned, sites = [], {"w.Inner": ("rmsnorm", 0.5), "w.Outer": ("fused_mlp", 0.05)}
+    monkeypatch.setattr(SearchAgent, "run", run)
+    done = night(
+        lambda call: 50 if call.site == "w.Inner" else 90, sites, seconds=60, outer={"w.Inner": "w.Outer"}
+    )
+    assert {call.site for call in done.calls if call.stage == "confirm"} == confirmed
+    assert ("left for later: it overlaps w.Inner" in done.finished["w.Outer"].outcome) == (reason == "time")

@@ -136,6 +136,13 @@ def test_with_time_for_only_some_winners_the_most_promising_are_proved():
     assert proposals(found) == {"c": 1.2, "a": 1.1} and found.refused == {"b": NO_TIME_LEFT}
 
 
+@pytest.mark.parametrize("other", [1.1, 1.006], ids=["together", "in a bundle"])
+def test_a_combination_is_not_begun_if_it_would_cost_what_has_been_proved(monkeypatch, other):
+    monkeypatch.setattr(Sides, "seconds_to_build", lambda *_: 1000)
+    found, job = verify({"a": 1.2, "b": other, "ab": 1.3})
+    assert proposals(found) == {"a": 1.2} and len(job.races) == 1 and found.figures
+
+
 SMALL = {"x": 1.006, "y": 1.006}
 BLURRED = reading(1.02, 0.03)
 

@@ -15,8 +15,9 @@ from scratch_repository import CONFIG, MODEL, ScratchRepository, clean_environme
 from autokernel_ci.judge.whole_job import job_judge
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.nightly import whole_job
+from autokernel_ci.nightly.findings import Findings
 from autokernel_ci.project.config import Config, Project
-from autokernel_ci.project.plans import RecipePlan, WorkloadPlan
+from autokernel_ci.project.plans import RecipePlan
 from autokernel_ci.sandbox.errors import OutOfTime
 from autokernel_ci.sandbox.pool import WorkerPool
 from autokernel_ci.sandbox.slots import ROOMY, Slots
@@ -73,6 +74,10 @@ def night(folder, model, config, slots):
     return json.loads(done.stdout), json.loads(done.stderr.splitlines()[-1])
 
 
+def plan_with(*sites):
+    return SimpleNamespace(name="w", sites=[SimpleNamespace(id=id, share=0.1, overlaps=[]) for id in sites])
+
+
 def test_with_no_kernel_to_verify_no_outputs_are_computed(tmp_path):
     result, events = night(tmp_path, NO_SITE, CONFIG, slots=8)
     assert events == ["verification", "worker", "base"] and result["workloads"][0]["figures"]
@@ -84,34 +89,49 @@ def test_a_compiled_job_is_built_with_its_winner_during_the_search_and_not_again
     assert events == ["expected outputs", "worker", "base", "chat.Norm", "verification"]
 
 
-def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(tmp_path, monkeypatch):
+@pytest.fixture
+def ahead(tmp_path, monkeypatch):
+    """A job that builds ahead, and what it has built. Its base waits until two other sides have begun."""
+
     def build(what):
         def built(_, bindings):
             events.append((what, *bindings))
-            pool.queue.wait_until(lambda: bindings or len(events) == 3)  # the base takes long
+            pool.queue.wait_until(lambda: bindings or len(events) >= 3)
 
         return built
+
+    def start(deadline):
+        job = whole_job.WholeJob(project, judge, RecipePlan(), deadline, compares=False)
+        job.work_ahead()
+        for site in "ab":
+            job.expect(winner_at(site))
+        return job, events
 
     events = []
     monkeypatch.setattr(Sides, "having", build("race"))
     monkeypatch.setattr(Sides, "fill_caches", build("caches"))
     monkeypatch.setattr(Sides, "verifier", SimpleNamespace(rest=lambda: None))
     monkeypatch.setattr(whole_job, "is_shipped", lambda _: True)
+    monkeypatch.setattr(whole_job.Verification, "run", lambda _: Findings())
     monkeypatch.setattr(WorkerPool, "_new_server", lambda _: None)
     project = Project(tmp_path, Config.model_validate({"require-isolation": False}))
-    files = {"kernel.py": b"", "binding.json": b"{}"}
     with WorkerPool(tmp_path, torch.device("cpu")) as pool:
         pool.slots = Slots(pool.queue, ROOMY)
         judge = SimpleNamespace(
             pool=pool, run="compile", device="cpu", expect_if_possible=lambda: True, worker_bytes=0
         )
-        job = whole_job.WholeJob(project, judge, RecipePlan(), math.inf, compares=False)
-        job.work_ahead()
-        for site in "ab":
-            job.expect(improvement(files=files).model_copy(update={"site": site}))
-        pool.queue.wait_for_tasks()
-        job.expect(improvement(files=files).model_copy(update={"site": "c"}))
-        pool.queue.wait_for_tasks()
+        yield start
+
+
+def winner_at(site):
+    return improvement(files={"kernel.py": b"", "binding.json": b"{}"}).model_copy(update={"site": site})
+
+
+def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(ahead):
+    job, events = ahead(math.inf)
+    job.judge.pool.queue.wait_for_tasks()
+    job.expect(winner_at("c"))
+    job.judge.pool.queue.wait_for_tasks()
     assert events == [
         ("race",),
         ("caches", "a"),
@@ -120,6 +140,14 @@ def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(tmp_pat
         ("race", "b"),
         ("race", "c"),
     ]
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_the_winners_are_compiled_together_too_but_not_in_the_time_for_timing(ahead, has_time):
+    job, events = ahead(math.inf if has_time else 0)
+    job.measure(plan_with(*"ab"), {site: winner_at(site) for site in "ab"}, None)
+    assert [sites for what, *sites in events if what == "race"] == [[], ["a"], ["b"], ["a", "b"]] * has_time
+    assert ("caches", "a", "b") in events or not has_time
 
 
 @pytest.mark.parametrize("is_shipped", [True, False])
@@ -151,5 +179,5 @@ def test_a_winner_that_we_did_not_ship_meets_the_whole_job_only_in_a_new_sandbox
         job.work_ahead()
         job.expect(winner)
         pool.queue.wait_for_tasks()
-        job.measure(WorkloadPlan(name="w", sites=[]), {winner.site: winner}, None)
+        job.measure(plan_with(winner.site), {winner.site: winner}, None)
     assert servers == ["shared", *(["shared", "shared"] if is_shipped else ["new"])]

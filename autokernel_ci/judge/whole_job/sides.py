@@ -1,5 +1,6 @@
 """The whole model with one set of new kernels after another, in a worker that is replaced when it fails."""
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -19,8 +20,11 @@ class Sides:
         self.recipe = recipe  # a new one, which all the new kernels go on top of
         self.checks = True  # outputs, which is needless with no kernel at all
         self._judge, self._deadline = judge, deadline
+        self.ahead_by = deadline  # when work that runs ahead must end
+        self._filling: set[Verifier] = set()
         self._verifier: Verifier | None = None
         self._built: dict[str, Side] = {}
+        self._longest_build = 0.0  # in seconds, of a side with new kernels
 
     @property
     def verifier(self) -> Verifier:
@@ -55,12 +59,26 @@ class Sides:
     def having(self, bindings: Mapping[str, Path]) -> Side:
         """As the model would be after merging these sites' bindings."""
         base = self.base
-        return self._side(JOINER.join(bindings), self._files(bindings)) if bindings else base
+        started = time.monotonic()
+        side = self._side(JOINER.join(bindings), self._files(bindings)) if bindings else base
+        self._longest_build = max(self._longest_build, time.monotonic() - started)
+        return side
+
+    def seconds_to_build(self, bindings: Mapping[str, Path]) -> float:
+        """An estimate."""
+        return 0 if JOINER.join(bindings) in self._built else self._longest_build
 
     def fill_caches(self, bindings: Mapping[str, Path]) -> None:
         """Compiles a side in a worker of its own. To build it for the race then takes a fraction as long."""
-        with self._judge.verifier(self._deadline, checks=False) as verifier:
+        with self._judge.verifier(self.ahead_by, checks=False) as verifier:
+            self._filling.add(verifier)
+            verifier.deadline = self.ahead_by  # which may have moved while the worker started
             verifier.add(JOINER.join(bindings), self._files(bindings))
+
+    def end_work_ahead_by(self, deadline: float) -> None:
+        self.ahead_by = deadline
+        for verifier in self._filling:
+            verifier.deadline = deadline
 
     def _files(self, bindings: Mapping[str, Path]) -> list[Path]:
         """In `apply`'s order."""
