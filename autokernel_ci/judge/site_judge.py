@@ -116,8 +116,8 @@ class Judge:
         with (
             self._verdict_slot(),
             self.pool.clean_server(are_shipped) as server,
-            self.pool.unpausable.expected(),
-            Sanitizer(server, self.pool.unpausable, self.problem, self._problem_file) as sanitizer,
+            self.pool.gathering.expected(),
+            Sanitizer(server, self.pool.gathering, self.problem, self._problem_file) as sanitizer,
         ):
             request = Request(candidate, best, deadline, secrets.randbits(32), self._graphs, server)
             verdict = self._verdict(request, self._judged)

@@ -6,7 +6,7 @@ from pathlib import Path
 from autokernel_ci.judge.whole_job.sides import Sides
 from autokernel_ci.judge.whole_job.verifier import Side
 from autokernel_ci.measure import stats
-from autokernel_ci.measure.stopping import PRECISION
+from autokernel_ci.measure.stopping import PRECISION, Question
 from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Evidence, SizeGain, Speedup
 
@@ -21,7 +21,12 @@ class Table:
         self._sides, self._free, self._free_way = sides, free, free_way
         self.is_under_kernels = is_under_kernels  # whether that way is the recipe that they run under
 
-    def of(self, proposals: Sequence[tuple[Side, Speedup | None]], seconds: float) -> list[Evidence]:
+    def of(
+        self,
+        proposals: Sequence[tuple[Side, Speedup | None]],
+        seconds: float,
+        question: Question | None = None,
+    ) -> list[Evidence]:
         """Each side comes with its speedup over the base, which is enough if there is no more to show."""
         sides = self._sides
         sizes, today = sides.verifier.sizes(), sides.today
@@ -33,7 +38,7 @@ class Table:
         if free and free.comparison.fault:
             free = None
         racing = [today, *filter(None, [free]), *(side for side, _ in proposals)]
-        times = sides.verifier.time_sizes(racing, seconds)
+        times = sides.verifier.time_sizes(racing, seconds, question)
 
         def gain(side: Side, size: str, count: int) -> SizeGain:
             today_us, own_us = times[today.name][size], times[side.name][size]

@@ -24,10 +24,11 @@ def best_disjoint(ratios: Mapping[str, float], overlaps: Overlaps) -> list[str]:
     return max(choices, key=lambda sites: math.fsum(1 - 1 / ratios[site] for site in sites))
 
 
-def outdone(ratios: Mapping[str, float], overlaps: Overlaps) -> dict[str, str]:
-    """The sites that `best_disjoint` leaves out, each with the words for why."""
+def outdone(ratios: Mapping[str, float], overlaps: Overlaps) -> dict[str, list[str]]:
+    """The sites that `best_disjoint` leaves out, each with the rivals that it keeps."""
     kept = best_disjoint(ratios, overlaps)
-    rivals = {site: [other for other in kept if other in overlaps.get(site, ())] for site in ratios}
-    return {
-        site: f"it overlaps {' and '.join(rivals[site])}, with more to gain" for site in ratios.keys() - kept
-    }
+    return {site: [each for each in kept if each in overlaps.get(site, ())] for site in ratios.keys() - kept}
+
+
+def why_outdone(rivals: Collection[str]) -> str:
+    return f"it overlaps {' and '.join(rivals)}, with more to gain" if rivals else ""

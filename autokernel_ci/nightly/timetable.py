@@ -27,10 +27,10 @@ def shared_out(items: Sequence[Item], deadline: float) -> Iterator[tuple[Item, f
 def search_deadlines(survey: Survey, sites: int, started: float, deadline: float) -> tuple[float, float]:
     """When the search at so many sites must end, and when the final verdicts on its winners must."""
     seconds = deadline - started - survey.recipe_seconds
-    verifying = min(_verifying_seconds(survey, sites), VERIFYING_SHARE * seconds)
-    if survey.recipes.in_force and (compiling := survey.recipes.in_force.first_step_seconds):
-        verifying = max(verifying, compiling + _timing_seconds(survey, 0))  # a new recipe is proved first
-    return deadline - verifying - min(CONFIRM_SECONDS, seconds / 6), deadline - 0.6 * verifying
+    compiling = survey.recipes.in_force.first_step_seconds if survey.recipes.in_force else 0
+    proving = compiling and compiling + _timing_seconds(survey, 0)  # a new recipe, which goes first
+    verifying = max(min(_verifying_seconds(survey, sites), VERIFYING_SHARE * seconds), proving)
+    return deadline - verifying - min(CONFIRM_SECONDS, seconds / 6), deadline - max(0.6 * verifying, proving)
 
 
 def _verifying_seconds(survey: Survey, sites: int) -> float:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from autokernel_ci.measure.card import CardWatch
-from autokernel_ci.nightly.overlaps import job_ratio, outdone
+from autokernel_ci.nightly.overlaps import job_ratio, outdone, why_outdone
 from autokernel_ci.nightly.survey import Survey
 from autokernel_ci.profiling.sites import Site
 from autokernel_ci.project.config import SCRATCH
@@ -86,15 +86,20 @@ class Turns:
             else:
                 (search := self._search_at(site)).run(deadline)
                 is_short = deadline == self._search_by and search.stop.reason == "time"
-                self._finish(site.id, self._outdone().get(site.id, "") if is_short else "")
+                self._finish(site.id, self._why_later(site.id) if is_short else "")
 
-    def _outdone(self) -> dict[str, str]:
+    def _why_later(self, site: str) -> str:
         """A night that is short of time keeps its final verdicts for the kernels that it could propose."""
+        self._pool.queue.wait_until(lambda: all(rival in self.finished for rival in self._rivals(site)))
+        return why_outdone(self._rivals(site))
+
+    def _rivals(self, own: str) -> list[str]:
+        """The sites that overlap this one and save more, as things stand."""
         profile = self._survey.profile
         speedups = {site: search.best_speedup for site, search in self._searches.items()}
         speedups |= {site: t.winner.site_speedup.ratio for site, t in self.finished.items() if t.winner}
         ratios = {site: job_ratio(profile.cost_of(site), gain) for site, gain in speedups.items() if gain > 1}
-        return outdone(ratios, {site: profile.overlaps(site) for site in ratios})
+        return outdone(ratios, {site: profile.overlaps(site) for site in ratios}).get(own, [])
 
     def _let_the_agent_write(self, sites: Sequence[Site]) -> Iterator[Turn]:
         """One site after another. Those that it does not reach keep what tuning found."""

@@ -14,7 +14,7 @@ from autokernel_ci.measure.stopping import PRECISION, Question, is_real
 from autokernel_ci.nightly import audit
 from autokernel_ci.nightly.evidence import Table, why_slower
 from autokernel_ci.nightly.findings import Findings, Gain
-from autokernel_ci.nightly.overlaps import Overlaps, best_disjoint, outdone
+from autokernel_ci.nightly.overlaps import Overlaps, best_disjoint, outdone, why_outdone
 from autokernel_ci.project.formatting import interval
 from autokernel_ci.project.records import Speedup, Unbinding
 from autokernel_ci.sandbox.errors import NoWorker, OutOfTime, Rejected
@@ -98,7 +98,8 @@ class Verification:
             self._time_recipe(site, side, self._table)
 
     def _time_recipe(self, site: str, side: Side, table: Table) -> None:
-        (evidence,) = table.of([(side, None)], self._seconds(3 if self._winners else 0))
+        question = Question(self._margin, time.monotonic() + self._spare_seconds(0) / 2)
+        (evidence,) = table.of([(side, None)], self._seconds(3 if self._winners else 0), question)
         gain, verifier = evidence.step.over_today, self._sides.verifier
         if fault := verifier.check_after_steps(side, 0).fault:
             self._drop_recipe(site, f"once it has run for a while, its outputs are not the job's: {fault}")
@@ -246,8 +247,9 @@ class Verification:
         """A kernel for a parent undoes those for its children, so only one side of a nesting is proposed."""
         found = self._found
         ratios = {site: gain.speedup.ratio for site, gain in found.gains.items()}
-        for site, why in outdone(ratios, self._overlaps).items():
-            found.refused[site] = f"{interval(found.gains.pop(site).speedup)} on the whole model, but {why}"
+        for site, rivals in outdone(ratios, self._overlaps).items():
+            gain = interval(found.gains.pop(site).speedup)
+            found.refused[site] = f"{gain} on the whole model, but {why_outdone(rivals)}"
 
     def _try_together(self) -> None:
         found = self._found

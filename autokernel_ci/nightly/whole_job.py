@@ -120,8 +120,8 @@ class WholeJob:
                     slots.make_room()
                     self._sides.fill_caches(bindings)
             queue.results(earlier)
-            if time.monotonic() > self._sides.ahead_by:  # the verification builds it, if it has the time
-                return
+            if time.monotonic() + self._sides.seconds_to_build(bindings) > self._sides.ahead_by:
+                return  # the verification builds it, if it has the time
             try:
                 self._sides.having(bindings)
                 self._sides.verifier.rest()

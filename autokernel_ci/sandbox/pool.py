@@ -41,7 +41,7 @@ class WorkerPool:
         self.device, self.is_trusted = device, True
         self.queue = DeviceQueue(functools.partial(_enter_thread, device, torch.get_num_threads()))
         self.slots = Slots(self.queue, *_capacity(device))
-        self.unpausable = Gathering(self.queue)
+        self.gathering = Gathering(self.queue)
         self._host = Host(self.queue)
         self._spare: ForkServer | None = None
         self._env = _openmp_settings(device)

@@ -31,5 +31,5 @@ def test_kernels_get_almost_half_of_what_the_recipes_left(recipe_seconds):
 
 
 def test_a_recipe_that_is_slow_to_compile_keeps_the_time_to_prove_it():
-    search_by, _ = search_deadlines(survey(200, 150), 8, 0, 420)
-    assert 420 - search_by > 150
+    search_by, confirm_by = search_deadlines(survey(200, 150), 8, 0, 420)
+    assert search_by < confirm_by < 420 - 150

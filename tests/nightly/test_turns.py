@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from simulated import simulated_turns
 
+from autokernel_ci.judge.stages import Verdict
 from autokernel_ci.nightly.turns import ENDED
 from autokernel_ci.project.plans import NO_TIME
 from autokernel_ci.sandbox.errors import NoWorker
@@ -104,25 +105,26 @@ def test_after_tampering_nothing_is_confirmed(night):
 
 
 @pytest.mark.parametrize(
-    ("reason", "confirmed"), [("time", {"w.Inner"}), ("plateau", {"w.Inner", "w.Outer"})]
+    ("reason", "is_inner_right", "winners"),
+    [("time", True, {"w.Inner"}), ("time", False, {"w.Outer"}), ("plateau", True, {"w.Inner", "w.Outer"})],
 )
-def test_a_night_that_is_short_of_time_confirms_no_kernel_that_an_overlapping_one_outdoes(
-    night, monkeypatch, reason, confirmed
+def test_a_night_that_is_short_of_time_confirms_no_kernel_that_an_overlapping_winner_outdoes(
+    night, monkeypatch, reason, is_inner_right, winners
 ):
-    def run(agent, loop):
-        tune(agent, loop)
+    def run(agent, loop, tune=SearchAgent.run):
+        with contextlib.suppress(Stop):
+            tune(agent, loop)
         tuned.append(loop)
         loop.judge.slots.queue.wait_until(lambda: len(tuned) == 2)
         raise Stop(reason)
 
-    def tune(agent, loop, run=SearchAgent.run):
-        with contextlib.suppress(Stop):
-            run(agent, loop)
+    def outcome(call):
+        if call.site == "w.Outer":
+            return 90
+        return 50 if is_inner_right or call.stage == "screen" else Verdict("FAIL", "it is off", 0)
 
     tuned, sites = [], {"w.Inner": ("rmsnorm", 0.5), "w.Outer": ("fused_mlp", 0.05)}
     monkeypatch.setattr(SearchAgent, "run", run)
-    done = night(
-        lambda call: 50 if call.site == "w.Inner" else 90, sites, seconds=60, outer={"w.Inner": "w.Outer"}
-    )
-    assert {call.site for call in done.calls if call.stage == "confirm"} == confirmed
-    assert ("left for later: it overlaps w.Inner" in done.finished["w.Outer"].outcome) == (reason == "time")
+    turns = night(outcome, sites, seconds=60, outer={"w.Inner": "w.Outer"}).finished
+    assert {site for site, turn in turns.items() if turn.winner} == winners
+    assert ("left for later: it overlaps w.Inner" in turns["w.Outer"].outcome) == (winners == {"w.Inner"})

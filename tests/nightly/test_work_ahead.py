@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -143,11 +144,12 @@ def test_sides_that_wait_for_the_one_worker_are_compiled_beside_it_first(ahead):
 
 
 @pytest.mark.parametrize("has_time", [True, False])
-def test_the_winners_are_compiled_together_too_but_not_in_the_time_for_timing(ahead, has_time):
-    job, events = ahead(math.inf if has_time else 0)
+def test_the_winners_are_compiled_together_too_but_not_in_the_time_for_timing(ahead, monkeypatch, has_time):
+    monkeypatch.setattr(Sides, "seconds_to_build", lambda _, bindings: 500 * (len(bindings) > 1))
+    job, events = ahead(time.monotonic() + (2000 if has_time else 1000))
     job.measure(plan_with(*"ab"), {site: winner_at(site) for site in "ab"}, None)
-    assert [sites for what, *sites in events if what == "race"] == [[], ["a"], ["b"], ["a", "b"]] * has_time
-    assert ("caches", "a", "b") in events or not has_time
+    built = [sites for what, *sites in events if what == "race"]
+    assert ("caches", "a", "b") in events and built == [[], ["a"], ["b"], *[["a", "b"]] * has_time]
 
 
 @pytest.mark.parametrize("is_shipped", [True, False])

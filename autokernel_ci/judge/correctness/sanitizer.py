@@ -23,7 +23,8 @@ _OPTIONS = (
     *("--launch-timeout", "0"),  # else it stops listening after a minute, and a later start of CUDA hangs
 )
 START_SECONDS = 45  # for a worker, which keeps the device from all others meanwhile
-GATHERING_SECONDS = 15  # that one winner waits for others, while at least so many would remain
+GATHERING_SECONDS = 15  # that one winner waits for others
+LEAST_SECONDS = 20  # that a check gets, though the search for the guard has used up the time
 
 
 class Sanitizer:
@@ -47,17 +48,17 @@ class Sanitizer:
             self._server.close()
 
     def check(self, binding_file: Path, seed: int, deadline: float) -> str:
-        """Raises Rejected on a finding. Returns a note if the check could not be made."""
+        """Raises Rejected on a finding, or OutOfTime. Returns a note if this machine cannot check."""
         if (server := self._server) is None:
             is_wanted = self._problem.device.type == "cuda"
             return "compute-sanitizer is not installed, so it did not run." * is_wanted
         with self._queue.released(), contextlib.suppress(OutOfTime, CannotRun):  # `_run` meets it again
             server.wait_until_ready(deadline)
-        start_by = min(time.monotonic() + GATHERING_SECONDS, deadline - GATHERING_SECONDS)
+        start_by = min(time.monotonic() + GATHERING_SECONDS, deadline - LEAST_SECONDS)
         return self._gathering.run(lambda: self._run(server, binding_file, seed, deadline), start_by)
 
     def _run(self, server: ForkServer, binding_file: Path, seed: int, deadline: float) -> str:
-        problem = self._problem
+        problem, deadline = self._problem, max(deadline, time.monotonic() + LEAST_SECONDS)
         cases = [
             medium(case)
             for case in problem.cases
@@ -76,7 +77,9 @@ class Sanitizer:
                 for trial in trials:
                     worker.call("run_bare", "candidate", trial, seconds=300)
         except OutOfTime:
-            return "Time ran out before compute-sanitizer could check this kernel."
+            if started or server.is_closed or time.monotonic() >= deadline:
+                raise
+            return f"compute-sanitizer does not work on this machine: it did not start in {START_SECONDS} s"
         except (Rejected, CannotRun) as error:
             if not started:  # it fails on the original too, as it does under gVisor
                 return f"compute-sanitizer does not work on this machine: {str(error)[:200]}"

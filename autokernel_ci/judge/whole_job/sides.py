@@ -24,7 +24,8 @@ class Sides:
         self._filling: set[Verifier] = set()
         self._verifier: Verifier | None = None
         self._built: dict[str, Side] = {}
-        self._longest_build = 0.0  # in seconds, of a side with new kernels
+        self._cached: set[str] = set()  # the sides that `fill_caches` has compiled
+        self._build_seconds: dict[str, float] = {}  # of the sides with new kernels
 
     @property
     def verifier(self) -> Verifier:
@@ -59,21 +60,25 @@ class Sides:
     def having(self, bindings: Mapping[str, Path]) -> Side:
         """As the model would be after merging these sites' bindings."""
         base = self.base
+        if not bindings:
+            return base
         started = time.monotonic()
-        side = self._side(JOINER.join(bindings), self._files(bindings)) if bindings else base
-        self._longest_build = max(self._longest_build, time.monotonic() - started)
+        side = self._side(JOINER.join(bindings), self._files(bindings))
+        self._build_seconds.setdefault(side.name, time.monotonic() - started)
         return side
 
     def seconds_to_build(self, bindings: Mapping[str, Path]) -> float:
-        """An estimate."""
-        return 0 if JOINER.join(bindings) in self._built else self._longest_build
+        """An estimate, from the sides so far."""
+        if (name := JOINER.join(bindings)) in self._built:
+            return 0
+        return (min if name in self._cached else max)(self._build_seconds.values(), default=0)
 
     def fill_caches(self, bindings: Mapping[str, Path]) -> None:
         """Compiles a side in a worker of its own. To build it for the race then takes a fraction as long."""
         with self._judge.verifier(self.ahead_by, checks=False) as verifier:
             self._filling.add(verifier)
             verifier.deadline = self.ahead_by  # which may have moved while the worker started
-            verifier.add(JOINER.join(bindings), self._files(bindings))
+            self._cached.add(verifier.add(JOINER.join(bindings), self._files(bindings)).name)
 
     def end_work_ahead_by(self, deadline: float) -> None:
         self.ahead_by = deadline

@@ -1,5 +1,6 @@
 """The whole model, with and without bindings, side by side in a fresh process."""
 
+import itertools
 import logging
 import random
 import statistics
@@ -210,16 +211,23 @@ class Verifier:
         with self._worker.alone():
             return self._step(side.name, is_timed=True)[0]
 
-    def time_sizes(self, sides: Sequence[Side], seconds: float) -> dict[str, dict[str, list[float]]]:
-        """From the same rounds, each side's times at each size. The whole step's size is empty."""
+    def time_sizes(
+        self, sides: Sequence[Side], seconds: float, question: Question | None = None
+    ) -> dict[str, dict[str, list[float]]]:
+        """From the same rounds, each side's times at each size. The whole step's size is empty.
+
+        The `question` is about the last side's speedup over the first.
+        """
         self._require_same_work(sides[0], sides[1:])
         names, sizes = list(dict.fromkeys(side.name for side in sides)), self.sizes()
         times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
-        end = time.monotonic() + seconds
+        end, rule = time.monotonic() + seconds, StoppingRule(0, question)
         with self._worker.alone():
-            for number in range(USUAL_PAIRS):
-                if number >= stats.MIN_PAIRS and time.monotonic() > end:
-                    break
+            for number in itertools.count():
+                if number >= USUAL_PAIRS or (number >= stats.MIN_PAIRS and time.monotonic() > end):
+                    before, after = (times[side.name][""] for side in (sides[0], sides[-1]))
+                    if rule.stops("", stats.speedup(before, after, rule.confidence(""))):
+                        break
                 for name in self._rng.sample(names, len(names)):
                     sample = self._step_by_size(name, sizes) if sizes else {"": self._step(name, True)[0]}
                     for size, microseconds in sample.items():

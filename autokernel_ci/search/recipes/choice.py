@@ -40,7 +40,9 @@ def choose_recipe(
     ways = first_ways(workload, structure)
     today, plain = Entrant(None, merged), Entrant(None)
     with closing(RecipeRace(judge, structure, deadlines.last)) as race:
-        first, *others = (Entrant(way) for way in dict.fromkeys([*filter(None, [known]), *ways]))
+        first, *others = (
+            Entrant(way, is_known=way == known) for way in dict.fromkeys([*filter(None, [known]), *ways])
+        )
         race.enter([first, today, *others, *[plain] * bool(merged)], deadlines.first_ways)
         if structure.generator and not race.ranked:  # its calls may be of a kind that takes no static cache
             others = [Entrant(way) for way in first_ways(workload, replace(structure, generator=None))]
@@ -63,12 +65,15 @@ def choose_recipe(
         return RecipePlan(
             tried=tried, is_searched=bool(times) and plain.microseconds < math.inf, skipped=why
         ), None
-    best = min(right, key=lambda each: each.microseconds * handicap(cast(Recipe, each.recipe), known))
+    gaining = [each for each in right if each.microseconds * PROCESS_MARGIN < today.microseconds]
+    best = min(
+        gaining or right, key=lambda each: each.microseconds * handicap(cast(Recipe, each.recipe), known)
+    )
     assert best.recipe is not None
     is_free_way = best.microseconds < plain.microseconds
     plan = RecipePlan(tried=tried, is_searched=True, best_free=best.recipe.dumps() if is_free_way else None)
     log.info("%s: the best free way is %s", workload.name, name_of(best.recipe if is_free_way else None))
-    if best.microseconds * PROCESS_MARGIN >= today.microseconds:
+    if not gaining:
         return plan, None
     # The workers share their caches, so one that compiled a part of the same work may have taken longer.
     alike = [each for each in race.ranked if each.side and _is_part_of(each.recipe, best.recipe)]

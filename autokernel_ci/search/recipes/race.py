@@ -50,6 +50,7 @@ class Entrant:
 
     recipe: Recipe | None
     files: Sequence[Path] = ()
+    is_known: bool = False  # it is merged or proposed, so the race waits for it
     verifier: Verifier | None = None  # while it is in the race
     side: Side | None = None
     times: list[float] = field(default_factory=list)
@@ -154,9 +155,10 @@ class RecipeRace:
             entrant.leave(str(error))
 
     def _build(self, entrant: Entrant) -> None:
-        deadline = self._compile_by if entrant.recipe else self._deadline
+        is_optional = entrant.recipe and not entrant.is_known
+        deadline = self._compile_by if is_optional else self._deadline
         verifier = entrant.verifier = self._judge.verifier(deadline, checks=False)
-        if entrant.recipe:
+        if is_optional:
             verifier.deadline = self._compile_by  # which may have moved while the worker started
             self._building.add(verifier)
         entrant.side = self._side_of(entrant, verifier)
