@@ -10,14 +10,21 @@ MAX_CAUSES = 3
 
 
 def _failure(plans: Sequence[WorkloadPlan], turns: Mapping[str, Turn]) -> str:
-    """The night's failure. Empty if it tried a kernel or found a recipe, or if no site was kept from it."""
+    """The night's failure. Empty if no site was kept from it."""
     if any(turn.tried for turn in turns.values()) or any(plan.recipes.is_new for plan in plans):
-        return ""
+        return _all_refused(turns)
     causes = [turn.hindrance for turn in turns.values() if turn.hindrance]
     if not causes and any(NO_TIME in plan.skipped.values() for plan in plans):
         causes = ["time ran out before the sites had their turns; raise --minutes"]
     distinct = list(dict.fromkeys(causes))[:MAX_CAUSES]
     return f"{NOTHING_TRIED}: {'; '.join(distinct)}" if causes else ""
+
+
+def _all_refused(turns: Mapping[str, Turn]) -> str:
+    """Tuned starters and recipes must not hide that the agent does nothing."""
+    asked = [turn for turn in turns.values() if turn.refusal or (turn.cost and turn.cost.input_tokens)]
+    is_all = asked and all(turn.refusal for turn in asked)
+    return f"the model refused at every site, and wrote no kernel ({asked[0].refusal})" if is_all else ""
 
 
 def failed_if_nothing_tried(night: Night, plans: Sequence[WorkloadPlan], turns: Mapping[str, Turn]) -> Night:

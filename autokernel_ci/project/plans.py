@@ -124,6 +124,7 @@ class Turn(Record):
     cut_short: bool = False  # it ended before its search could show anything
     tried: bool = False  # a kernel got a verdict on its merits
     hindrance: str = ""  # why none could; empty too if there was none left to try
+    refusal: str = ""  # the model's, if it came before the model had written any kernel
     tampered: bool = False
 
 

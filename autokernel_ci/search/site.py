@@ -24,7 +24,7 @@ from autokernel_ci.search.agents import Agent
 from autokernel_ci.search.agents.workbench import Workbench
 from autokernel_ci.search.hindrance import RAN_ITS_COURSE, has_tried, hindrance_of
 from autokernel_ci.search.journal import Journal
-from autokernel_ci.search.loop import PLATEAU, Loop, Stop, Tampered
+from autokernel_ci.search.loop import IDEA, PLATEAU, Loop, Stop, Tampered
 from autokernel_ci.search.merged import merged_kernel
 
 CONFIRM_SECONDS = 30.0  # kept back from the search for its winner's final verdict
@@ -103,6 +103,7 @@ class SiteSearch:
             cut_short=bool(hindrance) or stop.reason in ("tokens", "money", "refusal"),
             tried=tried,
             hindrance=hindrance.cause if hindrance else "",
+            refusal=str(stop) * (stop.reason == "refusal" and all(row.tag != IDEA for row in rows)),
             merged_fault=None if is_tampered else self._merged_fault,
             overturned={row.candidate: row.reason for row in rows if row.tag == "confirm" and row.is_wrong},
             tampered=is_tampered,

@@ -18,7 +18,7 @@ from autokernel_ci.nightly.conclusion import _why_no_verdict
 from autokernel_ci.nightly.verification import Findings
 from autokernel_ci.project.nothing_tried import failed_if_nothing_tried
 from autokernel_ci.project.plans import NO_TIME, Turn, WorkloadPlan
-from autokernel_ci.project.records import UNCHECKED, UNTIMED, Experiment
+from autokernel_ci.project.records import UNCHECKED, UNTIMED, Cost, Experiment
 from autokernel_ci.runtime.errors import CannotRun
 from autokernel_ci.search.loop import Stop
 
@@ -92,7 +92,7 @@ def test_a_night_whose_only_turn_was_hindered_has_one_failure(take, stop, rows, 
     ("stop", "rows", "earlier"),
     [
         ("plateau", [NO_NVCC, SLOWER], []),
-        ("refusal", [SLOWER], []),
+        ("refusal", [row("agent", "PASS", speedup=0.5)], []),
         ("time", [row("agent", "FAIL", "the outputs differ")], []),
         ("finished", [UNBUILT], []),
         ("finished", [], []),
@@ -111,11 +111,19 @@ def test_a_build_error_is_the_machines_if_the_compiler_builds_nothing(take, monk
 
 def test_work_at_another_site_excuses_all_but_a_fault_of_the_machine(take):
     worked, done = take("plateau", [SLOWER]), take("exhausted", [], [SLOWER])
-    assert not failures(worked, take("refusal"), skipped={"w.Late": NO_TIME})
+    assert not failures(worked, take("tokens"), skipped={"w.Late": NO_TIME})
     assert failures(worked, take("exhausted", [NO_NVCC])) == ["w.Site: no nvcc: install the CUDA toolkit"]
     assert "refused" in failures(done, take("refusal"))[0]
     assert "raise --minutes" in failures(done, skipped={"w.Late": NO_TIME})[0]
     assert not failures(skipped={"w.Small": "it runs at the device's ceiling already"})
+
+
+def test_tuned_kernels_do_not_hide_a_model_that_refuses_at_every_site(take):
+    refused, tuned = take("refusal", [SLOWER]), take("plateau", [SLOWER])
+    (failure,) = failures(refused, tuned)
+    assert failure.startswith("the model refused at every site")
+    answered = tuned.model_copy(update={"cost": Cost(agent="claude", input_tokens=9)})
+    assert not failures(refused, answered)
 
 
 @pytest.mark.parametrize("full", [{"f_bavail": 3}, {"f_favail": 0}, {}], ids=["bytes", "files", "neither"])
