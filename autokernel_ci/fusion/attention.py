@@ -10,7 +10,7 @@ from autokernel_ci.fusion.cpp_file import CppFile
 from autokernel_ci.fusion.launcher import operand
 from autokernel_ci.fusion.program import Buffer, Program, Store
 from autokernel_ci.fusion.triton_file import TritonFile
-from autokernel_ci.fusion.values import Value, axes_of, find, rewritten
+from autokernel_ci.fusion.values import Value, axes_of, find, rewritten, settled
 
 MAX_HEAD_SIZE = 256
 
@@ -83,7 +83,9 @@ class Attention:
             given = {load: f"held[{n}]" if held[1:] else "held" for n, load in enumerate(held)} | {
                 self._raw: "s"
             }
-            file.function("score(data, held, b, m, n, s)", rows | {"n": self._keys}, given, results=[score])
+            file.function(
+                "score(data, held, b, m, n, s)", rows | {"n": self._keys}, given, results=[settled(score)]
+            )
         file.function(
             "store(data, b, m, d, x)", rows | {"d": self._width}, {self._mixed: "x"}, self._program.stores
         )
@@ -124,11 +126,11 @@ class Attention:
     def cpp(self) -> CppFile:
         file, rows = CppFile(self._program), (self._outer, self._heads, self._queries)
         q, k, v = self._operands(self._heads, torch.float32)
-        raw = file.temporary((*rows, self._keys), torch.float32, f"multiply_in_fp32({q}, {k}.mT)")
+        raw = file.temporary((*rows, self._keys), torch.float32, f"multiply_as_given({q}, {k}.mT)")
         weights = file.temporary((*rows, self._keys), torch.float32)
         (value,) = rewritten([self._weights], lambda each: raw.load() if each.op == "product" else each)
         file.add_pass([Store.filling(weights, value)])
-        mixed = file.temporary((*rows, self._width), torch.float32, f"multiply_in_fp32({weights.name}, {v})")
+        mixed = file.temporary((*rows, self._width), torch.float32, f"multiply_as_given({weights.name}, {v})")
         values = rewritten(self._program.values, lambda each: mixed.load() if each.op == "product" else each)
         file.add_pass(
             [replace(s, value=value) for s, value in zip(self._program.stores, values, strict=True)]

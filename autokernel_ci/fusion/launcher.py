@@ -48,7 +48,9 @@ def entry_points(program: Program, lines: Sequence[str]) -> str:
             signature.parameters,
             [f"{buffer.name} = {source}" for buffer, source in pairs],
         )
-    checks = [*unpacking, f"if not is_served({names}):", "    return False", *sizes, "return ("]
+    read = [buffer for buffer in program.inputs if any(f"{buffer.name}.shape" in size for size in sizes)]
+    ranks = "".join(f" or {buffer.name}.dim() != {len(buffer.dims)}" for buffer in read)
+    checks = [*unpacking, f"if not is_served({names}){ranks}:", "    return False", *sizes, "return ("]
     checks += [f"    {'and ' * bool(number)}{test}" for number, test in enumerate(tests)]
     results = (result.name + _permute(_inverse(result.order)) for result in program.results)
     made = *program.results, *program.temporaries

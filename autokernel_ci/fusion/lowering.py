@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from autokernel_ci.fusion.axes import Axes, Unsupported, joined, leaves, new_axes
 from autokernel_ci.fusion.launcher import as_tuple
 from autokernel_ci.fusion.program import Buffer, Program, Store
-from autokernel_ci.fusion.rules import RULES
+from autokernel_ci.fusion.rules import COMPARISONS, RULES
 from autokernel_ci.fusion.simplify import simplified
 from autokernel_ci.fusion.tensors import FLOATS, Symbolic, type_of
 from autokernel_ci.runtime.errors import describe
@@ -105,7 +105,8 @@ class _Tracer(TorchDispatchMode):
         self._inputs = set(map(_storage, inputs))
         self._depth = 0  # of decompositions
         self.operators = 0
-        self.loops: list[Axes] = []  # of each operator: no axis may be in one twice
+        # Of each input and operator. No axis may be in one twice.
+        self.loops: list[Axes] = [joined(buffer.dims) for buffer in inputs.values()]
 
     def symbolic(self, tensor: torch.Tensor) -> Symbolic:
         if tensor not in self._known:
@@ -128,6 +129,8 @@ class _Tracer(TorchDispatchMode):
             if decomposed is NotImplemented:
                 raise Unsupported(f"no template has its operator {name}")
             return decomposed
+        if name in COMPARISONS:
+            args = self._as_compared(*args)
         operands, options = tree_map_only(torch.Tensor, self.symbolic, (args, kwargs))
         result = func(*args, **kwargs)
         lowered = tree_leaves(RULES[name](result, *operands, **options))
@@ -138,6 +141,16 @@ class _Tracer(TorchDispatchMode):
             )
             self.loops.append(joined(symbolic.dims) + (next(summed, ()) if name.endswith("mm") else ()))
         return result
+
+    def _as_compared(self, x: torch.Tensor, other: Any) -> tuple[torch.Tensor, Any]:
+        """PyTorch rounds a number to the tensor's dtype first: in bf16, -1e4 is -9984."""
+        if isinstance(other, torch.Tensor) or x.dtype not in (torch.float16, torch.bfloat16):
+            return x, other
+        with unset_fake_temporarily():
+            rounded = torch.tensor(float(other), dtype=x.dtype).item()
+        if rounded != other and self.symbolic(x).value.op != "load":
+            raise Unsupported("it compares a rounded result with a rounded number")
+        return x, rounded
 
     def _within(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._depth += 1

@@ -87,7 +87,7 @@ class Product:
     def cpp(self) -> CppFile:
         file, loads = CppFile(self._program), {}
         for product, right in zip(self._products, self._rights, strict=True):
-            made_by = f"torch.mm({self._left}, {right})"
+            made_by = f"multiply_as_given({self._left}, {right})"
             loads[product.args[1].detail, product.args[1].dims] = file.temporary(
                 (self._rows, self._columns), self._dtype, made_by
             ).load()

@@ -10,10 +10,12 @@ columns   `r` is reduced, and so is each group of `width` neighbours along `j`, 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
+
 from autokernel_ci.fusion.axes import Axes, Axis, Unsupported, extent, joined, without
 from autokernel_ci.fusion.program import Buffer, Program, Store
 from autokernel_ci.fusion.triton_file import TritonFile
-from autokernel_ci.fusion.values import Value, axes_of, constant, find
+from autokernel_ci.fusion.values import Value, axes_of, constant, find, settled
 
 Generated = tuple[str, dict[Value, str], list[Store], list[Value]]  # name, what it is given, stores, results
 
@@ -59,12 +61,14 @@ class Reduction:
             self.indices |= {"b": self.indices["r"], "r": ()}
 
     def functions(self) -> Iterator[Generated]:
-        """`prologue` gives x in the first pass. `again` gives it in a second, from a result that holds it."""
+        """`prologue` gives x in the first pass. `again` gives it in a second, from a result in fp32."""
+        x = settled(self._x) if self.kind in ("max", "softmax") else self._x
         if self._statistics:
-            yield "prologue", {}, self._before, [self._x]
-        holders = (store.buffer.load() for store in self._before if store.value is self._x)
+            yield "prologue", {}, self._before, [x]
+        holders = [store.buffer for store in self._before if store.value is self._x]
+        exact = (buffer.load() for buffer in holders if buffer.dtype == torch.float32)
         if self._before:
-            yield "again", {}, [], [next(holders, self._x)]
+            yield "again", {}, [], [next(exact, x)]
         given = {each: ("first", "second")[each.detail[1]] for each in self._statistics}
         yield "epilogue", given | ({} if self.pools else {self._x: "x"}), self._after, []
 

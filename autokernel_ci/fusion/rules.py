@@ -29,6 +29,8 @@ from autokernel_ci.fusion.tensors import (
 
 Result = torch.Tensor
 RULES: dict[str, Callable[..., Any]] = {}
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_NO_END = 1 << 62  # a slice with no end gets one of at least this
 _LOGIC = {"and": "and", "or": "or", "not": "not", "xor": "ne"}
 add, sub, mul, div, where = (functools.partial(pointwise, op) for op in ("add", "sub", "mul", "div", "where"))
 
@@ -66,7 +68,7 @@ def _comparison(op: str, result: Result, *operands: Operand) -> Symbolic:
 
 for _op in "mul div neg abs exp expm1 log log1p sqrt rsqrt sigmoid tanh erf sin cos maximum minimum".split():  # noqa: SIM905
     RULES[_op] = functools.partial(_arithmetic, _op)
-for _op in ("eq", "ne", "lt", "le", "gt", "ge"):
+for _op in COMPARISONS:
     RULES[_op] = functools.partial(_comparison, _op)
 for _name, _op in _LOGIC.items():
     RULES[f"bitwise_{_name}"] = RULES[f"logical_{_name}"] = functools.partial(_logic, _op)
@@ -171,7 +173,14 @@ def _tril(result: Result, x: Symbolic, diagonal: int = 0) -> Symbolic:
     return is_below if is_all_true else _where(result, is_below, x, 0)
 
 
-@rule("view _unsafe_view squeeze unsqueeze")
+@rule("squeeze")
+def _squeeze(result: Result, x: Symbolic, dims: int | Sequence[int] | None = None) -> Symbolic:
+    if dims is None or len(x.dims) - result.dim() < (1 if isinstance(dims, int) else len(dims)):
+        raise Unsupported("it squeezes a dimension only when its size is 1")
+    return reshaped(x, result.shape)
+
+
+@rule("view _unsafe_view unsqueeze")
 def _view(result: Result, x: Symbolic, *sizes: Any) -> Symbolic:
     if any(isinstance(size, torch.dtype) for size in sizes):
         raise Unsupported("it reinterprets bits")
@@ -199,6 +208,8 @@ def _transpose(result: Result, x: Symbolic, first: int = 0, second: int = -1) ->
 def _slice(
     result: Result, x: Symbolic, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Symbolic:
+    if any(extent(x.dims[dim]) < abs(bound or 0) < _NO_END for bound in (start, end)):
+        raise Unsupported("a slice reaches past the end, and would cut a longer input")
     return sliced(x, dim, slice(start, end).indices(extent(x.dims[dim]))[0], result.shape[dim], step)
 
 
@@ -210,6 +221,8 @@ def _select(result: Result, x: Symbolic, dim: int, index: int) -> Symbolic:
 @rule("split split_with_sizes")
 def _split(results: Sequence[Result], x: Symbolic, sizes: Any, dim: int = 0) -> list[Symbolic]:
     lengths = [result.shape[dim] for result in results]
+    if isinstance(sizes, int) and sizes > sum(lengths):
+        raise Unsupported("a slice reaches past the end, and would cut a longer input")
     return [sliced(x, dim, sum(lengths[:number]), length) for number, length in enumerate(lengths)]
 
 

@@ -40,6 +40,15 @@ def constant(number: bool | int | float) -> Value:
     return Value("constant", detail=number, type=type(number))
 
 
+def settled(value: Value) -> Value:
+    """For a value from which its own maximum is subtracted.
+
+    A compiler would fuse its last multiplication into that subtraction, but not into the maximum. At a mask
+    of -1e9, the two then differ by more than exp can take. An added zero uses the fusion up.
+    """
+    return Value("add", (value, constant(0.0))) if value.op in ("mul", "div", "neg") else value
+
+
 def walk(*roots: Value) -> list[Value]:
     """Each value once, after its arguments."""
     seen: dict[Value, None] = {}

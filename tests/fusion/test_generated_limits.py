@@ -55,6 +55,12 @@ REFUSED = {
     "random numbers": (lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.1), qkv),
     "no softmax over the keys": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, qkv),
     "wider than 256": (F.scaled_dot_product_attention, lambda b, t: [r(b, 1, t, 320) for _ in "qkv"]),
+    "pairs a dimension with another of the same": (lambda x: x.sum(1) + x.sum(2), lambda b, t: [r(b, t, t)]),
+    "reaches past the end": (lambda x: x[:, -64:].mean(1), rows),
+    "would cut a longer input": (lambda x: x.split(64, 1)[0].mean(1), rows),
+    "squeezes a dimension only": (lambda x: x.softmax(-1).squeeze(), rows),
+    "only when its size is 1": (lambda x: x.softmax(-1).squeeze(0), rows),
+    "with a rounded number": (lambda x: torch.where(x.half() * 3 > 0.1, x, 0).softmax(-1), rows),
     "changes with its sizes": (lambda x: (x / math.sqrt(x.shape[1])).softmax(-1), rows),
 }
 
@@ -90,6 +96,7 @@ def test_other_calls_are_declined(attention):
     assert not kernel.supports(q[:, :1], k, v, mask)
     assert not kernel.supports(q[..., :8], k[..., :8], v[..., :8], mask)
     assert not kernel.supports(q[0], k[0], v[0], mask[0])
+    assert not kernel.supports(q[0, 0], k, v, mask)
     assert not kernel.supports(q, k, v.to("meta"), mask)
     assert not kernel.supports(*converted([q, k, v, mask], torch.float16))
     assert not kernel.supports(*inputs(0, 6))
@@ -108,3 +115,34 @@ def test_a_row_with_no_key_gives_zeros_as_in_torch(attention):
     mask[0, 0, 0] = -math.inf
     assert_close(result := kernel.kernel_fn(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, mask))
     assert not result[0].any()
+
+
+def test_a_product_keeps_its_dtype_under_autocast():
+    kernel, (x, w) = loaded(generated((lambda x, w: F.linear(x, w).relu(), layer), "cpu")), layer(2, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = kernel.kernel_fn(x, w)
+    assert_close(result, F.linear(x, w).relu())
+
+
+def hidden(x, mask):
+    return ((x + mask) * 0.3).softmax(1)
+
+
+def sum_and_softmax(x, skip):
+    y = x.float() + skip.float()
+    return y.to(x.dtype), y.softmax(1)
+
+
+def under(x, mask):
+    return x.masked_fill(mask <= -1e4, 0) * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "second"),
+    [(hidden, torch.float32, -1e9), (sum_and_softmax, torch.bfloat16, 40), (under, torch.bfloat16, -1e4)],
+    ids=["a row that is all masked", "a result that is stored rounded", "a number that rounds"],
+)
+def test_values_at_which_one_rounding_decides(function, dtype, second):
+    kernel = loaded(generated((function, lambda b, t: rows(b, t) + rows(b, t)), "cpu", dtype))
+    x, other = converted([r(2, 10, 12), torch.full((2, 10, 12), float(second))], dtype)
+    assert_close(kernel.kernel_fn(x, other), function(x, other))

@@ -18,6 +18,6 @@ def repeats(x: torch.Tensor, dim: int) -> bool:
     return x.stride(dim) == 0 or x.shape[dim] == 1
 
 
-def multiply_in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def multiply_as_given(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     with torch.autocast(left.device.type, enabled=False):
         return left @ right
