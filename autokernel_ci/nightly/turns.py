@@ -96,7 +96,7 @@ class Turns:
     def _rivals(self, own: str) -> list[str]:
         """The sites that overlap this one and save more, as things stand."""
         profile = self._survey.profile
-        speedups = {site: search.best_speedup for site, search in self._searches.items()}
+        speedups = {site: search.journal.best_speedup for site, search in self._searches.items()}
         speedups |= {site: t.winner.site_speedup.ratio for site, t in self.finished.items() if t.winner}
         ratios = {site: job_ratio(profile.cost_of(site), gain) for site, gain in speedups.items() if gain > 1}
         return outdone(ratios, {site: profile.overlaps(site) for site in ratios}).get(own, [])

@@ -10,7 +10,7 @@ MAX_CAUSES = 3
 
 
 def _failure(plans: Sequence[WorkloadPlan], turns: Mapping[str, Turn]) -> str:
-    """The night's failure. Empty if no site was kept from it."""
+    """The night's failure. Empty if nothing kept it, or its model, from trying kernels."""
     if any(turn.tried for turn in turns.values()) or any(plan.recipes.is_new for plan in plans):
         return _all_refused(turns)
     causes = [turn.hindrance for turn in turns.values() if turn.hindrance]

@@ -93,14 +93,19 @@ class Journal:
         rows = (row for row in latest.values() if row.is_screening and row.candidate in self._candidates)
         return max((row for row in rows if _speedup(row) > to_beat), key=_speedup, default=None)
 
+    @property
+    def best_speedup(self) -> float:
+        """So far, by a screening or a verdict."""
+        leader = self.challenger or self.best_row
+        return _speedup(leader) if leader else 1
+
     def candidate(self, row: Experiment) -> Candidate:
         return self._candidates[row.candidate]
 
     def remember(self, row: Experiment, candidate: Candidate) -> None:
         """One that is kept, or that leads the screening, goes to disk too."""
         if row.kept or row.is_screening:
-            leader = self.challenger or self.best_row
-            is_ahead = row.kept or _speedup(row) > (_speedup(leader) if leader else 1)
+            is_ahead = row.kept or _speedup(row) > self.best_speedup
             if is_ahead and row.candidate not in self._stored:
                 self._write_kept(row.candidate, candidate)
             self._candidates.setdefault(row.candidate, candidate)

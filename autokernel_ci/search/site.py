@@ -70,12 +70,6 @@ class SiteSearch:
             self._begin()
             self._agent.run(self._loop)
 
-    @property
-    def best_speedup(self) -> float:
-        """So far, by a screening or a verdict."""
-        row = self.journal.challenger or self.journal.best_row
-        return (row and row.speedup_vs_pytorch) or 1
-
     def finish(self, why_later: str = "") -> Turn:
         """Gives the best candidate its final verdict, unless there is a reason to leave that."""
         loop, stop = self._loop, self.stop
@@ -86,7 +80,8 @@ class SiteSearch:
             if is_tampered:
                 winner, self.summary = None, "nothing was confirmed"
             elif why_later:
-                winner, self.summary = None, f"its {times(self.best_speedup)} is left for later: {why_later}"
+                speedup = times(self.journal.best_speedup)
+                winner, self.summary = None, f"its {speedup} is left for later: {why_later}"
             else:
                 winner, self.summary = self._confirmed(cost)
         tried = winner is not None or has_tried(self.journal, self._scratch)
