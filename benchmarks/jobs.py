@@ -20,7 +20,7 @@ Batch = dict[str, Any]
 JOBS: dict[str, dict[str, Any]] = {
     "chat": {"factory": "benchmarks.jobs:chat"},
     "chat16": {"factory": "benchmarks.jobs:chat16"},
-    "embed": {"factory": "benchmarks.jobs:embed"},
+    "embed": {"factory": "benchmarks.jobs:embed", "unread-padding": True},
     "lora": {"factory": "benchmarks.jobs:lora_finetune", "step": "train", "outputs": ["loss"]},
     "moe": {"factory": "benchmarks.jobs:moe", "step": "train", "outputs": ["loss"]},
     "t5": {"factory": "benchmarks.jobs:t5"},

@@ -34,7 +34,7 @@ def turn_on(switches: Set[str], workload: LoadedWorkload, root: Path) -> Forward
     if "nhwc" in switches:
         _to_channels_last(workload)
     if OURS in switches:
-        autokernel_ci.apply(workload.model, root=root, outputs=workload.config.outputs)
+        autokernel_ci.apply(workload.model, root=root, **workload.config.declared)
     call = _compiled(switches, workload)
     if "static" in switches:
         return model_patches.with_static_cache(call, workload, "fitted" in switches)

@@ -186,7 +186,7 @@ def _workload(project: Project, name: str, device_name: str | None) -> str:
     recipe = recipe_path(project.root / "kernels", device_slug(device), name)
     if not recipe.exists():
         return found
-    for reason in match(workload.model, [recipe], entry.outputs).unused.values():
+    for reason in match(workload.model, [recipe], **entry.declared).unused.values():
         raise Advice(f"{found}, but its recipe is not used: {reason}. Delete {recipe}, and run a night")
     return f"{found}. Its recipe fits" + ", so `run` is ignored" * (entry.run != "eager")
 

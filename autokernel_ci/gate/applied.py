@@ -25,7 +25,7 @@ class Applied:
         if own_modes := sys.modules.get(modes.__name__):  # which must know the gate's observer for one
             vars(own_modes)["Observer"] = modes.Observer
         files = getattr(own, "merged_files", binding_files)(kernels) if kernels else []
-        plan = self._plan = own.match(workload.model, files, workload.config.outputs)
+        plan = self._plan = own.match(workload.model, files, **workload.config.declared)
         plan.engage()
         self.kernels: list[Any] = plan.kernels
         self.recipes: list[Any] = getattr(plan, "recipes", [])

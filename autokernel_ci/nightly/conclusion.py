@@ -165,7 +165,8 @@ def _improvement(
 
 def _recipe_notes(plan: WorkloadPlan, found: Findings) -> list[str]:
     why = found.refused.get(recipe_site(plan.name)) or plan.recipes.skipped
-    return [f"No recipe is proposed for {plan.name}: {why}."] * bool(why)
+    advice = [f"{plan.name} would be {plan.recipes.advice}."] * bool(plan.recipes.advice)
+    return [f"No recipe is proposed for {plan.name}: {why}."] * bool(why) + advice
 
 
 def _why_no_verdict(found: Findings, turns: Mapping[str, Turn]) -> str:

@@ -58,7 +58,9 @@ class RecipeStep:
     def _rival(self, judge: JobJudge, workload: LoadedWorkload, own: Recipe, review: Review) -> str:
         """`apply` could not tell whose calls are whose, so a model has one recipe for each kind of call."""
         unmerged = [judge.staged(recipe) for recipe in (*self.earlier, *review.recipes.values())]
-        fitting = [each.recipe for each in match(workload.model, unmerged, workload.config.outputs).recipes]
+        fitting = [
+            each.recipe for each in match(workload.model, unmerged, **workload.config.declared).recipes
+        ]
         for other in (*merged_recipes(self.project, workload), *fitting):
             is_same_kind = other.step == own.step and bool(other.static_cache) == bool(own.static_cache)
             if is_same_kind and other.workload != own.workload:

@@ -31,7 +31,7 @@ from autokernel_ci.runtime.adapter import Adapter
 from autokernel_ci.runtime.binding import Target, path_pattern
 from autokernel_ci.runtime.fingerprint import fingerprint
 from autokernel_ci.runtime.rebind import suspended
-from autokernel_ci.runtime.recipe import LOSS
+from autokernel_ci.runtime.recipe import LOSS, SKIP_PADDING
 
 if TYPE_CHECKING:
     from autokernel_ci.profiling.regions import Region
@@ -274,6 +274,8 @@ def _site(
         obstacle = obstacle or "a module inside it has a hook, which a kernel would skip"
     if not is_module and workload.recipe and LOSS in workload.recipe.methods_of(first.owner.__name__):
         obstacle = obstacle or "the recipe compiles the loss by itself"
+    if workload.recipe and SKIP_PADDING in workload.recipe.options:
+        obstacle = obstacle or "the recipe skips padding, which a kernel would make it compute"
     flops = sum(recording.flops for recording in recordings) / calls
     found, read = None, frozenset[str]()
     takes_cache = any(case.takes_cache for case in cases)

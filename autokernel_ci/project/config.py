@@ -56,6 +56,7 @@ class WorkloadConfig(_Table):
     step: Literal["inference", "train"] = "inference"
     run: Run = "eager"
     outputs: list[str] | None = Field(None, min_length=1)
+    unread_padding: bool = False
     autocast: Literal["bfloat16", "float16"] | None = None
     # A Hugging Face model, in place of a factory:
     model: str | None = Field(None, min_length=1)
@@ -65,6 +66,11 @@ class WorkloadConfig(_Table):
     weights: Literal["pretrained", "random"] = "pretrained"
     # For the gate alone. It says nothing of what runs, so no repr or dump, and no digest of one, holds it.
     threshold: Threshold | None = Field(None, repr=False, exclude=True)
+
+    @property
+    def declared(self) -> dict[str, Any]:
+        """What its user tells `apply`, as keywords."""
+        return self.model_dump(include={"outputs", "unread_padding"}, exclude_defaults=True)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

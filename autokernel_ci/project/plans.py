@@ -57,6 +57,7 @@ class RecipePlan(Record):
     in_force: RecipeChoice | None = None  # under which the night's kernels are judged
     tried: dict[str, str] = Field(default_factory=dict)  # as in a RecipeChoice
     skipped: str = ""  # why none was searched for, or the best is not proposed
+    advice: str = ""  # how fast the job would be with a declaration that it lacks
 
     @property
     def new(self) -> list[Recipe]:

@@ -98,7 +98,7 @@ def _compile(folder: str, name: str, device: str, kernels: str) -> dict[str, Any
 
     workload = load_workload(load_project(Path(folder)), name, choose_device(device))
     plan, site = (
-        match(workload.model, merged_files(Path(kernels)), workload.config.outputs),
+        match(workload.model, merged_files(Path(kernels)), **workload.config.declared),
         recipe_site(name),
     )
     if site in plan.unused:

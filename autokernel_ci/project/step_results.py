@@ -1,5 +1,6 @@
 """Reads what a step returns: its values as tensors, and its loss."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,36 @@ def _from_array(array: np.ndarray) -> Any:
         return {str(index): item for index, item in enumerate(map(str, array.flat))}
     is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1  # torch can do little with those
     return torch.from_numpy(np.array(array, np.int64 if is_wide_unsigned else array.dtype.type, order="C"))
+
+
+def padding_in(inputs: Any) -> torch.Tensor | None:
+    """Where each mask is 0. A mask is a matrix of 0 and 1 that is named so, or given by position."""
+    masks = [
+        x
+        for name, x in named_tensors(inputs).items()
+        if re.search(r"mask|\.\d+$", name)
+        and x.dim() == 2
+        and not x.is_nested
+        and ((x == 0) | (x == 1)).all()
+    ]
+    if not masks or len({(x.shape, x.device) for x in masks}) > 1:
+        return None
+    padding = torch.stack([x == 0 for x in masks]).all(0)
+    return padding if padding.any() and not padding.all() else None
+
+
+def without_padding(outputs: Mapping[str, torch.Tensor], inputs: Any) -> dict[str, torch.Tensor]:
+    """With zeros at the padding of those that have a value for each token, a KV cache's too."""
+    if (padding := padding_in(inputs)) is None:
+        return dict(outputs)
+
+    def cleared(x: torch.Tensor) -> torch.Tensor:
+        if x.shape[:2] == padding.shape:
+            return x.masked_fill(padding.to(x.device)[(..., *[None] * (x.dim() - 2))], 0)
+        is_cache = x.dim() == 4 and x.shape[::2] == padding.shape
+        return x.masked_fill(padding.to(x.device)[:, None, :, None], 0) if is_cache else x
+
+    return {name: cleared(x) for name, x in outputs.items()}
 
 
 def sampled(outputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

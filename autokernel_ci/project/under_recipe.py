@@ -24,7 +24,7 @@ from autokernel_ci.runtime.tensors import count_bytes, named_tensors
 def merged_recipes(project: Project, workload: LoadedWorkload) -> list[Recipe]:
     """Those that fit its model and its kind of step, in the order in which `apply` asks them."""
     files = [path for path in merged_files(project.root / "kernels") if path.name == RECIPE_FILE]
-    found = match(workload.model, files, workload.config.outputs).recipes
+    found = match(workload.model, files, **workload.config.declared).recipes
     return [running.recipe for running in found if running.recipe.step == workload.config.step]
 
 

@@ -21,7 +21,14 @@ from autokernel_ci.project.factories import Inputs, import_factory, unpack, user
 from autokernel_ci.project.hub_model import build_hub_model
 from autokernel_ci.project.module_calls import outermost_calls
 from autokernel_ci.project.runs import Run, compiles, replays, with_compile, without_compile
-from autokernel_ci.project.step_results import changed_output, loss_of, named_values, sampled, tensors_in
+from autokernel_ci.project.step_results import (
+    changed_output,
+    loss_of,
+    named_values,
+    sampled,
+    tensors_in,
+    without_padding,
+)
 from autokernel_ci.project.training import Training, thinned
 from autokernel_ci.runtime.apply import Plan, remove
 from autokernel_ci.runtime.device import dtype_name, named_dtype
@@ -142,6 +149,8 @@ class LoadedWorkload:
                     f"workload {self.name}: `outputs` names {min(missing)!r}, "
                     f"but the model returns {', '.join(sorted(available)) or 'nothing'}"
                 )
+            if self.config.unread_padding:
+                tensors = without_padding(tensors, self.inputs[index])
             suffix = f" (inputs {index})" if len(self.inputs) > 1 else ""
             found |= {k + suffix: v for k, v in tensors.items() if k.partition(".")[0] in wanted}
         return found

@@ -106,7 +106,7 @@ def _render(template: str, members: Sequence[JobGain], link_base: str | None, ro
         # The line starts with our own words, so nothing in it can close the code fence.
         command=Markdown(f"autokernel-ci verify {shlex.quote(plain(first.workload))}"),
         outputs=outputs,
-        apply_call=_apply_call(outputs),
+        apply_call=_apply_call(outputs, bool(recipe and recipe.unread_padding)),
         link=link,
         rows=rows,
     )
@@ -130,6 +130,6 @@ def _payback_steps(gain: JobGain) -> int | None:
     return math.ceil(steps) if 0 < steps < math.inf else None
 
 
-def _apply_call(outputs: Sequence[str] | None) -> str:
+def _apply_call(outputs: Sequence[str] | None, unread_padding: bool) -> str:
     keywords = f", outputs={json.dumps(outputs, ensure_ascii=False)}" if outputs else ""
-    return f"autokernel_ci.apply(model{keywords})"
+    return f"autokernel_ci.apply(model{keywords}{', unread_padding=True' * unread_padding})"

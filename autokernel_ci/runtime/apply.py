@@ -32,7 +32,11 @@ Model = TypeVar("Model")
 
 
 def apply(
-    model: Model, *, root: str | os.PathLike[str] | None = None, outputs: Sequence[str] | None = None
+    model: Model,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    unread_padding: bool = False,
 ) -> Model:
     """Swap the merged recipes and kernels into `model`, in place, and return it.
 
@@ -46,6 +50,9 @@ def apply(
     the working directory, then above the calling file. `outputs` names the outputs that the caller
     reads, as in the workload's config. A binding that needs the others dropped is used only with
     the same names, and the model then returns no others under `torch.compile`.
+
+    `unread_padding` declares that no output is read where the attention mask is 0. A recipe that
+    needs this may then give zeros there.
     """
     modules = _module_of(model, "apply")
     if isinstance(outputs, str):
@@ -56,7 +63,7 @@ def apply(
     else:
         kernels = kernels_folder(Path(root).expanduser())
     files = merged_files(kernels.absolute())
-    plan = match(modules, files, outputs)
+    plan = match(modules, files, outputs, unread_padding)
     plan.engage()
     if not files:
         warnings.warn(f"no bindings under {kernels}, so the model is unchanged", BindingWarning, stacklevel=2)
@@ -202,7 +209,12 @@ class Plan:
         unused_bindings.update(dict.fromkeys(self.model.modules() if unused else (), unused))
 
 
-def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None = None) -> Plan:
+def match(
+    model: nn.Module,
+    files: Sequence[Path],
+    outputs: Sequence[str] | None = None,
+    unread_padding: bool = False,
+) -> Plan:
     plan = Plan(model)
     bindings: dict[Path, Binding] = {}
     recipes: dict[Path, Recipe] = {}
@@ -242,6 +254,11 @@ def match(model: nn.Module, files: Sequence[Path], outputs: Sequence[str] | None
                 raise _NoMatch(
                     f"it drops outputs, so it needs apply(model, outputs={list(binding.outputs)})",
                     "pass that, if you read no other output",
+                )
+            if isinstance(binding, Recipe) and binding.unread_padding and not unread_padding:
+                raise _NoMatch(
+                    "it skips padding, so it needs apply(model, unread_padding=True)",
+                    "pass that, if you read no output where the attention mask is 0",
                 )
             if isinstance(binding, Recipe):
                 plan.add_recipe(RunningRecipe(binding, path), _of_its_size(binding, found))

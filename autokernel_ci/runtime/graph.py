@@ -1,7 +1,7 @@
 """What can be known about the nodes of a graph that Dynamo has traced."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ def kind_of(node: fx.Node) -> str | None:
 def first_result(node: fx.Node) -> Any:
     """Its fake result, or the first of those that a split gives."""
     value = value_of(node)
-    is_split = _name(node) in ("chunk", "split", "unbind") and isinstance(value, (tuple, list))
+    is_split = name_of(node) in ("chunk", "split", "unbind") and isinstance(value, (tuple, list))
     return value[0] if is_split and value else value
 
 
@@ -76,14 +76,14 @@ def arguments(node: fx.Node) -> tuple[Any, ...]:
     return (first, *rest[0]) if packed else node.args  # type: ignore[misc]
 
 
-def _name(node: fx.Node) -> str:
+def name_of(node: fx.Node) -> str:
     name = getattr(node.target, "__name__", str(node.target))
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name
 
 
 def writes(node: fx.Node) -> bool:
     """Whether it is one of torch's ops that work in place."""
-    name, given = _name(node), dict(node.kwargs)
+    name, given = name_of(node), dict(node.kwargs)
     if name in _WRITES or (name[-1] == "_" and name not in ("and_", "or_", "not_")):
         return True
     if inspect.isfunction(node.target):
@@ -96,13 +96,13 @@ def is_pure(node: fx.Node) -> bool:
     if not node.op.startswith("call") or IS_KERNEL in node.meta:
         return True
     known = node.op == "call_method" or getattr(node.target, "__module__", None) in _KNOWN_MODULES
-    return known and _name(node)[0] != "_" and not writes(node)
+    return known and name_of(node)[0] != "_" and not writes(node)
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:
     """By position. Tracing has bumped their versions, but for the statistics that a norm keeps."""
     norms = [
-        node for node in graph.nodes if _name(node) in ("batch_norm", "instance_norm") and _updates(node)
+        node for node in graph.nodes if name_of(node) in ("batch_norm", "instance_norm") and _updates(node)
     ]
     statistics = {each for node in norms for each in node.args[1:3]}
     inputs = enumerate(graph.find_nodes(op="placeholder"))
@@ -118,7 +118,7 @@ def _updates(norm: fx.Node) -> bool:
 
 def has_tangents(graph: fx.Graph) -> bool:
     """Forward-mode derivatives ride on tensors that look plain, and a kernel would lose them."""
-    return forward_ad._current_level >= 0 or any(_name(node) == "_enter_dual_level" for node in graph.nodes)
+    return forward_ad._current_level >= 0 or any(name_of(node) == "_enter_dual_level" for node in graph.nodes)
 
 
 def may_alias(user: fx.Node, node: fx.Node) -> bool:
@@ -141,3 +141,13 @@ def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
         yield first
         first = first.next
     yield last
+
+
+def closure(start: Iterable[fx.Node], step: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    found = set(start)
+    queue = list(found)
+    while queue:
+        new = set(step(queue.pop())) - found
+        found |= new
+        queue += new
+    return found

@@ -5,7 +5,7 @@ ops are run to find out. If its sizes are symbolic, a Dynamo guard runs them aga
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autokernel_ci.runtime.checkpoints import origin, readers
-from autokernel_ci.runtime.graph import is_pure, is_tensor, may_alias, same_size, value_of
+from autokernel_ci.runtime.graph import closure, is_pure, is_tensor, may_alias, same_size, value_of
 from autokernel_ci.runtime.modes import unobserved
 from autokernel_ci.runtime.pattern import Mask
 
@@ -50,7 +50,7 @@ def _classified(mask: fx.Node) -> tuple[Mask, ...]:
     if free_unbacked_symbols([value_of(node) for node in sources if _is_size(node) or is_tensor(node)]):
         return ()
     tensors = filter(is_tensor, ops)
-    views = _closure(tensors, _views)
+    views = closure(tensors, _views)
     if not all(is_pure(user) for node in views for user in readers(node)):
         return ()
     builder = _Builder(ops, [node for node in sources if _is_size(node)])
@@ -151,14 +151,4 @@ def _sources(mask: fx.Node) -> list[fx.Node]:
     def inputs(node: fx.Node) -> list[fx.Node]:
         return [] if _is_size(node) else list(map(origin, node.all_input_nodes))
 
-    return list(TopologicalSorter({node: inputs(node) for node in _closure([mask], inputs)}).static_order())
-
-
-def _closure(start: Iterable[fx.Node], step: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    found = set(start)
-    queue = list(found)
-    while queue:
-        new = set(step(queue.pop())) - found
-        found |= new
-        queue += new
-    return found
+    return list(TopologicalSorter({node: inputs(node) for node in closure([mask], inputs)}).static_order())

@@ -15,6 +15,7 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 SUFFIX = ".recipe"  # of its folder, which stands where a site's would
 LOSS = "loss_function"  # the attribute through which a `transformers` model calls its loss
+SKIP_PADDING = "skip-padding"
 OPTIONS = {
     "drop-masks": "attention masks that hide nothing, or only the future, are dropped",
     "cuda-graphs": "each size that repeats is replayed as a CUDA graph",
@@ -22,7 +23,9 @@ OPTIONS = {
     "no-efficient-attention": "attention avoids its memory-efficient backend",
     "coordinate-descent": "Inductor tunes its kernels by coordinate descent",
     "max-autotune": "Inductor times its own matrix products against the library's",
+    SKIP_PADDING: "padding that nothing reads is not computed",
 }
+_OPTIONAL = ("static_cache", "outputs", "unread_padding")  # keys of the file
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Recipe:
     options: frozenset[str] = field(default_factory=frozenset)
     static_cache: int = 0  # if it is for `generate`: the most tokens in a row of its cache
     outputs: tuple[str, ...] | None = None  # the compiled model returns no others, so `apply` must get these
+    unread_padding: bool = False  # outputs are zero at padding, so `apply` must be told that none is read
+
+    @property
+    def is_free_way(self) -> bool:
+        """Whether torch's own switches would give the same."""
+        return SKIP_PADDING not in self.options
 
     @property
     def site(self) -> str:
@@ -68,6 +77,8 @@ class Recipe:
             words.append(f"generate decodes with a static cache, for up to {self.static_cache:,} tokens")
         if self.outputs:
             words.append(f"the model returns only {', '.join(self.outputs)}")
+        if self.unread_padding:
+            words.append("outputs may be zero where the attention mask is")
         return words + [meaning for name, meaning in OPTIONS.items() if name in self.options]
 
     def dumps(self) -> str:
@@ -86,7 +97,7 @@ class Recipe:
             "step": self.step,
             "compile": parts,
             "options": [name for name in OPTIONS if name in self.options],
-            **{key: value for key in ("static_cache", "outputs") if (value := getattr(self, key))},
+            **{key: value for key in _OPTIONAL if (value := getattr(self, key))},
         }
 
 
@@ -119,7 +130,8 @@ def parse_recipe(content: bytes | str) -> Recipe:
         )
         names = data["workload"], data["device"], data["step"]
         more = data.get("static_cache", 0), tuple(data.get("outputs", ())) or None
-        return _checked(Recipe(*names, parts, frozenset(data["options"]), *more))
+        unread = data.get("unread_padding", False)
+        return _checked(Recipe(*names, parts, frozenset(data["options"]), *more, unread))
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from error
     except (TypeError, AttributeError) as error:
@@ -133,6 +145,8 @@ def _checked(recipe: Recipe) -> Recipe:
         raise TypeError("workload, device, class, path and outputs must be strings")
     if not all(type(count) is int and count >= 0 for count in counts):
         raise TypeError("parameters and static_cache must be whole numbers")
+    if type(recipe.unread_padding) is not bool:
+        raise TypeError("unread_padding must be true or false")
     if recipe.step not in ("inference", "train"):
         raise TypeError("step must be inference or train")
     if not recipe.parts or any(part.method not in ("forward", LOSS) for part in recipe.parts):

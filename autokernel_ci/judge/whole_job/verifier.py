@@ -110,11 +110,15 @@ class Verifier:
     def sizes(self) -> dict[str, int]:
         return {str(size): int(count) for size, count in self._worker.call("sizes").items()}
 
-    def add(self, name: str, files: Sequence[Path], is_eager: bool = False) -> Side:
+    def add(
+        self, name: str, files: Sequence[Path], is_eager: bool = False, unread_padding: bool = False
+    ) -> Side:
         """Raises Rejected if the bindings take the worker down, after which it is of no use."""
         self._has_kernels |= bool(files)
         self.latest = name
-        reply = self._worker.call("add", name, list(files), is_eager, seconds=_WARM_UP_SECONDS)
+        reply = self._worker.call(
+            "add", name, list(files), is_eager, unread_padding, seconds=_WARM_UP_SECONDS
+        )
         self._is_compiled[name] = bool(reply["is_compiled"])
         self._first.pop(name, None)
         comparison = self._check(name)

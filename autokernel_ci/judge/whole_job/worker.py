@@ -52,10 +52,13 @@ class JobWorker:
     def check_process(self) -> None:
         self._check_seal(self._uses_dynamo)
 
-    def add(self, side: str, files: list[Path], is_eager: bool = False) -> dict[str, Any]:
+    def add(
+        self, side: str, files: list[Path], is_eager: bool = False, unread_padding: bool = False
+    ) -> dict[str, Any]:
         """Applies the recipes and bindings, and warms up. Returns their hits, and why others are unused."""
         before = self._between_steps()
-        plan = match(self._workload.model, files, self._workload.config.outputs)
+        config = self._workload.config
+        plan = match(self._workload.model, files, config.outputs, config.unread_padding or unread_padding)
         plan.engage()
         run = "eager" if is_eager else self._workload.run_with(plan)
         earlier = self._compiled if compiles(run) else None

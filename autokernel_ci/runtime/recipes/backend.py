@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from autokernel_ci.runtime.graph import is_tensor, op_of, value_of
 from autokernel_ci.runtime.masks import mask_kinds
 from autokernel_ci.runtime.modes import Operation
+from autokernel_ci.runtime.padding.rewrite import skip_padding
 from autokernel_ci.runtime.pattern import ATTENTION
-from autokernel_ci.runtime.recipe import Recipe
+from autokernel_ci.runtime.recipe import SKIP_PADDING, Recipe
 from autokernel_ci.runtime.recipes.cuda_graphs import Graphs
 from autokernel_ci.runtime.recipes.gradients import (
     refuse_writes,
@@ -41,6 +42,7 @@ class Backend:
 
     def __init__(self, recipe: Recipe, graphs: Graphs | None, has_kernels: bool) -> None:
         self._options, self._trains = recipe.options, recipe.step == "train"
+        self._unread_padding = recipe.unread_padding
         self._graphs, self._has_kernels, self._count = graphs, has_kernels, _Count()
         self.operations: set[Operation] = set()  # of all its graphs, for the judge
 
@@ -58,7 +60,8 @@ class Backend:
         settings = {"fallback_random": True} | {
             _INDUCTOR[name]: True for name in self._options & {*_INDUCTOR}
         }
-        prepared = self._graphs and self._graphs.prepare(module, inputs)
+        is_packed = SKIP_PADDING in self._options and skip_padding(module, self._unread_padding)
+        prepared = self._graphs.prepare(module, inputs) if self._graphs and not is_packed else None
         with self._compiler_state():
             compiled: Any = compile_fx(module, inputs, config_patches=settings)
         if prepared:

@@ -21,6 +21,7 @@ OPTION_MARGIN = 1.005  # that an option must gain, to be worth its longer compil
 # Times from two processes differ by this much for no reason. So a recipe must lead by it to be proposed,
 # and to replace one that has been.
 PROCESS_MARGIN = 1.02
+PADDING_MARGIN = 1.1  # that skipping padding must gain, to be chosen or advised
 log = logging.getLogger(__name__)
 
 
@@ -41,13 +42,17 @@ def choose_recipe(
     today, plain = Entrant(None, merged), Entrant(None)
     with closing(RecipeRace(judge, structure, deadlines.last)) as race:
         first, *others = (
-            Entrant(way, is_known=way == known) for way in dict.fromkeys([*filter(None, [known]), *ways])
+            _entrant(way, workload, known) for way in dict.fromkeys([*filter(None, [known]), *ways])
         )
         race.enter([first, today, *others, *[plain] * bool(merged)], deadlines.first_ways)
         if structure.generator and not race.ranked:  # its calls may be of a kind that takes no static cache
-            others = [Entrant(way) for way in first_ways(workload, replace(structure, generator=None))]
+            others = [
+                _entrant(way, workload) for way in first_ways(workload, replace(structure, generator=None))
+            ]
             race.enter(others, deadlines.combined)
-        times = {each.recipe: each.microseconds for each in race.ranked if each.recipe}
+        times = {
+            each.recipe: each.microseconds for each in race.ranked if each.recipe and each.recipe.is_free_way
+        }
         bases = [each.recipe for each in race.entrants if each.recipe and each.first_recipe in ways[:2]]
         if times and (way := combined(times, bases, OPTION_MARGIN)):
             race.enter([Entrant(way)], deadlines.combined)
@@ -70,9 +75,21 @@ def choose_recipe(
         gaining or right, key=lambda each: each.microseconds * handicap(cast(Recipe, each.recipe), known)
     )
     assert best.recipe is not None
-    is_free_way = best.microseconds < plain.microseconds
-    plan = RecipePlan(tried=tried, is_searched=True, best_free=best.recipe.dumps() if is_free_way else None)
-    log.info("%s: the best free way is %s", workload.name, name_of(best.recipe if is_free_way else None))
+    free = (
+        best
+        if best.recipe.is_free_way
+        else next((e for e in right if e.recipe and e.recipe.is_free_way), plain)
+    )
+    best_free = free.recipe if free.microseconds < plain.microseconds else None
+    is_searched = best.recipe.is_free_way or (bool(times) and plain.microseconds < math.inf)
+    advice = _locked_gain(race.entrants, min(best.microseconds, today.microseconds))
+    plan = RecipePlan(
+        tried=tried,
+        is_searched=is_searched,
+        best_free=best_free.dumps() if best_free else None,
+        advice=advice,
+    )
+    log.info("%s: the best free way is %s", workload.name, name_of(best_free))
     if not gaining:
         return plan, None
     # The workers share their caches, so one that compiled a part of the same work may have taken longer.
@@ -81,10 +98,29 @@ def choose_recipe(
     return plan, RecipeChoice(text=best.recipe.dumps(), first_step_seconds=seconds, tried=tried)
 
 
+def _entrant(way: Recipe, workload: LoadedWorkload, known: Recipe | None = None) -> Entrant:
+    is_locked = way.unread_padding and not workload.config.unread_padding
+    return Entrant(way, is_known=way == known and not is_locked, is_locked=is_locked)
+
+
+def _locked_gain(entrants: Sequence[Entrant], best_us: float) -> str:
+    """Empty unless declaring `unread-padding` would gain much."""
+    locked = min((each.microseconds for each in entrants if each.is_locked), default=math.inf)
+    if not PADDING_MARGIN * locked < best_us < math.inf:
+        return ""
+    return (
+        f"about {best_us / locked:.1f}× as fast again if its padding were skipped. If you read no output "
+        "where the attention mask is 0, set `unread-padding = true` in its config entry, and call "
+        "`autokernel_ci.apply(model, unread_padding=True)`"
+    )
+
+
 def handicap(recipe: Recipe, known: Recipe | None) -> float:
     """CUDA graphs win a tie. Without them, a kernel's launch can cost the host more than the kernel saves."""
     if recipe == known:
         return 1 / PROCESS_MARGIN
+    if not recipe.is_free_way:  # no kernel can go on top, so it must lead clearly
+        return PADDING_MARGIN
     has_advantage = known is None and GRAPHS in recipe.options
     return OPTION_MARGIN ** len(recipe.options - {GRAPHS}) / (PROCESS_MARGIN if has_advantage else 1)
 

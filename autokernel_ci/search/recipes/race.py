@@ -51,6 +51,7 @@ class Entrant:
     recipe: Recipe | None
     files: Sequence[Path] = ()
     is_known: bool = False  # it is merged or proposed, so the race waits for it
+    is_locked: bool = False  # it needs a declaration that the workload lacks, so it is only timed
     verifier: Verifier | None = None  # while it is in the race
     side: Side | None = None
     times: list[float] = field(default_factory=list)
@@ -91,7 +92,7 @@ class RecipeRace:
     def ranked(self) -> list[Entrant]:
         """The recipes that have been timed, from the fastest."""
         timed = [each for each in self.entrants if each.recipe and each.microseconds < math.inf]
-        return sorted(timed, key=lambda each: each.microseconds)
+        return sorted((each for each in timed if not each.is_locked), key=lambda each: each.microseconds)
 
     def enter(self, entrants: Sequence[Entrant], ready_by: float) -> None:
         """Earlier ones get a worker first. If there is room, the expected outputs wait until they compile."""
@@ -120,18 +121,27 @@ class RecipeRace:
     def _running(self) -> list[Entrant]:
         return [each for each in self.ranked if each.verifier]
 
+    @property
+    def _free_ways(self) -> list[Entrant]:
+        return [each for each in self._running if each.recipe and each.recipe.is_free_way]
+
     def _is_close(self) -> bool:
         """Whether the job with no new recipe may be as fast as the leader."""
         others = (each.microseconds for each in self.entrants if each.recipe is None)
-        return any(min(others) < NEAR * leader.microseconds for leader in self._running[:1])
+        return any(
+            min(others) < NEAR * leader.microseconds for leader in self._free_ways[:1] or self._running[:1]
+        )
 
     def _try(self, entrant: Entrant, priority: int) -> None:
         with self._judge.pool.slots.take(self._judge.worker_bytes, priority):
             self._attempt(entrant, self._build)
-            if entrant in self._running[:1]:  # only a right way may put others out
+            if entrant.is_locked:
+                entrant.leave()
+            if entrant in self._running[:1] + self._free_ways[:1]:  # only a right way may put others out
                 self._attempt(entrant, self._check)
         log.info("  %s: %s", name_of(entrant.recipe), entrant.outcome)
-        running = self._running
+        # Only a free way puts others out, since the best of those is wanted whatever else is faster.
+        running = self._free_ways
         leader = min((each.microseconds for each in running if each.is_right), default=math.inf)
         for place, each in enumerate(running):
             if each.microseconds > (leader if place >= FINALISTS else NEAR * leader):
@@ -172,12 +182,17 @@ class RecipeRace:
             return verifier.add("today", entrant.files)
         for attempt in range(MOST_DESCENTS + 1):
             recipe = entrant.recipe
-            side = verifier.add(f"recipe {attempt}", [self._judge.staged(recipe)])
+            side = verifier.add(
+                f"recipe {attempt}", [self._judge.staged(recipe)], unread_padding=entrant.is_locked
+            )
             failed = {part: cause for part in recipe.parts if (cause := side.failures.get(repr(part)))}
             if not failed and side.hits.get(recipe.site):
                 return side
             entrant.recipe = without(recipe, failed, self._structure)
             is_covered = self._structure.blocks and recipe.parts == self._structure.whole
+            is_covered = (
+                is_covered or not recipe.is_free_way
+            )  # what reads an inner module's padding is unseen
             if not failed or not entrant.recipe.parts or is_covered or recipe.static_cache:
                 break
         entrant.recipe = recipe
@@ -204,4 +219,5 @@ def name_of(recipe: Recipe | None) -> str:
         return "as it runs today"
     parts = ", ".join(dict.fromkeys(map(str, recipe.parts)))
     options = ["a static cache"] * bool(recipe.static_cache) + sorted(recipe.options)
+    options += ["unread-padding"] * recipe.unread_padding
     return f"{parts} compiled" + f", with {', '.join(options)}" * bool(options)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -15,6 +16,7 @@ from autokernel_ci.project.module_calls import outermost_calls, patched
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import path_pattern
 from autokernel_ci.runtime.module_index import ModuleIndex
+from autokernel_ci.runtime.padding.attention import hides
 from autokernel_ci.runtime.recipe import LOSS, Part
 from autokernel_ci.runtime.recipes.running import parameter_count
 from autokernel_ci.runtime.recipes.static_cache import PREPARE, takes_static_cache
@@ -31,6 +33,7 @@ class Structure:
     longest: int = 0  # of its calls, in tokens
     has_convolutions: bool = False
     has_masked_attention: bool = False
+    has_padding: bool = False  # a mask of self-attention hides some key from every query
 
 
 def find_structure(workload: LoadedWorkload) -> Structure:
@@ -49,6 +52,7 @@ def find_structure(workload: LoadedWorkload) -> Structure:
     finder = _Finder(model, called)
     found = Structure(finder.parts(outermost), (), finder.inner)
     found.has_convolutions, found.has_masked_attention = operations.convolves, operations.masks
+    found.has_padding = operations.pads
     if any(map(holds_layers, outermost)):
         found.blocks = finder.parts(block for module in outermost for block in finder.blocks_in(module))
         found.blocks += finder.parts(filter(_has_loss, called) if workload.trains else (), LOSS)
@@ -68,7 +72,7 @@ def _noting_length(module: nn.Module, lengths: dict[nn.Module, int], *args: Any)
 
 
 class _Operations(TorchFunctionMode):
-    convolves = masks = False
+    convolves = masks = pads = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -76,8 +80,16 @@ class _Operations(TorchFunctionMode):
         kwargs = kwargs or {}
         self.convolves |= func is F.conv2d
         if func is F.scaled_dot_product_attention:
-            self.masks |= (args[3] if args[3:] else kwargs.get("attn_mask")) is not None
+            mask = args[3] if args[3:] else kwargs.get("attn_mask")
+            self.masks |= mask is not None
+            self.pads = self.pads or _has_padding(args[0] if args else kwargs["query"], mask)
         return func(*args, **kwargs)
+
+
+def _has_padding(queries: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    if mask is None or type(mask) is not torch.Tensor or mask.dim() < 2 or queries.is_nested:
+        return False
+    return mask.shape[-1] == queries.shape[-2] and bool(hides(mask).all(-2).any())
 
 
 class _Finder:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.device import device_slug
-from autokernel_ci.runtime.recipe import LOSS, Part, Recipe
+from autokernel_ci.runtime.recipe import LOSS, SKIP_PADDING, Part, Recipe
 from autokernel_ci.search.recipes.structure import Structure
 
 CACHE_HEADROOM = 4  # a static cache serves calls up to so many times as long as the workload's longest
@@ -37,7 +37,16 @@ def first_ways(workload: LoadedWorkload, found: Structure) -> list[Recipe]:
         "coordinate-descent",
         "max-autotune",
     ]
-    return plain + [toggled(way, [option]) for option in options if on_gpu for way in reversed(plain)]
+    tuned = [toggled(way, [option]) for option in options if on_gpu for way in reversed(plain)]
+    return plain + _without_padding(workload, whole) * found.has_padding + tuned
+
+
+def _without_padding(workload: LoadedWorkload, whole: Recipe) -> list[Recipe]:
+    """One always takes the padded outputs for unread, if only to say what that declaration would gain."""
+    if workload.trains:
+        return []
+    way = replace(whole, options=whole.options - {GRAPHS} | {SKIP_PADDING})
+    return [way] * (not workload.config.unread_padding) + [replace(way, unread_padding=True)]
 
 
 def toggled(recipe: Recipe, options: Collection[str]) -> Recipe:
