@@ -41,7 +41,7 @@ _SETTINGS = {
     "triton.cudagraphs": False,
     "cpp_wrapper": False,  # the ranges are lines of Python
 }
-_LEFT_OUT = {"cuda-graphs", "coordinate-descent", "max-autotune"}  # of a recipe's options
+_LEFT_OUT = {"cuda-graphs", "coordinate-descent", "max-autotune", "skip-padding"}  # of a recipe's options
 _VIEWS = (operator.getitem, torch.ops.aten._unsafe_view.default)
 
 

@@ -109,6 +109,40 @@ def test_a_recipe_that_is_wrong_or_slower_at_a_size_is_not_proposed(tmp_path, in
     assert RECIPE not in repository.git("branch")
 
 
+PADDED = """
+backend.compile_fx = lambda graph, inputs, **options: graph.forward
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.up, self.down = nn.Linear(256, 256), nn.Linear(256, 2048), nn.Linear(2048, 256)
+
+    def forward(self, x, mask):
+        qkv = self.qkv(x)[:, None]
+        mixed = nn.functional.scaled_dot_product_attention(qkv, qkv, qkv, attn_mask=mask[:, None, None])
+        return self.down(self.up(mixed[:, 0]))
+
+def chat(device):
+    return Padded(), (torch.randn(16, 64, 256), torch.arange(64) < torch.tensor([64, *[4] * 15])[:, None])
+"""
+
+
+def test_a_night_advises_the_declaration_and_then_proposes_to_skip_the_padding(tmp_path):
+    job = MODEL + JOB.format(layer=None, block="", inner="") + PADDED
+    repository = ScratchRepository(tmp_path / "undeclared", job, DEFAULT)
+    out, _ = repository.run("nightly", "--minutes", 2)
+    assert "as fast again if its padding were skipped" in out and "`unread-padding = true`" in out
+    assert RECIPE not in repository.git("branch") or "skip-padding" not in repository.git("show", RECIPE)
+
+    repository = ScratchRepository(tmp_path / "declared", job, DEFAULT + "unread-padding = true\n")
+    gains, log = night(repository)
+    assert list(gains) == ["chat.recipe"] and gains["chat.recipe"]["over_best_free"] > 1.5, log
+    assert "apply(model, unread_padding=True)" in repository.git("show", RECIPE)
+    repository.git("merge", "--no-edit", RECIPE)
+    verified = repository.json("verify")
+    assert verified["correct"] and verified["hits"]["chat.recipe"]
+
+
 def test_a_fleet_passes_the_recipe_from_its_plan_to_its_branches(tmp_path):
     repository, out = repository_of(tmp_path / "repository", layer="Feed(16)"), tmp_path / "out"
     repository.run("fleet", "plan", "--out", out, "--agent", "search")

@@ -50,6 +50,29 @@ def test_only_the_whole_model_drops_outputs():
     assert (blocks.outputs, whole.outputs, whole.parts[0].path) == (None, ("loss",), "")
 
 
+@pytest.mark.parametrize(
+    ("first_key", "config", "unread"),
+    [(0, {}, [False, True]), (0, {"unread-padding": True}, [True]), (1, {}, []), (0, {"step": "train"}, [])],
+)
+def test_padding_is_skipped_only_where_inference_has_some(first_key, config, unread):
+    mask = torch.ones_like(IDS).index_fill(1, torch.tensor(0), first_key)
+    workload = loaded(llama(), {"input_ids": IDS, "attention_mask": mask, "labels": IDS}, **config)
+    ways = [way for way in first_ways(workload, find_structure(workload)) if not way.is_free_way]
+    assert [parse_recipe(way.dumps()).unread_padding for way in ways] == unread
+
+
+def test_the_declaration_hides_only_padded_positions_from_the_judge():
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0]])
+    result = {"hidden": torch.ones(2, 3, 4), "keys": torch.ones(2, 5, 3, 4), "pooled": torch.ones(2, 4)}
+
+    def sums(inputs, **config):
+        return [x.sum() for x in loaded(Net(), inputs, **config).outputs([result, {}]).values()]
+
+    declared = {"unread-padding": True}
+    assert sums({"token_type_ids": 0 * mask, "attention_mask": mask}, **declared) == [12, 60, 8]
+    assert sums({"attention_mask": mask}) == sums({"token_type_ids": mask}, **declared) == [24, 120, 8]
+
+
 def test_generate_gets_a_static_cache_and_is_profiled_by_one_token():
     model = llama()
     workload = loaded(model, {"input_ids": IDS, "max_new_tokens": 600, "max_time": 0.05}, model.generate)

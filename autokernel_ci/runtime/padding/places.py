@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from autokernel_ci.runtime.graph import first_result, is_tensor, kind_of, name_of, op_of, same_size, value_of
 
-RESHAPES = {"view", "reshape", "flatten", "unflatten", "unsqueeze"}
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 # The position of `dim` among the arguments of each op that works along it.
 _ALONG = dict.fromkeys(["softmax", "log_softmax", "mean", "sum", "amax", "var", "glu", "unbind"], 1)
 _ALONG |= dict.fromkeys(["normalize", "norm", "chunk", "split", "repeat_interleave"], 2)
@@ -60,7 +60,7 @@ class Places:
         source = node.args[0] if node.args else None
         if node.target is operator.getitem and (place := self.of(source)) and not is_tensor(source):
             self.add(node, Tokenwise(place, {cast(fx.Node, source): place}))  # one of a split's results
-        elif op_of(node) and (rule := self._rule(node)):
+        elif (op_of(node) or _is_plain_method(node)) and (rule := self._rule(node)):
             self.add(node, rule)
 
     def add(self, node: fx.Node, rule: Tokenwise) -> None:
@@ -155,6 +155,11 @@ class Places:
         return Place(flat, flat) if flat else None
 
 
+def _is_plain_method(node: fx.Node) -> bool:
+    """Those that no region's pattern has."""
+    return node.op == "call_method" and node.target in ("squeeze", "clone") and is_tensor(node)
+
+
 def _from_the_end(dim: int, node: Any) -> int:
     return dim if dim < 0 else dim - value_of(node).dim()
 
@@ -162,7 +167,7 @@ def _from_the_end(dim: int, node: Any) -> int:
 def _moved(node: fx.Node, place: Place) -> Place | None:
     """Where an op of one tensor leaves its tokens."""
     name, source = name_of(node), node.args[0]
-    if name in ("contiguous", "expand"):
+    if name in ("contiguous", "clone", "expand"):
         return place
     if name in ("layer_norm", "rms_norm"):
         shape = argument(node, 1, "normalized_shape")
@@ -201,7 +206,7 @@ def _indexed(index: Any, rank: int, place: Place) -> Place | None:
     dim = -rank
     kept: list[int | None] = []  # for each dimension of the result, the one that it is of the source
     for part in parts:
-        if part is not None and dim in place and part != slice(None):
+        if part is not None and dim in place and part not in (slice(None), slice(0, None)):
             return None
         kept += [None] if part is None else [dim] * isinstance(part, slice)
         dim += part is not None

@@ -55,7 +55,7 @@ def survey(graph: fx.Graph, unread_outputs: bool) -> Survey | None:
         flow.add(node)
     found = Survey(padding, {}, {})
     for node, rule in reversed(flow.places.found.items()):
-        users = [user for user in node.users if user not in found.packed]
+        users = [user for user in node.users if user not in found.packed and user.target != "size"]
         if unread_outputs and flow.is_of_the_tokens(node):
             users = [user for user in users if user.op != "output"]
         readers = {user: reader for user in users if (reader := flow.reader(user, node))}

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.errors import describe
 from autokernel_ci.runtime.modes import observer, unobserved
-from autokernel_ci.runtime.recipe import Part
+from autokernel_ci.runtime.recipe import SKIP_PADDING, Part
 from autokernel_ci.runtime.recipes import threads
 from autokernel_ci.runtime.recipes.state import RecipeState
 from autokernel_ci.runtime.swap import DECLINED, scope
@@ -155,6 +155,8 @@ class CompiledPart:
 
     def _run_observed(self, *call: Any) -> Any:
         """For the judge, which breaks the graph at each choice that it watches."""
+        if SKIP_PADDING in self._state.recipe.options:  # a piece of the graph does not show what is read
+            return REFUSALS[Reason.TRANSFORMED]
         scope.recipe, self._state.was_observed = self._state.digest, True
         try:
             return torch.compile(self._observed, backend=self._backends[1])(*call)
