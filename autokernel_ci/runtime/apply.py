@@ -24,7 +24,7 @@ from autokernel_ci.runtime.holders import as_module
 from autokernel_ci.runtime.module_index import ModuleIndex
 from autokernel_ci.runtime.pyproject import parse_pyproject
 from autokernel_ci.runtime.recipe import Part, Recipe, read_recipe
-from autokernel_ci.runtime.recipes.running import GENERATION, RunningRecipe, parameter_count
+from autokernel_ci.runtime.recipes.running import RunningRecipe, generation_methods, parameter_count
 from autokernel_ci.runtime.region_kernel import RegionKernel
 from autokernel_ci.runtime.store import RECIPE_FILE, merged_files
 
@@ -285,7 +285,7 @@ def _places(binding: Binding | Recipe) -> list[tuple[str, Sequence[str]]]:
 def _of_its_size(recipe: Recipe, found: Sequence[list[nn.Module]]) -> dict[Part, list[nn.Module]]:
     owners = dict(zip(recipe.parts, found, strict=True))
     for part, modules in owners.items():
-        needed = [part.method, *GENERATION * bool(recipe.static_cache)]
+        needed = [part.method, *generation_methods(recipe)]
         for module in modules:
             if (count := parameter_count(module)) not in part.parameters:
                 raise _NoMatch(f"it is for another size of {part.owner}: this one has {count:,} parameters")

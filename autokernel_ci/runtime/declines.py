@@ -121,6 +121,7 @@ class Reason(IntEnum):
         "keep values that change on each call, such as a step count, out of the compiled modules",
     )
     GENERATION = "generate cannot use a static cache for this call", "nothing: the stock code runs it"
+    STOCK_LOOP = "generate keeps its stock loop for this call", "nothing: its steps are still compiled"
     CACHE = "the cache cannot be copied for the checks", "see 'Sites that take a cache' in docs/apply.md"
     COMPILED_CACHE = (
         "the site takes a cache, and such a kernel runs only in eager",

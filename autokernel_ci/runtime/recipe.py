@@ -15,7 +15,7 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 SUFFIX = ".recipe"  # of its folder, which stands where a site's would
 LOSS = "loss_function"  # the attribute through which a `transformers` model calls its loss
-SKIP_PADDING = "skip-padding"
+SKIP_PADDING, RUN_AHEAD = "skip-padding", "run-ahead"
 OPTIONS = {
     "drop-masks": "attention masks that hide nothing, or only the future, are dropped",
     "cuda-graphs": "each size that repeats is replayed as a CUDA graph",
@@ -24,6 +24,7 @@ OPTIONS = {
     "coordinate-descent": "Inductor tunes its kernels by coordinate descent",
     "max-autotune": "Inductor times its own matrix products against the library's",
     SKIP_PADDING: "padding that nothing reads is not computed",
+    RUN_AHEAD: "generate starts each token's step before the host has seen the last token",
 }
 _OPTIONAL = ("static_cache", "outputs", "unread_padding")  # keys of the file
 
@@ -55,7 +56,7 @@ class Recipe:
 
     @property
     def is_free_way(self) -> bool:
-        """Whether torch's own switches would give the same."""
+        """Whether the switches of torch and `transformers` could give the same."""
         return SKIP_PADDING not in self.options
 
     @property

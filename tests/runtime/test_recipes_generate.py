@@ -1,6 +1,7 @@
 """Recipes in `transformers` models: `generate` with a static cache, and the compiled loss."""
 
 import copy
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -22,8 +23,9 @@ def llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def chat(root, device):
-    return applied(root, device, "", ["cuda-graphs"] * (device == "cuda"), kind=llama, static_cache=300)
+def chat(root, device, *options, kind=llama):
+    options += ("cuda-graphs",) * (device == "cuda")
+    return applied(root, device, "", options, kind=kind, static_cache=300)
 
 
 def prompt(device, rows, length, **more):
@@ -68,6 +70,76 @@ def test_other_calls_of_generate_run_the_stock_code(tmp_path, more, cause):
     call = prompt("cpu", 2, 5, **more)
     assert tokens(ours, call) == tokens(plain, call)
     assert not taken(ours) and cause in autokernel_ci.explain(ours)
+
+
+class Streamer(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def all_that_shows(model, call):
+    """The tokens, what a streamer and a processor got, and the next random number."""
+    streamer, seen = Streamer(), []
+    processors = [lambda ids, scores: (seen.append(ids.clone()), scores)[1]]
+    found = tokens(model, call | {"streamer": streamer, "logits_processor": processors})
+    return found, streamer, [ids.tolist() for ids in seen], torch.rand(1, device=model.device).item()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_running_ahead_shows_in_nothing_but_one_needless_step(tmp_path, device):
+    ours, plain = chat(tmp_path, device, "run-ahead")
+    early = {"min_new_tokens": 0, "max_new_tokens": 40, "eos_token_id": list(range(30))}
+    sampled = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
+    own_rule = [lambda ids, scores, **more: torch.full((3,), ids.shape[1] >= 12, device=device)]
+    for more, needless in [
+        ({}, 0),
+        ({"max_new_tokens": 1, "min_new_tokens": 1}, 0),
+        (early, 1),
+        (early | sampled | {"repetition_penalty": 1.3}, 1),
+        ({"stopping_criteria": own_rule}, 1),
+    ]:
+        call, before = prompt(device, 3, 9, **more), taken(ours)
+        assert (shown := all_that_shows(ours, call)) == all_that_shows(plain, call)
+        assert taken(ours) - before == len(shown[2]) - 1 + needless
+
+
+def test_a_hook_keeps_the_stock_loop_and_sees_no_needless_step(tmp_path):
+    calls, call = [], prompt("cpu", 1, 5, min_new_tokens=0, eos_token_id=list(range(97)))
+    ours, _ = chat(tmp_path, "cpu", "run-ahead")
+    ours.register_forward_hook(lambda *_: calls.append(1))
+    ours.generate(**call)
+    assert len(calls) == 1 and "keeps its stock loop" in autokernel_ci.explain(ours)
+
+
+def test_no_needless_step_runs_past_the_last_position_or_on_a_pad_that_is_no_token(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, n_positions=8, vocab_size=97)
+    ours, plain = chat(tmp_path, "cpu", "run-ahead", kind=lambda: transformers.GPT2LMHeadModel(config).eval())
+    at_once = {"min_new_tokens": 0, "eos_token_id": list(range(97))}
+    call = prompt("cpu", 1, 8, **at_once)
+    assert tokens(ours, call) == tokens(plain, call)
+    in_turn = [lambda ids, scores, **more: torch.tensor([True, ids.shape[1] > 4])]
+    call = prompt("cpu", 2, 3, pad_token_id=500, stopping_criteria=in_turn)
+    assert tokens(ours, call) == tokens(plain, call)
+
+
+@pytest.mark.gpu
+def test_running_ahead_waits_for_the_whole_device_as_often_for_many_tokens_as_for_few(tmp_path):
+    ours, _ = chat(tmp_path, "cuda", "run-ahead")
+    calls = [prompt("cuda", 2, 9, max_new_tokens=count, do_sample=True) for count in (20, 7, 20)]
+    waits = []
+    for call in calls:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                ours.generate(**call | {"min_new_tokens": call["max_new_tokens"]})
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("synchronizing" in str(each.message) for each in caught))
+    assert 0 < waits[1] == waits[2]
 
 
 def test_the_callers_cache_is_filled_and_kept(tmp_path):

@@ -9,13 +9,19 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from autokernel_ci.runtime.declines import Refusal
-from autokernel_ci.runtime.recipe import Part, Recipe
+from autokernel_ci.runtime.recipe import RUN_AHEAD, Part, Recipe
 from autokernel_ci.runtime.recipes.compiled_part import CompiledPart
+from autokernel_ci.runtime.recipes.decoding import SAMPLE
 from autokernel_ci.runtime.recipes.state import RecipeState
 from autokernel_ci.runtime.recipes.static_cache import PREPARE, StaticCaches
 from autokernel_ci.runtime.swap import DECLINED, scope
 
-GENERATION = ("generate", PREPARE)  # the methods that a recipe with a static cache stands in for
+_GENERATION = {"generate": StaticCaches.generate, PREPARE: StaticCaches.prepare, SAMPLE: StaticCaches.sample}
+
+
+def generation_methods(recipe: Recipe) -> list[str]:
+    """Those of `transformers` that it stands in for."""
+    return ["generate", PREPARE, *[SAMPLE] * (RUN_AHEAD in recipe.options)] * bool(recipe.static_cache)
 
 
 class RunningRecipe(RecipeState):
@@ -37,7 +43,7 @@ class RunningRecipe(RecipeState):
 
     def steps_for(self, part: Part) -> list[tuple[str, Any]]:
         """For one module of a part, each with the name of its method."""
-        generation = [(name, _GenerationStep(self, name)) for name in GENERATION if self.caches]
+        generation = [(name, _GenerationStep(self, name)) for name in generation_methods(self.recipe)]
         return [(part.method, _CompiledStep(self, part)), *generation]
 
     def __deepcopy__(self, memo: Any) -> "RunningRecipe":
@@ -75,7 +81,7 @@ class _GenerationStep:
     def offer(self, stock: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_dynamo_compiling() or scope.originals_only or (caches := self.running.caches) is None:
             return DECLINED
-        return (caches.prepare if self.method == PREPARE else caches.generate)(stock, args, kwargs)
+        return _GENERATION[self.method](caches, stock, args, kwargs)
 
 
 def parameter_count(module: nn.Module) -> int:

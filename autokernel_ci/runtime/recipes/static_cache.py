@@ -8,6 +8,7 @@ import torch
 
 from autokernel_ci.runtime.declines import REFUSALS, Reason, Refusal
 from autokernel_ci.runtime.device import autocast_dtype
+from autokernel_ci.runtime.recipes.decoding import decode, why_not_ahead
 from autokernel_ci.runtime.recipes.state import RecipeState
 from autokernel_ci.runtime.swap import DECLINED
 
@@ -63,6 +64,15 @@ class StaticCaches:
             return result
         finally:
             lent.is_generating, lent.cache = False, None
+
+    def sample(self, stock: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Only with a cache of ours, which also shows that the call is a plain one."""
+        if self._lent.cache is None or all(value is not self._lent.cache for value in kwargs.values()):
+            return DECLINED
+        if refusal := why_not_ahead(stock, args, kwargs):
+            self._state.decline(refusal, (), {})
+            return DECLINED
+        return decode(stock.__self__, *args, **kwargs)  # type: ignore[attr-defined]
 
     def prepare(self, stock: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Where `generate` has made a growing cache of its own, a static one takes its place."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.device import device_slug
-from autokernel_ci.runtime.recipe import LOSS, SKIP_PADDING, Part, Recipe
+from autokernel_ci.runtime.recipe import LOSS, RUN_AHEAD, SKIP_PADDING, Part, Recipe
 from autokernel_ci.search.recipes.structure import Structure
 
 CACHE_HEADROOM = 4  # a static cache serves calls up to so many times as long as the workload's longest
@@ -26,7 +26,8 @@ def first_ways(workload: LoadedWorkload, found: Structure) -> list[Recipe]:
     if found.generator:
         room = max(CACHE_HEADROOM * found.longest, LEAST_CACHE)
         static = replace(blank, parts=(found.generator,), options=frozenset(graphs), static_cache=room)
-        return [static, *[toggled(static, ["coordinate-descent"])] * on_gpu]
+        ahead = toggled(static, [RUN_AHEAD])
+        return [ahead, toggled(ahead, ["coordinate-descent"]), static] if on_gpu else [static]
     # With its blocks and its loss compiled, a training step gains nothing from minutes more of compiling.
     is_covered = any(part.method == LOSS for part in found.blocks)
     plain = [by_blocks] * bool(found.blocks) + [whole] * (not is_covered)
