@@ -23,6 +23,7 @@ from autokernel_ci.project.module_calls import outermost_calls
 from autokernel_ci.project.runs import Run, compiles, replays, with_compile, without_compile
 from autokernel_ci.project.step_results import (
     changed_output,
+    is_text,
     loss_of,
     named_values,
     sampled,
@@ -159,12 +160,13 @@ class LoadedWorkload:
         """The dtype and shape of each input. Of a job's own call, also its texts' lengths and its numbers."""
         tensors = named_tensors(self.inputs)
         others = {} if self.call is None else named_values(self.inputs)
-        return [
-            f"{dtype_name(x.dtype)}{[x.numel()] if x.is_nested else list(x.shape)}"
-            if name in tensors or x.dim()
-            else f"{name.rpartition('.')[2]}={x.item():g}"
-            for name, x in (tensors | others).items()
-        ]
+
+        def size(name: str, x: torch.Tensor) -> str:
+            if name in tensors or (x.dim() and not is_text(name)):
+                return f"{dtype_name(x.dtype)}{[x.numel()] if x.is_nested else list(x.shape)}"
+            return f"{len(x)}-byte text" if x.dim() else f"{name.rpartition('.')[2]}={x.item():g}"
+
+        return [size(name, x) for name, x in (tensors | others).items()]
 
 
 def seed_everything(seed: int) -> None:

@@ -33,7 +33,7 @@ def test_inputs_of_equal_sizes_are_one_size_and_keep_their_order():
 def test_a_job_s_texts_and_numbers_are_part_of_its_size():
     workload = workload_of(nn.Identity(), *({"prompt": "a cat", "steps": steps} for steps in (10, 9)), ())
     workload.call = print
-    assert [*Sizes(workload).counts] == ["empty", "uint8[5], steps=9", "uint8[5], steps=10"]
+    assert [*Sizes(workload).counts] == ["empty", "5-byte text, steps=9", "5-byte text, steps=10"]
 
 
 @pytest.mark.parametrize("count", [MAX_SIZES + 1, 500])
