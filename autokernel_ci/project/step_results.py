@@ -60,11 +60,14 @@ def _from_array(array: np.ndarray) -> Any:
 
 
 def padding_in(inputs: Any) -> torch.Tensor | None:
-    """Where each mask is 0. A mask is a matrix of 0 and 1 that is named so, or given by position."""
+    """Where each mask is 0. A mask is a matrix of 0 and 1 that is named so, or given by position.
+
+    torch's own masks, such as `key_padding_mask`, are 1 at padding, and do not count.
+    """
     masks = [
         x
         for name, x in named_tensors(inputs).items()
-        if re.search(r"mask|\.\d+$", name)
+        if re.search(r"(?<!padding_)mask|\.\d+$", name)
         and x.dim() == 2
         and not x.is_nested
         and ((x == 0) | (x == 1)).all()

@@ -63,6 +63,11 @@ class LoadedWorkload:
     def autocast(self) -> torch.dtype | None:
         return named_dtype(self.config.autocast) if self.config.autocast else None
 
+    @property
+    def _has_two_sequences(self) -> bool:
+        """An encoder's mask says nothing of the decoder's outputs, even if they are as long."""
+        return bool(getattr(getattr(self.model, "config", None), "is_encoder_decoder", False))
+
     def reset(self) -> None:
         """Goes before each step, off the clock."""
         if self.trains:
@@ -150,7 +155,7 @@ class LoadedWorkload:
                     f"workload {self.name}: `outputs` names {min(missing)!r}, "
                     f"but the model returns {', '.join(sorted(available)) or 'nothing'}"
                 )
-            if self.config.unread_padding:
+            if self.config.unread_padding and not self._has_two_sequences:
                 tensors = without_padding(tensors, self.inputs[index])
             suffix = f" (inputs {index})" if len(self.inputs) > 1 else ""
             found |= {k + suffix: v for k, v in tensors.items() if k.partition(".")[0] in wanted}

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import autokernel_ci
 from autokernel_ci.project.step_results import without_padding
+from autokernel_ci.runtime.modes import Observer
 from autokernel_ci.runtime.padding import attention
 from autokernel_ci.runtime.tensors import named_tensors
 
@@ -156,6 +157,41 @@ class TestAnEncoder:
 
         assert_alike_for_each_mask(declared(tmp_path, plain := Translator()), plain)
 
+    def test_a_real_token_that_a_second_mask_hides_as_a_key_is_computed(self, tmp_path, packed):
+        class TwoMasks(Layer):
+            def forward(self, x, is_context, mask):
+                return super().forward(x, key_mask(is_context & mask))
+
+        ours, mask = declared(tmp_path, plain := TwoMasks()), masks(3, 6)["right"]
+        is_context = mask * (torch.arange(6) == 0)
+        assert_alike_at_tokens(ours, plain, x=torch.randn(3, 6, WIDTH), is_context=is_context, mask=mask)
+        assert packed == [mask.sum()]
+
+    def test_outputs_that_share_memory_still_do(self, tmp_path):
+        ours = declared(tmp_path, Encoder(head=lambda x, mask: (x, x[..., :4])))
+        whole, part = ours(torch.randn(3, 6, WIDTH), masks(3, 6)["right"])
+        whole.zero_()
+        assert not part.any() and taken(ours)
+
+    def test_one_query_head_for_several_key_heads(self, tmp_path):
+        class OneQuery(Layer):
+            def forward(self, x, mask):
+                q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+                mixed = F.scaled_dot_product_attention(q[:, :1], k, v, attn_mask=key_mask(mask))
+                return self.out(mixed.transpose(1, 2).flatten(2))
+
+        assert_alike_for_each_mask(declared(tmp_path, plain := OneQuery()), plain, is_declared=True)
+
+    def test_the_judge_cannot_take_the_original_for_code_that_makes_a_choice(self, tmp_path):
+        class Watcher(Observer):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return func(*args, **(kwargs or {}))
+
+        ours = declared(tmp_path, Encoder(head=lambda x, mask: x[:, 0].argmax(1)))
+        ours(*(call := (torch.randn(3, 6, WIDTH), masks(3, 6)["right"])))
+        with Watcher(), pytest.raises(RuntimeError, match="cannot be fed the original's choices"):
+            ours(*call)
+
     def test_the_recipe_is_left_out_without_the_declaration(self, tmp_path):
         declared(tmp_path, plain := Encoder())
         with pytest.warns(autokernel_ci.BindingWarning, match=r"apply\(model, unread_padding=True\)"):
@@ -206,10 +242,10 @@ def test_stock_models_at_several_sizes(tmp_path, packed, compiled_graphs, name, 
     ours = declared(tmp_path, plain)
     for shape in (3, 7), (5, 11), (4, 70):
         ids, given = torch.randint(50, shape, device=device), masks(*shape, device)
-        for kind in "left", "holes", "no padding", "an empty row", "right":
+        for kind in "left", "holes", "one token", "no padding", "an empty row", "right":
             assert_alike_at_tokens(ours, plain, tolerance, input_ids=ids, attention_mask=given[kind])
         assert packed[-2:] == [given["right"].sum()] * 2
-    assert (taken(ours), len(compiled_graphs)) == (15, 2)
+    assert (taken(ours), len(compiled_graphs)) == (18, 2)
     assert_alike_at_tokens(ours, plain, tolerance, input_ids=ids)
 
 

@@ -120,6 +120,8 @@ def test_no_needless_step_runs_past_the_last_position_or_on_a_pad_that_is_no_tok
     at_once = {"min_new_tokens": 0, "eos_token_id": list(range(97))}
     call = prompt("cpu", 1, 8, **at_once)
     assert tokens(ours, call) == tokens(plain, call)
+    call = at_once | {"inputs_embeds": torch.randn(1, 8, 16), "max_new_tokens": 5}
+    assert tokens(ours, call) == tokens(plain, call)
     in_turn = [lambda ids, scores, **more: torch.tensor([True, ids.shape[1] > 4])]
     call = prompt("cpu", 2, 3, pad_token_id=500, stopping_criteria=in_turn)
     assert tokens(ours, call) == tokens(plain, call)

@@ -18,7 +18,8 @@ from autokernel_ci.project.records import RecipeChoice
 from autokernel_ci.project.under_recipe import merged_recipe, under_recipe
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.recipe import parse_recipe
-from autokernel_ci.search.recipes.choice import handicap
+from autokernel_ci.search.recipes.choice import _without_small_leads, handicap
+from autokernel_ci.search.recipes.race import Entrant
 from autokernel_ci.search.recipes.structure import find_structure
 from autokernel_ci.search.recipes.ways import combined, first_ways, toggled
 
@@ -70,7 +71,20 @@ def test_the_declaration_hides_only_padded_positions_from_the_judge():
 
     declared = {"unread-padding": True}
     assert sums({"token_type_ids": 0 * mask, "attention_mask": mask}, **declared) == [12, 60, 8]
+    assert sums({"key_padding_mask": mask}, **declared) == [24, 120, 8]
     assert sums({"attention_mask": mask}) == sums({"token_type_ids": mask}, **declared) == [24, 120, 8]
+
+
+@pytest.mark.parametrize(
+    ("today_us", "free_us", "is_known", "stays"),
+    [(200, 111, False, True), (200, 105, False, False), (105, 200, False, False), (100, 105, True, True)],
+)
+def test_a_new_way_that_skips_padding_must_lead_all_others_by_a_tenth(today_us, free_us, is_known, stays):
+    free = Entrant(recipe_for(Net(), ""), times=[free_us])
+    skipping = Entrant(recipe_for(Net(), "", ["skip-padding"]), times=[100], is_known=is_known)
+    assert _without_small_leads([skipping, free], Entrant(None, times=[today_us])) == [skipping] * stays + [
+        free
+    ]
 
 
 def test_generate_gets_a_static_cache_and_is_profiled_by_one_token():

@@ -16,15 +16,14 @@ OTHER, FULL, CAUSAL = range(3)  # what a mask is among the chosen tokens
 
 
 def choose_tokens(
-    padding: torch.Tensor, reads: Sequence[torch.Tensor], masks: Sequence[torch.Tensor]
+    paddings: Sequence[torch.Tensor], reads: Sequence[torch.Tensor], masks: Sequence[torch.Tensor]
 ) -> Tokens:
-    """A token is skipped if `padding` is 0 there, all attention `masks` hide it, and no `reads` has it."""
+    """A token is skipped if all `paddings` are 0 there, all `masks` hide it, and no `reads` has it."""
     masks = [mask[(None,) * (4 - mask.dim())] for mask in masks]
     shown = [(~hides(mask)).any(2).any(1) for mask in masks]
-    chosen = functools.reduce(operator.or_, [*shown, *reads], padding != 0)
-    for mask in filter(
-        torch.is_floating_point, masks
-    ):  # a query with all keys hidden gets the mean of them all
+    chosen = functools.reduce(operator.or_, [*(each != 0 for each in paddings), *shown, *reads])
+    # Under an added mask, a query with all of its keys hidden gets the mean of them all.
+    for mask in filter(torch.is_floating_point, masks):
         is_blind = (mask <= torch.finfo(mask.dtype).min / 4).all(3).any(1)
         chosen = chosen | (chosen & is_blind).any(1, keepdim=True)
     chosen = chosen | ~chosen.any(1).any()
@@ -74,7 +73,8 @@ def _attention(
     """Q, K, V and the result are (tokens, heads, head size)."""
     longest, *kinds = facts.tolist()
     is_causal, inputs = kinds[number] == CAUSAL, (q, k, v)
-    if kinds[number] != OTHER and q.is_cuda and _suits_flash(q, k, v):
+    # With rows of one token, flash attention takes the batch for a step of decoding, which has no empty row.
+    if kinds[number] != OTHER and q.is_cuda and longest > 1 and _suits_flash(q, k, v):
         flash = torch.ops.aten._flash_attention_forward.default
         return flash(q, k, v, starts, starts, longest, longest, 0.0, is_causal, False, scale=scale)[
             0

@@ -33,7 +33,7 @@ class _Rewriter:
         self._packed: dict[tuple[fx.Node, Place], fx.Node] = {}
         with graph.inserting_before(self._first):
             reads = [self._reads(*each) for each in found.readers.items()]
-            self._tokens = self._call(choose_tokens, found.padding, reads, [*map(self._now, self._masks)])
+            self._tokens = self._call(choose_tokens, found.paddings, reads, [*map(self._now, self._masks)])
 
     def run(self) -> None:
         found = self._found
@@ -58,7 +58,7 @@ class _Rewriter:
         return self._early.get(node, node)
 
     def _reads(self, user: fx.Node, reader: Picks | Ignores) -> fx.Node:
-        padding = self._found.padding
+        padding = self._found.paddings[0]
         if isinstance(reader, Ignores):
             value = fx.node.map_arg(reader.value, self._now)
             return self._call(tokens.differing, self._now(reader.other), value, tuple(reader.place), padding)

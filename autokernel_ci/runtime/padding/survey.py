@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -9,7 +10,16 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from autokernel_ci.runtime.graph import closure, is_pure, is_tensor, name_of, op_of, same_size, value_of
+from autokernel_ci.runtime.graph import (
+    closure,
+    is_pure,
+    is_tensor,
+    may_alias,
+    name_of,
+    op_of,
+    same_size,
+    value_of,
+)
 from autokernel_ci.runtime.padding.places import Place, Places, Tokenwise, argument
 from autokernel_ci.runtime.pattern import ATTENTION
 
@@ -34,7 +44,7 @@ class Ignores(NamedTuple):
 
 @dataclass
 class Survey:
-    padding: fx.Node  # the call's mask, (batch, length), which is 0 at padding
+    paddings: list[fx.Node]  # the call's masks, (batch, length), which are all 0 at padding
     packed: dict[fx.Node, Tokenwise]  # in the graph's order
     readers: dict[fx.Node, Picks | Ignores]  # which get them with zeros for the tokens that were skipped
 
@@ -45,18 +55,18 @@ def mask_of(attention: fx.Node) -> Any:
 
 def survey(graph: fx.Graph, unread_outputs: bool) -> Survey | None:
     """None if no attention could run on packed tokens. `unread_outputs` is the user's declaration."""
-    padding = next(filter(None, map(_padding_mask, graph.nodes)), None)
-    if padding is None:
+    paddings = next(filter(None, map(_padding_masks, graph.nodes)), None)
+    if paddings is None:
         return None
-    flow = _Flow(padding)
+    flow, outputs = _Flow(paddings), [*filter(is_tensor, graph.output_node().all_input_nodes)]
     for node in graph.nodes:
         if flow.places.found and not is_pure(node) and any(map(_holds_tensors, node.all_input_nodes)):
             return None  # it may write to what a packed tensor was copied from
         flow.add(node)
-    found = Survey(padding, {}, {})
+    found = Survey(paddings, {}, {})
     for node, rule in reversed(flow.places.found.items()):
         users = [user for user in node.users if user not in found.packed and user.target != "size"]
-        if unread_outputs and flow.is_of_the_tokens(node):
+        if unread_outputs and flow.is_of_the_tokens(node) and not _shares_memory(node, outputs, found):
             users = [user for user in users if user.op != "output"]
         readers = {user: reader for user in users if (reader := flow.reader(user, node))}
         if len(readers) == len(users) and (is_tensor(node) or found.packed.keys() >= node.users.keys()):
@@ -74,30 +84,39 @@ def _holds_tensors(node: fx.Node) -> bool:
     return isinstance(value_of(node), (torch.Tensor, list, tuple)) and type(value_of(node)) is not torch.Size
 
 
-def _padding_mask(node: fx.Node) -> fx.Node | None:
-    """The graph's input of shape (batch, length) from which this attention's mask is made."""
+def _shares_memory(node: fx.Node, outputs: Sequence[fx.Node], found: Survey) -> bool:
+    """With another output, which a write to one of them would then no longer reach."""
+    apart = (each for each in outputs if each in found.packed or each not in node.users)
+    return node in outputs and any(each is not node and may_alias(each, node) for each in apart)
+
+
+def _padding_masks(node: fx.Node) -> list[fx.Node]:
+    """The graph's inputs of shape (batch, length) from which this attention's mask is made."""
     if op_of(node) != ATTENTION or not is_tensor(mask_of(node)) or value_of(node).dim() != 4:
-        return None
+        return []
     batch, _, length, _ = value_of(node).shape
-    sources = closure([mask_of(node)], lambda each: each.all_input_nodes)
     if same_size(length, 1) or same_size(batch * length, 0):
-        return None
-    for each in filter(is_tensor, node.graph.find_nodes(op="placeholder")):
-        mask = value_of(each)
-        is_matrix = each in sources and mask.dim() == 2 and mask.device == value_of(node).device
-        # Guards, since the model may never have compared the mask's sizes with those of its tokens.
-        if is_matrix and guard_or_false(mask.shape[0] == batch) and guard_or_false(mask.shape[1] == length):
-            return each
-    return None
+        return []
+
+    def fits(mask: torch.Tensor) -> bool:
+        """By guards, since the model may never have compared the mask's sizes with those of its tokens."""
+        is_matrix = mask.dim() == 2 and mask.device == value_of(node).device
+        return (
+            is_matrix and guard_or_false(mask.shape[0] == batch) and guard_or_false(mask.shape[1] == length)
+        )
+
+    sources = closure([mask_of(node)], lambda each: each.all_input_nodes)
+    given = filter(is_tensor, node.graph.find_nodes(op="placeholder"))
+    return [each for each in given if each in sources and fits(value_of(each))]
 
 
 class _Flow:
     """What is known of each node from those before it."""
 
-    def __init__(self, padding: fx.Node) -> None:
-        self._length = value_of(padding).shape[1]
-        self.places = Places(*value_of(padding).shape)
-        self._masking = {padding}  # the nodes that are made from it
+    def __init__(self, paddings: Sequence[fx.Node]) -> None:
+        batch, self._length = value_of(paddings[0]).shape
+        self.places = Places(batch, self._length)
+        self._masking = set(paddings)  # with the nodes that are made from them
         self._late: set[fx.Node] = set()  # those that cannot be worked out before the tokens are chosen
         # Where each chain of tokenwise ops began, and the beginnings of those that self-attention has read.
         self._roots: dict[fx.Node, set[fx.Node]] = {}
@@ -124,13 +143,9 @@ class _Flow:
         if not (is_plain and self._is_mask(mask) and [*map(self.places.of, inputs)] == [_IN_HEADS] * 3):
             return
         roots = [self._roots[each] for each in inputs]
-        has_heads = all(value_of(each).dim() == 4 for each in inputs)
-        if (
-            has_heads
-            and roots[0] & roots[1]
-            and value_of(mask).dim()
-            and same_size(value_of(mask).shape[-1], self._length)
-        ):
+        has_heads = all(value_of(each).dim() == 4 for each in inputs) and _has_own_heads(node)
+        has_keys = value_of(mask).dim() > 1 and same_size(value_of(mask).shape[-1], self._length)
+        if has_heads and has_keys and roots[0] & roots[1]:
             self.places.add(node, Tokenwise(_IN_HEADS, dict.fromkeys(inputs, _IN_HEADS)))
             self._roots[node] = {node}
             self._attended.update({node}, *roots)
@@ -167,6 +182,12 @@ class _Flow:
         if is_pick and same_size(value_of(user).numel() * self._length, value_of(node).numel()):
             return Picks(node, place)
         return None
+
+
+def _has_own_heads(attention: fx.Node) -> bool:
+    """Whether only K and V are shared between heads, and both alike."""
+    q, k, v, result = (value_of(each).shape[1] for each in (*attention.args[:3], attention))
+    return same_size(q, result) and same_size(k, v)
 
 
 def _is_like(first: fx.Node, second: fx.Node) -> bool:

@@ -156,7 +156,7 @@ class CompiledPart:
     def _run_observed(self, *call: Any) -> Any:
         """For the judge, which breaks the graph at each choice that it watches."""
         if SKIP_PADDING in self._state.recipe.options:  # a piece of the graph does not show what is read
-            return REFUSALS[Reason.TRANSFORMED]
+            raise RuntimeError("code that skips padding cannot be fed the original's choices")
         scope.recipe, self._state.was_observed = self._state.digest, True
         try:
             return torch.compile(self._observed, backend=self._backends[1])(*call)

@@ -40,7 +40,7 @@ def decode(
     """The prompts with their new tokens. `arguments` are the model's."""
     pads = any(hasattr(rule, "eos_token_id") for rule in stopping_criteria)
     pad = generation_config._pad_token_tensor.to(ids.device) if pads else None
-    safe_below = _longest_harmless(model, stopping_criteria, pad)
+    safe_below = _longest_harmless(model, stopping_criteria, pad, _unlisted_positions(ids, arguments))
     is_done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     outputs = model._prefill(ids, generation_config, arguments)
 
@@ -75,12 +75,23 @@ def _choose(scores: torch.Tensor, samples: bool) -> torch.Tensor:
     return torch.argmax(scores, dim=-1)
 
 
-def _longest_harmless(model: Any, rules: Any, pad: torch.Tensor | None) -> int:
+def _longest_harmless(model: Any, rules: Any, pad: torch.Tensor | None, unlisted: int) -> int:
     """A needless step must not index past the positions or the vocabulary, nor be seen by the judge."""
     config = model.config.get_text_config()
     if observer() or (pad is not None and not 0 <= int(pad) < getattr(config, "vocab_size", 0)):
         return 0
-    return min(filter(None, [rules.max_length, getattr(config, "max_position_embeddings", None)]), default=0)
+    longest = rules.max_length or 0
+    return min(longest, (getattr(config, "max_position_embeddings", None) or longest) - unlisted)
+
+
+def _unlisted_positions(ids: torch.Tensor, arguments: Mapping[str, Any]) -> int:
+    """How far the prompt's positions run past its ids, if it came as embeddings or with its own positions."""
+    embeddings, positions = arguments.get("inputs_embeds"), arguments.get("position_ids")
+    ends = [
+        0 if embeddings is None else embeddings.shape[1],
+        0 if positions is None else int(positions.max()) + 1,
+    ]
+    return max(max(ends) - ids.shape[1], 0)
 
 
 class _News:

@@ -56,7 +56,7 @@ def choose_recipe(
         bases = [each.recipe for each in race.entrants if each.recipe and each.first_recipe in ways[:2]]
         if times and (way := combined(times, bases, OPTION_MARGIN)):
             race.enter([Entrant(way)], deadlines.combined)
-        right = race.final()
+        right = _without_small_leads(race.final(), today)
     tried = {name_of(each.recipe): each.outcome for each in race.entrants if each is not plain}
     plain = plain if merged else today
     if known and first.fault == NOT_READY:
@@ -103,6 +103,16 @@ def _entrant(way: Recipe, workload: LoadedWorkload, known: Recipe | None = None)
     return Entrant(way, is_known=way == known and not is_locked, is_locked=is_locked)
 
 
+def _without_small_leads(right: Sequence[Entrant], today: Entrant) -> list[Entrant]:
+    """No kernel can go on top of a way that skips padding, so a new one must lead all others clearly."""
+    skipping = [each for each in right if each.recipe and not each.recipe.is_free_way]
+    others_us = min(each.microseconds for each in (today, *right) if each not in skipping)
+    for each in skipping:
+        if not each.is_known and PADDING_MARGIN * each.microseconds > others_us:
+            each.leave(f"at {each.outcome}, it gains too little to do without kernels")
+    return [each for each in right if not each.fault]
+
+
 def _locked_gain(entrants: Sequence[Entrant], best_us: float) -> str:
     """Empty unless declaring `unread-padding` would gain much."""
     locked = min((each.microseconds for each in entrants if each.is_locked), default=math.inf)
@@ -119,8 +129,6 @@ def handicap(recipe: Recipe, known: Recipe | None) -> float:
     """CUDA graphs win a tie. Without them, a kernel's launch can cost the host more than the kernel saves."""
     if recipe == known:
         return 1 / PROCESS_MARGIN
-    if not recipe.is_free_way:  # no kernel can go on top, so it must lead clearly
-        return PADDING_MARGIN
     has_advantage = known is None and GRAPHS in recipe.options
     return OPTION_MARGIN ** len(recipe.options - {GRAPHS}) / (PROCESS_MARGIN if has_advantage else 1)
 

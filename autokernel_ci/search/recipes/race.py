@@ -190,10 +190,8 @@ class RecipeRace:
                 return side
             entrant.recipe = without(recipe, failed, self._structure)
             is_covered = self._structure.blocks and recipe.parts == self._structure.whole
-            is_covered = (
-                is_covered or not recipe.is_free_way
-            )  # what reads an inner module's padding is unseen
-            if not failed or not entrant.recipe.parts or is_covered or recipe.static_cache:
+            needs_whole = recipe.static_cache or not recipe.is_free_way
+            if not failed or not entrant.recipe.parts or is_covered or needs_whole:
                 break
         entrant.recipe = recipe
         cause = next((f"{part} is not one graph: {cause}" for part, cause in failed.items()), "")

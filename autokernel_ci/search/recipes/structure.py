@@ -15,6 +15,7 @@ from autokernel_ci.profiling.sites import holds_layers
 from autokernel_ci.project.module_calls import outermost_calls, patched
 from autokernel_ci.project.workload import LoadedWorkload
 from autokernel_ci.runtime.binding import path_pattern
+from autokernel_ci.runtime.modes import is_transformed
 from autokernel_ci.runtime.module_index import ModuleIndex
 from autokernel_ci.runtime.padding.attention import hides
 from autokernel_ci.runtime.recipe import LOSS, Part
@@ -87,7 +88,7 @@ class _Operations(TorchFunctionMode):
 
 
 def _has_padding(queries: torch.Tensor, mask: torch.Tensor | None) -> bool:
-    if mask is None or type(mask) is not torch.Tensor or mask.dim() < 2 or queries.is_nested:
+    if type(mask) is not torch.Tensor or mask.dim() < 2 or queries.is_nested or is_transformed():
         return False
     return mask.shape[-1] == queries.shape[-2] and bool(hides(mask).all(-2).any())
 

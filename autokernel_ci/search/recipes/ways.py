@@ -39,15 +39,13 @@ def first_ways(workload: LoadedWorkload, found: Structure) -> list[Recipe]:
         "max-autotune",
     ]
     tuned = [toggled(way, [option]) for option in options if on_gpu for way in reversed(plain)]
-    return plain + _without_padding(workload, whole) * found.has_padding + tuned
-
-
-def _without_padding(workload: LoadedWorkload, whole: Recipe) -> list[Recipe]:
-    """One always takes the padded outputs for unread, if only to say what that declaration would gain."""
-    if workload.trains:
-        return []
-    way = replace(whole, options=whole.options - {GRAPHS} | {SKIP_PADDING})
-    return [way] * (not workload.config.unread_padding) + [replace(way, unread_padding=True)]
+    if workload.trains or not found.has_padding:
+        return plain + tuned
+    skipping = replace(whole, options=whole.options - {GRAPHS} | {SKIP_PADDING})
+    declared = replace(skipping, unread_padding=True)
+    if workload.config.unread_padding:
+        return [*plain, declared, *tuned]
+    return [*plain, skipping, *tuned, declared]  # the last only says what the declaration would gain
 
 
 def toggled(recipe: Recipe, options: Collection[str]) -> Recipe:
