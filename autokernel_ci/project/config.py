@@ -69,8 +69,8 @@ class WorkloadConfig(_Table):
 
     @property
     def declared(self) -> dict[str, Any]:
-        """What its user tells `apply`, as keywords."""
-        return self.model_dump(include={"outputs", "unread_padding"}, exclude_defaults=True)
+        """What its user tells `apply`, as keywords. The gate may hand them to a base's own, older package."""
+        return {"outputs": self.outputs} | ({"unread_padding": True} if self.unread_padding else {})
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
